@@ -1,0 +1,3 @@
+from polymt.cli import main
+
+main()

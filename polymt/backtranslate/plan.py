@@ -1,0 +1,63 @@
+"""Which lines are back-translated, from which languages, and by what route."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from polymt.config.schema import BacktranslateStage
+from polymt.corpus.manifest import Corpus
+from polymt.corpus.shares import divide, divide_within
+from polymt.errors import PolymtError
+from polymt.model.store import History
+from polymt.stream.mixture import allowed_corpora, allowed_directions
+
+CHUNK_LINES = 2000
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A range of one corpus's text in the `target` language. Each line gets one of the `sources`, drawn at random."""
+
+    corpus: Corpus
+    target: str
+    sources: list[str]
+    start: int
+    stop: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.target}.{self.corpus.name}.{self.start}"
+
+
+def route(target: str, source: str, history: History, pivot: str | None) -> list[str]:
+    """The languages that text in `target` passes through to become `source`. Without bitext, the pivot is one."""
+    if pivot is None or (target, source) in history.supervised:
+        return [source]
+    return [pivot, source] if {(target, pivot), (pivot, source)} <= history.supervised else [source]
+
+
+def plan_chunks(stage: BacktranslateStage, corpora: Sequence[Corpus], languages: Collection[str]) -> list[Chunk]:
+    """Monolingual text and each side of a bitext serve alike, but a line never gets a source that it already has."""
+    directions = allowed_directions(stage, languages)
+    pools = [
+        Chunk(corpus, target, sources, 0, corpus.examples)
+        for corpus in allowed_corpora(stage, corpora)
+        if corpus.kind != "synthetic"
+        for target in corpus.languages
+        if (sources := sorted({source for source, to in directions if to == target} - set(corpus.languages)))
+    ]
+    if not pools:
+        raise PolymtError(
+            "there is nothing to back-translate: it needs monolingual text, or a direction that some bitext lacks"
+        )
+    available: Counter[str] = Counter()
+    for pool in pools:
+        available[pool.target] += pool.stop
+
+    chunks = []
+    for target, lines in divide_within(stage.lines, available, stage.temperature).items():
+        own = [pool for pool in pools if pool.target == target]
+        for pool, count in zip(own, divide(lines, {n: p.stop for n, p in enumerate(own)}).values(), strict=True):
+            starts = range(0, count, CHUNK_LINES)
+            chunks += [Chunk(pool.corpus, target, pool.sources, at, min(at + CHUNK_LINES, count)) for at in starts]
+    return chunks

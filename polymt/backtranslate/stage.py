@@ -1,0 +1,96 @@
+"""The back-translation stage: restartable chunks, gathered into one corpus for each target language."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from polymt.backtranslate.generate import ChunkTask, back_translate_chunk, load_chunk
+from polymt.backtranslate.plan import plan_chunks
+from polymt.config.languages import known_language
+from polymt.config.schema import BacktranslateStage
+from polymt.console import progress, say, warn
+from polymt.corpus.manifest import FORMAT, MANIFEST, Corpus, histogram_of, merge_histograms
+from polymt.corpus.shards import Examples, write_shard
+from polymt.errors import PolymtError
+from polymt.files import read_versioned, remove, write_json
+from polymt.model.store import SavedModel
+from polymt.seeds import generator
+from polymt.taskmap import TaskMap
+
+_CHUNKS_PER_SHARD = 2000
+
+
+def back_translate(
+    stage: BacktranslateStage,
+    folder: Path,
+    model: SavedModel,
+    corpora: Sequence[Corpus],
+    seed: int,
+    device: str,
+    task_map: TaskMap,
+) -> None:
+    if not (folder / MANIFEST).exists():
+        languages = model.tokenizer.languages
+        pivot = known_language(stage.pivot, languages) if stage.pivot else model.history.best_pivot()
+        tasks = [
+            ChunkTask(chunk, model, device, stage.search, pivot, (seed, folder.name), folder / "chunks" / chunk.name)
+            for chunk in plan_chunks(stage, corpora, languages)
+        ]
+        if (lines := sum(task.chunk.stop - task.chunk.start for task in tasks)) < stage.lines:
+            warn(f"{folder.name}: there are only {lines:,} lines to back-translate, not {stage.lines:,}")
+        waiting = [task for task in tasks if not task.path.exists()]
+        with progress(folder.name, len(tasks), len(tasks) - len(waiting)) as advance:
+            for _ in task_map(back_translate_chunk, waiting):
+                advance()
+        targets = sorted({task.chunk.target for task in tasks})
+        made = [_gather(folder / target, [task for task in tasks if task.chunk.target == target]) for target in targets]
+        _report(folder.name, made)
+        write_json(folder / MANIFEST, {"format": FORMAT, "corpora": [c.to_json() for c in made if c.examples]})
+    remove(folder / "chunks")
+
+
+def synthetic_corpora(folder: Path) -> list[Corpus]:
+    manifest = read_versioned(folder / MANIFEST, FORMAT)
+    return [Corpus.from_json(folder / saved["languages"][0], saved) for saved in manifest["corpora"]]
+
+
+def _gather(folder: Path, tasks: list[ChunkTask]) -> Corpus:
+    language_of = {tag: language for language, tag in tasks[0].model.tokenizer.tags.items()}
+    histograms, sources = [], {}
+    dropped: Counter[str] = Counter()
+
+    def parts(some: np.ndarray) -> Iterator[Examples]:
+        for index in some:
+            examples, its_drops = load_chunk(tasks[index].path)
+            dropped.update(its_drops)
+            histograms.append(histogram_of(examples))
+            _, target, tags = examples
+            for tag in np.unique(tags.tokens):
+                counts = sources.setdefault(language_of[tag], [0, 0])
+                counts[0] += int(np.sum(tags.tokens == tag))
+                counts[1] += int(target.lengths[tags.tokens == tag].sum())
+            yield examples
+
+    order = generator(*tasks[0].key, folder.name).permutation(len(tasks))  # so that each shard mixes the corpora
+    groups = np.array_split(order, -(-len(order) // _CHUNKS_PER_SHARD))
+    shards = [write_shard(folder / f"{number:05d}.tar", parts(group)) for number, group in enumerate(groups)]
+    shards = [shard for shard in shards if shard.examples]
+    corpus = Corpus(
+        folder, folder.parent.name, "synthetic", [folder.name], shards, merge_histograms(histograms), sources
+    )
+    return replace(
+        corpus, report={"read": corpus.examples + dropped.total(), "kept": corpus.examples, "dropped": dict(+dropped)}
+    )
+
+
+def _report(name: str, corpora: list[Corpus]) -> None:
+    dropped = sum((Counter(corpus.report["dropped"]) for corpus in corpora), Counter())
+    kept = sum(corpus.examples for corpus in corpora)
+    into = ", ".join(f"{corpus.examples:,} into {corpus.languages[0]}" for corpus in corpora)
+    reasons = "".join(f"; dropped {count:,} as {rule}" for rule, count in dropped.items())
+    if dropped.total() > kept:
+        raise PolymtError(f"only {kept:,} lines were usable{reasons}. Train the model for longer first.")
+    say(f"{name}: {kept:,} synthetic pairs: {into}{reasons}")

@@ -1,0 +1,1 @@
+"""The schema of configs and recipes, and how they are read."""

@@ -1,0 +1,91 @@
+"""Language codes as people write them, and the one spelling that polymt uses for each."""
+
+from collections.abc import Collection
+from functools import cache
+from itertools import permutations
+from typing import Annotated
+
+import langcodes
+from pydantic import AfterValidator
+
+from polymt.errors import PolymtError
+
+Direction = tuple[str, str]
+
+# Here the likeliest region is a variety of its own, which corpora set beside the plain code.
+_REGION_ALWAYS_COUNTS = {"pt"}
+
+
+@cache
+def _shortest_tag(code: str) -> str:
+    try:
+        written = langcodes.Language.get(code.strip())
+    except ValueError:
+        written = None
+    if written is None or not written.language or not langcodes.Language.make(written.language).is_valid():
+        raise ValueError(
+            f"'{code}' is not a language code. Use ISO 639 (de, deu, zh-Hant), or qaa to qtz for a language without one"
+        )
+    written = written.prefer_macrolanguage()
+    language, region = str(written.language), written.territory
+    if region == "XX" or (region == language.upper() and language not in _REGION_ALWAYS_COUNTS):
+        region = None  # mBART's fillers, as in en_XX and ar_AR
+    usual_script = langcodes.Language.make(language).maximize().script
+    script = written.script or langcodes.Language.make(language, territory=region).maximize().script
+    if (language, script) == ("ko", "Hang"):
+        script = usual_script  # FLORES names Korean's script Hang, and CLDR Kore
+    if region == langcodes.Language.make(language, script=script).maximize().territory:
+        region = region if language in _REGION_ALWAYS_COUNTS else None
+    parts = [language, script if script != usual_script else None, region, *(written.variants or [])]
+    return "-".join(part for part in parts if part)
+
+
+def canonical(code: str) -> str:
+    """`DE`, `deu`, `deu_Latn` and `de_DE` are all `de`. A script or region stays unless it is the usual one."""
+    try:
+        return _shortest_tag(code)
+    except ValueError as error:
+        raise PolymtError(str(error)) from None
+
+
+def base_language(language: str) -> str:
+    return language.partition("-")[0]
+
+
+def known_language(code: str, known: Collection[str]) -> str:
+    try:
+        language = _shortest_tag(code)
+    except ValueError:
+        language = code
+    if language not in known:
+        raise PolymtError(f"unknown language '{code}'. The known ones are: {', '.join(sorted(known))}")
+    return language
+
+
+def match_directions(patterns: Collection[str] | None, languages: Collection[str]) -> set[Direction]:
+    """The directions that patterns such as `cs-en`, `en-*` and `zh-Hant-en` name. No patterns name them all."""
+    every = set(permutations(languages, 2))
+    if patterns is None:
+        return every
+
+    def side(code: str) -> set[str]:
+        try:
+            return set(languages) if code == "*" else {_shortest_tag(code)}
+        except ValueError:
+            return set()
+
+    matched: set[Direction] = set()
+    for pattern in patterns:
+        parts = pattern.split("-")
+        cuts = [(side("-".join(parts[:at])), side("-".join(parts[at:]))) for at in range(1, len(parts))]
+        found = {(source, target) for sources, targets in cuts for source in sources for target in targets} & every
+        if not found:
+            raise PolymtError(
+                f"the direction '{pattern}' matches nothing. Write SOURCE-TARGET, each * or one of: "
+                + ", ".join(sorted(languages))
+            )
+        matched |= found
+    return matched
+
+
+Language = Annotated[str, AfterValidator(_shortest_tag)]

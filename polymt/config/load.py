@@ -1,0 +1,197 @@
+"""YAML files and KEY=VALUE overrides to checked settings, with errors that name the file and line."""
+
+import io
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+
+from polymt.config.recipe import Recipe
+from polymt.config.schema import Config, overlay
+from polymt.config.section import Defaults, Section
+from polymt.errors import PolymtError, suggest
+
+MAX_FILE_BYTES = 4 << 20
+MAX_ENTRIES = 200_000  # aliases let a few lines stand for billions of entries
+
+Key = tuple[str, ...]
+SomeSection = TypeVar("SomeSection", bound=Section)
+
+
+@dataclass
+class Settings:
+    """Unchecked settings, and where each was written."""
+
+    name: str
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[Key, str] = field(default_factory=dict)
+    entries: int = 0
+
+    def read(self, path: Path, under: Key = ()) -> dict[str, Any]:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise PolymtError(f"{path} is over {MAX_FILE_BYTES >> 20} MB, too large for a file of settings")
+        try:
+            values = self._plain(YAML().load(path), str(path), under)
+        except (YAMLError, RecursionError) as error:
+            mark = getattr(error, "problem_mark", None)
+            place = f"{path}:{mark.line + 1}" if mark else path
+            raise PolymtError(f"{place}: not valid YAML: {getattr(error, 'problem', error)}") from None
+        if not isinstance(values, dict):
+            raise PolymtError(f"{path}:1: expected lines of the form `key: value`")
+        return values
+
+    def _plain(self, node: Any, file: str, key: Key) -> Any:
+        self.entries += 1
+        if self.entries > MAX_ENTRIES:
+            raise PolymtError(f"{file} has over {MAX_ENTRIES:,} entries")
+        if isinstance(node, CommentedMap | CommentedSeq):
+            for name, position in (node.lc.data or {}).items():
+                self.origins[*key, str(name)] = f"{file}:{position[0] + 1}"
+        if isinstance(node, CommentedMap):
+            return {str(name): self._plain(value, file, (*key, str(name))) for name, value in node.items()}
+        if isinstance(node, CommentedSeq):
+            return [self._plain(value, file, (*key, str(index))) for index, value in enumerate(node)]
+        return next((kind(node) for kind in (bool, int, float, str) if isinstance(node, kind)), node)
+
+    def override(self, text: str) -> Key:
+        dotted, equals, written = text.partition("=")
+        if not equals or not dotted:
+            raise PolymtError(f"'{text}' is not an override; write KEY=VALUE, as in cluster.workers=2")
+        key = tuple(dotted.split("."))
+        try:
+            value = written if dotted in _PATH_KEYS and written[:1] != "{" else YAML(typ="safe").load(written)
+        except YAMLError:
+            raise PolymtError(f"{text}: the value is not valid YAML; put it in quotes") from None
+        if key[0] == "stages" and len(key) > 2 and key[1] not in (stages := self.values.get("stages") or {}):
+            raise PolymtError(f"{text}: there is no stage '{key[1]}'; {suggest(key[1], stages)}")
+        self.values = _with_value(self.values, key, value, text)
+        self.origins = {known: origin for known, origin in self.origins.items() if known[: len(key)] != key}
+        self.origins[key] = text
+        return key
+
+    def check(self, section: type[SomeSection], defaults: Defaults | None = None) -> SomeSection:
+        try:
+            return section.model_validate(self.values, context=defaults)
+        except ValidationError as failure:
+            raise PolymtError(self._explain(failure.errors()[0])) from None
+
+    def _explain(self, error: Mapping[str, Any]) -> str:
+        # Pydantic's location also names the member of a union: a stage's kind, or a tag in brackets.
+        key = tuple(str(part) for part in error["loc"] if not str(part).startswith(("(", "[")))
+        key = key[:2] + key[3:] if key[:1] == ("stages",) else key
+        if error["type"] == "unknown_key":
+            key += (error["ctx"]["key"],)
+        problem = error["msg"].removeprefix("Value error, ")
+        problem = {"missing": "this key is required", "union_tag_not_found": "needs a `kind`"}.get(
+            error["type"], problem
+        )
+        around = (self.origins.get(key[:length]) for length in range(len(key), 0, -1))
+        within = (origin for known, origin in self.origins.items() if key and known[: len(key)] == key)
+        origin = self.origins.get(key) or next(within, None) or next(filter(None, around), self.name)
+        return ": ".join(filter(None, [origin, ".".join(key), problem]))
+
+
+_PATH_KEYS = {"run_dir", "data", "data.root", "root"}
+
+
+def _with_value(node: Any, key: Key, value: Any, override: str) -> Any:
+    if not key:
+        return value
+    if isinstance(node, list) and key[0].isdecimal() and int(key[0]) < len(node):
+        return [
+            _with_value(item, key[1:], value, override) if at == int(key[0]) else item for at, item in enumerate(node)
+        ]
+    if node is not None and not isinstance(node, dict):
+        raise PolymtError(f"{override}: there is no entry '{key[0]}' to set")
+    changed = {key[0]: _with_value((node or {}).get(key[0]), key[1:], value, override)}
+    return overlay(node or {}, changed) | changed
+
+
+def _absolute(path: str, base: Path) -> str:
+    return path if "://" in path else str((base / Path(path).expanduser()).resolve())
+
+
+def _anchor_recipe(recipe: dict[str, Any], base: Path) -> None:
+    if "corpora" in recipe:
+        recipe.setdefault("root", ".")
+    if isinstance(recipe.get("root"), str):
+        recipe["root"] = _absolute(recipe["root"], base)
+
+
+def _anchor_config(settings: Settings, config: dict[str, Any], base: Path) -> None:
+    """Make paths absolute, and put a recipe file's content in place of its name."""
+    if isinstance(config.get("data"), str):
+        path = Path(_absolute(config["data"], base))
+        if path.suffix.lower() in (".yaml", ".yml") or path.is_file():
+            config["data"], base = settings.read(path, under=("data",)), path.parent
+        else:
+            config["data"] = str(path)
+    if isinstance(config.get("data"), dict):
+        _anchor_recipe(config["data"], base)
+
+
+def _read_config(settings: Settings, path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
+    if path.resolve() in extended_by:
+        raise PolymtError(f"{path} extends itself")
+    values = settings.read(path)
+    replaces_data = isinstance(values.get("data"), str)
+    _anchor_config(settings, values, path.parent)
+    if (parent := values.pop("extends", None)) is None:
+        return values
+    own_origins = dict(settings.origins)
+    inherited = _read_config(settings, path.parent / str(parent), (*extended_by, path.resolve()))
+    settings.origins |= own_origins
+    if replaces_data:
+        inherited.pop("data", None)
+    return overlay(inherited, values)
+
+
+def read_config(path: Path, overrides: Sequence[str] = ()) -> Settings:
+    settings = Settings(str(path))
+    settings.values = _read_config(settings, path)
+    return _overridden(settings, overrides)
+
+
+def _overridden(settings: Settings, overrides: Sequence[str]) -> Settings:
+    for override in overrides:
+        settings.override(override)
+        _anchor_config(settings, settings.values, Path.cwd())
+    if isinstance(settings.values.get("run_dir"), str):
+        settings.values["run_dir"] = _absolute(settings.values["run_dir"], Path.cwd())
+    return settings
+
+
+def config_from_values(values: Mapping[str, Any], overrides: Sequence[str] = ()) -> Settings:
+    settings = Settings("config", json.loads(json.dumps(dict(values), default=str)))  # a copy, with paths as text
+    _anchor_config(settings, settings.values, Path.cwd())
+    return _overridden(settings, overrides)
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    return read_config(path, overrides).check(Config)
+
+
+def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
+    settings = Settings(str(path))
+    settings.values = settings.read(path)
+    _anchor_recipe(settings.values, path.parent)
+    for override in overrides:
+        settings.override(override)
+    _anchor_recipe(settings.values, Path.cwd())
+    return settings.check(Recipe)
+
+
+def check_values(section: type[SomeSection], name: str, values: dict[str, Any]) -> SomeSection:
+    """Check settings that came from flags or arguments."""
+    return Settings(name, values).check(section)
+
+
+def to_yaml(values: dict[str, Any]) -> str:
+    text = io.StringIO()
+    YAML().dump(values, text)
+    return text.getvalue()

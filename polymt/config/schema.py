@@ -1,0 +1,248 @@
+"""A config: the data, model, hardware and stages of one job."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Discriminator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+    field_validator,
+    model_validator,
+)
+
+from polymt.config.languages import Language
+from polymt.config.recipe import Recipe
+from polymt.config.section import Name, Section
+from polymt.errors import suggest
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+TASKS = ("translate", "denoise")
+
+SIZE_KEYS = ("encoder_layers", "decoder_layers", "width", "feed_forward", "heads")
+PRESETS = {
+    "tiny": (4, 4, 128, 256, 4),
+    "small": (3, 3, 256, 1024, 4),
+    "base": (6, 6, 512, 2048, 8),
+    "large": (12, 12, 1024, 4096, 16),
+}
+
+
+class ModelSpec(Section):
+    preset: Literal["tiny", "small", "base", "large"] = "base"
+    encoder_layers: PositiveInt | None = None
+    decoder_layers: PositiveInt | None = None
+    width: PositiveInt | None = None
+    feed_forward: PositiveInt | None = None
+    heads: PositiveInt | None = None
+    norm: Literal["pre", "post"] = "pre"
+    max_length: Annotated[int, Field(ge=8, le=16384)] = 256
+    dropout: Share = 0.1
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {key: getattr(self, key) or size for key, size in zip(SIZE_KEYS, PRESETS[self.preset], strict=True)}
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.sizes["width"] % self.sizes["heads"]:
+            raise ValueError(f"{self.sizes['heads']} heads do not divide the width of {self.sizes['width']}")
+        return self
+
+
+class Noise(Section):
+    mask: Share = 0.35
+    span_length: Annotated[float, Field(ge=1)] = 3.5
+    permute_sentences: bool = True
+
+
+class TrainSettings(Section):
+    batch_tokens: PositiveInt = 8192
+    micro_batch_tokens: PositiveInt = 4096
+    lr: PositiveFloat = 0.0005
+    warmup: NonNegativeFloat = 0.1
+    decay: Literal["linear", "cosine", "inverse_sqrt", "none"] = "linear"
+    beta1: Share = 0.9
+    beta2: Share = 0.98
+    epsilon: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.01
+    clip_norm: NonNegativeFloat = 1.0
+    label_smoothing: Share = 0.1
+    dropout: Share | None = None
+    temperature: PositiveFloat = 2.0
+    noise: Noise = Field(default={}, validate_default=True)
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    activation_checkpointing: bool = False
+    log_every: PositiveInt = 10
+    checkpoint_every: PositiveInt = 1000
+    keep_checkpoints: Annotated[int, Field(ge=2)] = 3
+    result: Literal["last", "best", "average"] = "last"
+
+
+class DataFilter(Section):
+    corpora: list[str] | None = None
+    languages: list[Language] | None = None
+    directions: list[str] | None = None
+
+
+class TrainStage(TrainSettings, DataFilter):
+    kind: Literal["train"]
+    tasks: dict[str, NonNegativeFloat] = {"translate": 1.0}
+    tokens: PositiveInt | None = None
+    steps: PositiveInt | None = None
+
+    @field_validator("tasks")
+    @classmethod
+    def _known_tasks(cls, tasks: dict[str, float]) -> dict[str, float]:
+        for task in tasks.keys() - TASKS:
+            raise ValueError(f"unknown task '{task}'; {suggest(task, TASKS)}")
+        if not any(tasks.values()):
+            raise ValueError("no task has a weight above 0")
+        return {task: weight for task, weight in sorted(tasks.items()) if weight}
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if (self.tokens is None) == (self.steps is None):
+            raise ValueError("give the stage one budget: `tokens` or `steps`")
+        if self.total_steps == 0:
+            raise ValueError(f"{self.tokens} tokens are less than one step of {self.batch_tokens}")
+        return self
+
+    @property
+    def total_steps(self) -> int:
+        return self.steps or (self.tokens or 0) // self.batch_tokens
+
+
+class Search(Section):
+    """How to decode. With `sample`, one translation is drawn at random and `beam` is not used."""
+
+    beam: Annotated[int, Field(ge=1, le=256)] = 4
+    length_penalty: float = 1.0
+    sample: bool = False
+    temperature: PositiveFloat = 1.0
+    top_k: PositiveInt | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+
+    @model_validator(mode="after")
+    def _sampling_options_need_sampling(self) -> Self:
+        if not self.sample and (self.temperature, self.top_k, self.top_p) != (1.0, None, 1.0):
+            raise ValueError("temperature, top_k and top_p only apply with `sample`")
+        return self
+
+
+class BacktranslateStage(DataFilter):
+    kind: Literal["backtranslate"]
+    lines: PositiveInt
+    temperature: PositiveFloat = 2.0
+    pivot: Language | None = None
+    search: Search = Field(default={}, validate_default=True)
+
+
+class EvaluateStage(DataFilter):
+    kind: Literal["evaluate"]
+    split: Literal["test", "valid"] = "test"
+    pivot: Language | None = None
+    search: Search = Field(default={}, validate_default=True)
+
+
+Stage = TrainStage | BacktranslateStage | EvaluateStage
+
+
+class Cluster(Section):
+    workers: PositiveInt = 1
+    zero: Annotated[int, Field(ge=0, le=3)] = 0
+    pipeline_stages: PositiveInt = 1
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    threads: PositiveInt | None = None
+    producers: PositiveInt | None = None
+    address: str | None = None
+    max_restarts: NonNegativeInt = 3
+    timeout: PositiveFloat = 1800
+
+    @property
+    def data_ranks(self) -> int:
+        return self.workers // self.pipeline_stages
+
+    @model_validator(mode="after")
+    def _workable_layout(self) -> Self:
+        if self.workers % self.pipeline_stages:
+            raise ValueError(f"workers ({self.workers}) must be a multiple of pipeline_stages ({self.pipeline_stages})")
+        if self.pipeline_stages > 1 and self.zero > 1:
+            raise ValueError(f"DeepSpeed's pipeline cannot run under ZeRO-{self.zero}; set zero to 1")
+        return self
+
+
+class Wandb(Section):
+    mode: Literal["off", "online", "offline"] = "off"
+    project: str = "polymt"
+    entity: str | None = None
+
+
+def overlay(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Merge nested settings. `tasks` is replaced whole, and one kind of budget replaces the other."""
+    merged = dict(base)
+    if changes.keys() & {"tokens", "steps"}:
+        merged = {key: value for key, value in merged.items() if key not in ("tokens", "steps")}
+    for key, value in changes.items():
+        nested = isinstance(value, dict) and isinstance(merged.get(key), dict) and key != "tasks"
+        merged[key] = overlay(merged[key], value) if nested else value
+    return merged
+
+
+class Config(Section):
+    run_dir: Path
+    seed: int = 1
+    data: Annotated[
+        Annotated[Path, Tag("(folder)")] | Annotated[Recipe, Tag("(recipe)")],
+        Discriminator(lambda given: "(folder)" if isinstance(given, str | Path) else "(recipe)"),
+    ]
+    model: ModelSpec = Field(default={}, validate_default=True)
+    train: TrainSettings = Field(default={}, validate_default=True)
+    cluster: Cluster = Field(default={}, validate_default=True)
+    wandb: Wandb = Field(default={}, validate_default=True)
+    stages: Annotated[dict[Name, Annotated[Stage, Discriminator("kind")]], Field(min_length=1)]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _stages_inherit_from_train(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or not isinstance(given.get("stages"), dict):
+            return given
+        shared = given["train"] if isinstance(given.get("train"), dict) else {}
+        stages = {
+            name: overlay(shared, stage) if isinstance(stage, dict) and stage.get("kind") == "train" else stage
+            for name, stage in given["stages"].items()
+            if stage is not None  # how an override or a derived config removes a stage
+        }
+        return {**given, "stages": stages}
+
+    @field_validator("stages")
+    @classmethod
+    def _free_folder_names(cls, stages: dict[str, Stage]) -> dict[str, Stage]:
+        for name in stages:
+            if name.lower() in ("data", "slurm", "wandb") or "." in name:
+                raise ValueError(f"a stage cannot be called '{name}': no dots, and not data, slurm or wandb")
+        return stages
+
+    @model_validator(mode="after")
+    def _stages_can_run(self) -> Self:
+        first_name, first = next(iter(self.stages.items()))
+        if not isinstance(first, TrainStage):
+            raise ValueError(f"the stage '{first_name}' needs a model, so a train stage must come before it")
+        layers = self.model.sizes["encoder_layers"] + self.model.sizes["decoder_layers"]
+        if self.cluster.pipeline_stages > layers:
+            raise ValueError(f"{layers} layers cannot fill {self.cluster.pipeline_stages} pipeline stages")
+        return self
+
+    def resolved(self) -> dict[str, Any]:
+        """Every setting as plain data. A stage repeats nothing from `train`, so that overrides of it still apply."""
+        plain = self.model_dump(mode="json")
+        for stage in plain["stages"].values():
+            if stage["kind"] == "train":
+                for key, shared in plain["train"].items():
+                    if stage[key] == shared:
+                        del stage[key]
+        return plain

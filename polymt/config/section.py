@@ -1,0 +1,45 @@
+"""What every part of a config has in common."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, model_validator
+from pydantic_core import PydanticCustomError
+from regex import fullmatch
+
+from polymt.errors import suggest
+
+Defaults = dict[str, dict[str, Any]]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys_over_saved_defaults(cls, given: Any, info: ValidationInfo) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for key in map(str, given):
+            if key not in cls.model_fields:
+                hint = suggest(key, cls.model_fields)
+                raise PydanticCustomError("unknown_key", "unknown key; {hint}", {"key": key, "hint": hint})
+        return {**(info.context or {}).get(cls.__name__, {}), **given}
+
+
+def current_defaults(base: type[Section] = Section) -> Defaults:
+    """Every section's plain defaults. A run keeps those it began with, so an upgrade never changes its settings."""
+    defaults: Defaults = {}
+    for section in base.__subclasses__():
+        plain = {name: field.default for name, field in section.model_fields.items()}
+        defaults[section.__name__] = {k: v for k, v in plain.items() if isinstance(v, int | float | str)}
+        defaults |= current_defaults(section)
+    return defaults
+
+
+def _usable_as_folder(name: str) -> str:
+    if not fullmatch(r"\w[\w.+-]{0,99}", name):
+        raise ValueError(f"'{name}' will name a folder: use up to 100 letters, digits and _ . + -")
+    return name
+
+
+Name = Annotated[str, AfterValidator(_usable_as_folder)]

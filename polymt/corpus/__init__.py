@@ -1,0 +1,1 @@
+"""Raw files to clean examples to shards and a manifest."""

@@ -1,0 +1,134 @@
+"""What a folder of shards holds."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from polymt.corpus.shards import Examples, Shard, check_size
+from polymt.errors import PolymtError
+from polymt.files import fingerprint, read_versioned, write_json
+from polymt.text.lines import read_lines
+from polymt.text.tokenizer import Tokenizer
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+# Rows of [the longest side's length, examples, tokens in each column...]. With them, the exact number of
+# examples and tokens under any length limit is known without reading a shard.
+Histogram = list[list[int]]
+
+
+def histogram_of(examples: Examples) -> Histogram:
+    lengths = np.stack([column.lengths for column in examples], axis=1)
+    return _summed(np.column_stack([lengths.max(axis=1), np.ones(len(lengths), np.int64), lengths]))
+
+
+def merge_histograms(histograms: Iterable[Histogram]) -> Histogram:
+    rows = [row for histogram in histograms for row in histogram]
+    return _summed(np.array(rows)) if rows else []
+
+
+def _summed(rows: np.ndarray) -> Histogram:
+    longest, group = np.unique(rows[:, 0], return_inverse=True)
+    sums = np.zeros((len(longest), rows.shape[1] - 1), np.int64)
+    np.add.at(sums, group, rows[:, 1:])
+    return np.column_stack([longest, sums]).tolist()
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """A parallel corpus has one column per language. A monolingual one has one, with `</s>` between sentences.
+
+    A synthetic one has the columns of `SYNTHETIC_COLUMNS`, one target language and any number of source languages.
+    """
+
+    folder: Path
+    name: str
+    kind: Literal["parallel", "monolingual", "synthetic"]
+    languages: list[str]
+    shards: list[Shard]
+    histogram: Histogram
+    sources: dict[str, list[int]] = field(default_factory=dict)  # synthetic: language -> [examples, target tokens]
+    report: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def examples(self) -> int:
+        return sum(shard.examples for shard in self.shards)
+
+    def count(self, column: int, longest: float = np.inf) -> tuple[int, int]:
+        """The examples with no side over `longest` tokens, and their tokens in `column`."""
+        rows = [row for row in self.histogram if row[0] <= longest]
+        return sum(row[1] for row in rows), sum(row[2 + column] for row in rows)
+
+    def check_shards(self) -> None:
+        for shard in self.shards:
+            check_size(self.folder, shard)
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key != "folder"}
+
+    @classmethod
+    def from_json(cls, folder: Path, saved: dict[str, Any]) -> Self:
+        return cls(folder=folder, **saved | {"shards": [Shard(**shard) for shard in saved["shards"]]})
+
+
+SYNTHETIC_COLUMNS = ("source", "target", "the source language's tag")
+
+
+def fingerprint_of(corpora: Iterable[Corpus]) -> str:
+    return fingerprint([[corpus.name, [shard.checksum for shard in corpus.shards]] for corpus in corpora])
+
+
+@dataclass(frozen=True)
+class HeldOutSet:
+    """A validation or test set: one text file per language, aligned by line."""
+
+    folder: Path
+    languages: list[str]
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    def path(self, language: str) -> Path:
+        return self.folder / f"{language}.txt"
+
+    def lines(self, language: str) -> list[str]:
+        return list(read_lines(self.path(language)))
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    folder: Path
+    corpora: list[Corpus]
+    valid: list[HeldOutSet]
+    test: list[HeldOutSet]
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.folder / "tokenizer")
+
+    def save(self) -> None:
+        manifest = {
+            "format": FORMAT,
+            "corpora": [corpus.to_json() for corpus in self.corpora],
+            "valid": {held_out.name: held_out.languages for held_out in self.valid},
+            "test": {held_out.name: held_out.languages for held_out in self.test},
+        }
+        write_json(self.folder / MANIFEST, manifest)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        if not (folder / MANIFEST).is_file():
+            raise PolymtError(f"{folder} is not a prepared folder: it has no {MANIFEST}. `polymt prepare` makes one.")
+        manifest = read_versioned(folder / MANIFEST, FORMAT)
+        corpora = [Corpus.from_json(folder / "corpora" / saved["name"], saved) for saved in manifest["corpora"]]
+        valid, test = (
+            [HeldOutSet(folder / split / name, languages) for name, languages in manifest[split].items()]
+            for split in ("valid", "test")
+        )
+        return cls(folder, corpora, valid, test)

@@ -1,0 +1,74 @@
+"""Many token sequences in one array, so that work on them needs no Python loop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+
+
+def starts_of(lengths: np.ndarray) -> np.ndarray:
+    return np.cumsum(lengths) - lengths
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The ranges [start, start + length), one after another."""
+    return np.repeat(starts - starts_of(lengths), lengths) + np.arange(lengths.sum())
+
+
+@dataclass(frozen=True)
+class Ragged:
+    tokens: np.ndarray  # int32 [sum of lengths]
+    lengths: np.ndarray  # int64 [sequences]
+
+    @staticmethod
+    def of(sequences: Sequence[Sequence[int]]) -> "Ragged":
+        lengths = np.fromiter(map(len, sequences), np.int64, len(sequences))
+        return Ragged(np.fromiter(chain.from_iterable(sequences), np.int32, lengths.sum()), lengths)
+
+    @staticmethod
+    def concatenate(parts: Sequence["Ragged"]) -> "Ragged":
+        parts = parts or [Ragged.of([])]
+        return Ragged(np.concatenate([p.tokens for p in parts]), np.concatenate([p.lengths for p in parts]))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return starts_of(self.lengths)
+
+    def take(self, rows: np.ndarray) -> "Ragged":
+        """The sequences that `rows` picks, by index or by mask."""
+        return Ragged(self.tokens[ranges(self.starts[rows], self.lengths[rows])], self.lengths[rows])
+
+    def slice(self, start: int, stop: int) -> "Ragged":
+        first, lengths = self.lengths[:start].sum(), self.lengths[start:stop]
+        return Ragged(self.tokens[first : first + lengths.sum()], lengths)
+
+    def split_at(self, separator: int) -> tuple["Ragged", np.ndarray]:
+        """The parts between separators, and how many each sequence has."""
+        ended = self.framed(after=[separator])
+        ends = np.flatnonzero(ended.tokens == separator)
+        parts = Ragged(ended.tokens[ended.tokens != separator], np.diff(ends, prepend=-1) - 1)
+        return parts, np.diff(np.searchsorted(ends, ended.starts), append=len(ends))
+
+    def truncated(self, longest: int) -> "Ragged":
+        lengths = np.minimum(self.lengths, longest)
+        return Ragged(self.tokens[ranges(self.starts, lengths)], lengths)
+
+    def framed(self, before: Sequence[int] = (), after: Sequence[int] = ()) -> "Ragged":
+        """Each sequence with the same ids put before and after it."""
+        lengths = self.lengths + len(before) + len(after)
+        starts, tokens = starts_of(lengths), np.empty(lengths.sum(), np.int32)
+        tokens[ranges(starts + len(before), self.lengths)] = self.tokens
+        for offset, token in enumerate(before):
+            tokens[starts + offset] = token
+        for offset, token in enumerate(after, len(before)):
+            tokens[starts + self.lengths + offset] = token
+        return Ragged(tokens, lengths)
+
+    def tolist(self) -> list[list[int]]:
+        tokens = self.tokens.tolist()
+        return [tokens[at : at + n] for at, n in zip(self.starts.tolist(), self.lengths.tolist(), strict=True)]

@@ -1,0 +1,113 @@
+"""WebDataset shards whose records are blocks of tokenized examples, and random access to them."""
+
+import io
+import tarfile
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from polymt.corpus.ragged import Ragged
+from polymt.errors import PolymtError
+from polymt.files import checksum, flush_to_disk, write_bytes, written_aside
+
+BLOCK_EXAMPLES = 256
+BLOCK_TOKENS = 32768
+
+Examples = Sequence[Ragged]  # one per column, all of the same length
+RECORD = np.dtype([("examples", "<u4"), ("crc32", "<u4"), ("lengths_at", "<u8"), ("tokens_at", "<u8"), ("end", "<u8")])
+
+
+@dataclass(frozen=True)
+class Shard:
+    file: str
+    examples: int
+    bytes: int
+    checksum: str
+    index_crc32: int
+
+
+def _index_path(shard: Path) -> Path:
+    return shard.with_suffix(".index")
+
+
+def _npy(array: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    np.save(file, array)
+    return file.getvalue()
+
+
+def _blocks(examples: Examples) -> Iterable[tuple[np.ndarray, np.ndarray]]:
+    lengths = np.stack([column.lengths for column in examples])  # [columns, examples]
+    offsets = np.pad(lengths.cumsum(axis=1), ((0, 0), (1, 0)))
+    longest_column = offsets.max(axis=0)
+    start = 0
+    while start < lengths.shape[1]:
+        filled = int(np.searchsorted(longest_column, longest_column[start] + BLOCK_TOKENS))
+        stop = min(start + BLOCK_EXAMPLES, filled, lengths.shape[1])
+        tokens = [column.tokens[at[start] : at[stop]] for column, at in zip(examples, offsets, strict=True)]
+        yield lengths[:, start:stop], np.concatenate(tokens)
+        start = stop
+
+
+def write_shard(path: Path, parts: Iterable[Examples]) -> Shard:
+    from webdataset import TarWriter  # slow: it imports torch
+
+    records = []
+    with written_aside(path) as aside:
+        with aside.open("wb") as file, TarWriter(file, encoder=False, mtime=0, format=tarfile.USTAR_FORMAT) as tar:
+            for number, block in enumerate(block for part in parts for block in _blocks(part)):
+                lengths, tokens = (_npy(array.astype(np.min_scalar_type(array.max()))) for array in block)
+                lengths_at = tar.tarstream.offset + tarfile.BLOCKSIZE
+                tar.write({"__key__": f"{path.stem}-{number:07d}", "lengths.npy": lengths, "tokens.npy": tokens})
+                tokens_at = tar.tarstream.offset - len(tokens) - -len(tokens) % tarfile.BLOCKSIZE
+                crc = zlib.crc32(tokens, zlib.crc32(lengths))
+                records.append((block[0].shape[1], crc, lengths_at, tokens_at, tokens_at + len(tokens)))
+        flush_to_disk(aside)
+        index = np.array(records, RECORD)
+        write_bytes(_index_path(path), index.tobytes())
+    return Shard(path.name, int(index["examples"].sum()), path.stat().st_size, checksum(path), zlib.crc32(index))
+
+
+def _damaged(path: Path, how: str) -> PolymtError:
+    return PolymtError(f"the shard {path} is damaged: {how}. Restore it, or prepare the data again.")
+
+
+def check_size(folder: Path, shard: Shard) -> None:
+    path = folder / shard.file
+    if not path.exists():
+        raise _damaged(path, "it is missing")
+    if path.stat().st_size != shard.bytes:
+        raise _damaged(path, f"it has {path.stat().st_size:,} bytes, not {shard.bytes:,}")
+
+
+def read_index(folder: Path, shard: Shard) -> np.ndarray:
+    content = _index_path(folder / shard.file).read_bytes()
+    if zlib.crc32(content) != shard.index_crc32:
+        raise _damaged(folder / shard.file, "its index has changed")
+    return np.frombuffer(content, RECORD)
+
+
+def read_block(path: Path, record: np.void) -> Examples:
+    _, crc, lengths_at, tokens_at, end = record.item()
+    with path.open("rb") as file:
+        file.seek(lengths_at)
+        content = file.read(end - lengths_at)
+    try:
+        members = io.BytesIO(content)
+        lengths = np.load(members)
+        intact = zlib.crc32(content[tokens_at - lengths_at :], zlib.crc32(content[: members.tell()])) == crc
+    except Exception:  # NumPy reports a garbled header in many ways
+        intact = False
+    if not intact:
+        raise _damaged(path, f"the record at byte {lengths_at:,} has changed")
+    members.seek(tokens_at - lengths_at)
+    return columns_of(lengths.astype(np.int64), np.load(members).astype(np.int32))
+
+
+def columns_of(lengths: np.ndarray, tokens: np.ndarray) -> Examples:
+    """`lengths` is [columns, examples], and `tokens` holds one column after another."""
+    columns = np.split(tokens, lengths.sum(axis=1).cumsum()[:-1])
+    return [Ragged(*column) for column in zip(columns, lengths, strict=True)]

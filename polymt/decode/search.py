@@ -1,0 +1,130 @@
+"""Greedy search, sampling and beam search. Sentences leave the batch as they finish."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from polymt.config.schema import Search
+from polymt.decode.stepper import Stepper
+from polymt.text.tokenizer import EOS
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    tokens: list[int]  # without the forced tokens and `</s>`
+    cut_off: bool  # it reached its length limit
+
+
+@dataclass(frozen=True)
+class Rules:
+    forced: Sequence[int]  # what follows the decoder's opening `</s>`
+    banned: Tensor  # ids
+    limits: Tensor  # [sentences], the most tokens that each may have
+
+
+def _first_logits(stepper: Stepper, rules: Rules) -> Tensor:
+    for token in (EOS, *rules.forced):
+        logits = stepper.step(torch.full_like(rules.limits, token))
+    return logits
+
+
+def _constrain(scores: Tensor, rules: Rules, length: int) -> Tensor:
+    if length == 0:
+        scores[:, EOS] = -torch.inf  # text never translates to nothing
+    return scores.index_fill_(1, rules.banned, -torch.inf)
+
+
+def _draw(logits: Tensor, search: Search, generator: torch.Generator) -> Tensor:
+    ids = None
+    if search.top_k or search.top_p < 1:
+        logits, ids = logits.topk(min(search.top_k or logits.shape[1], logits.shape[1]))
+    probabilities = (logits / search.temperature).softmax(1)
+    if search.top_p < 1:
+        probabilities = probabilities * (probabilities.cumsum(1) - probabilities < search.top_p)
+    totals = probabilities.cumsum(1)
+    point = (1 - torch.rand(len(totals), 1, generator=generator, device=totals.device)) * totals[:, -1:]
+    choice = torch.searchsorted(totals, point)
+    return (choice if ids is None else ids.gather(1, choice))[:, 0]
+
+
+def single_path(stepper: Stepper, rules: Rules, search: Search, generator: torch.Generator) -> list[Hypothesis]:
+    """Greedy search, or sampling."""
+    limits, sentences = rules.limits, torch.arange(len(rules.limits), device=stepper.device)
+    tokens = torch.full((len(limits), int(limits.max()) + 1), EOS, device=stepper.device)
+    cut_off = torch.zeros_like(limits, dtype=torch.bool)
+    logits = _first_logits(stepper, rules)
+    for length in range(tokens.shape[1]):
+        logits = _constrain(logits, rules, length)
+        chosen = _draw(logits, search, generator) if search.sample else logits.argmax(1)
+        cut_off[sentences] = (limits[sentences] == length) & (chosen != EOS)
+        tokens[sentences, length] = chosen = chosen.masked_fill(cut_off[sentences], EOS)
+        going = (chosen != EOS).nonzero()[:, 0]
+        if not len(going):
+            break
+        if len(going) < len(sentences):
+            sentences, chosen = sentences[going], chosen[going]
+            stepper.keep(going, going)
+        logits = stepper.step(chosen)
+    return [Hypothesis(row[: row.index(EOS)], cut) for row, cut in zip(tokens.tolist(), cut_off.tolist(), strict=True)]
+
+
+def _best_of_each_row(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk` over a vocabulary. The best blocks hold the best entries, and block maxima are far cheaper to find."""
+    block = 64
+    rows, width = scores.shape
+    whole = width // block * block
+    if width < 4 * count * block:
+        return scores.topk(min(count, width))
+    blocks = scores[:, :whole].unflatten(1, (-1, block)).amax(2).topk(count, sorted=False).indices
+    ids = (blocks[:, :, None] * block + torch.arange(block, device=scores.device)).flatten(1)
+    ids = torch.cat([ids, torch.arange(whole, width, device=scores.device).expand(rows, -1)], dim=1)
+    best, places = scores.gather(1, ids).topk(count)
+    return best, ids.gather(1, places)
+
+
+def beam_search(stepper: Stepper, rules: Rules, search: Search) -> list[Hypothesis]:
+    """A finished hypothesis scores its log-probability over length ** length_penalty.
+
+    A sentence is done once `beam` hypotheses have finished and no open one, scored at its present length, beats the best.
+    """
+    beam, device, count = search.beam, stepper.device, len(rules.limits)
+    sentences, limits = torch.arange(count, device=device), rules.limits
+    totals = torch.zeros(count, 1, device=device)  # [sentences, hypotheses]
+    prefixes = torch.zeros(count, 0, dtype=torch.long, device=device)  # [rows, length]
+    best_scores, finished = torch.full((count,), -torch.inf, device=device), torch.zeros_like(limits)
+    results = [Hypothesis([], cut_off=True)] * count
+    logits = _first_logits(stepper, rules)
+    for length in range(int(limits.max()) + 1):
+        scores = _constrain(logits.log_softmax(1), rules, length)
+        penalty, at_limit = (length + 1) ** search.length_penalty, limits == length
+        ending = totals + scores[:, EOS].view_as(totals)
+        scores[:, EOS] = -torch.inf
+        steps, ids = _best_of_each_row(scores, beam)
+        candidates = (totals.view(-1, 1) + steps).view(len(totals), -1)
+        continuing, places = candidates.topk(min(beam, candidates.shape[1]))
+
+        # An ending counts if it is among the `beam` best of all ways to go on.
+        threshold = torch.cat([continuing, ending], dim=1).topk(continuing.shape[1]).values[:, -1:]
+        ends = (ending >= threshold) & ending.isfinite()
+        cut_off = at_limit & ~ends.any(1) & (finished == 0)
+        end_scores, end_places = (ending.masked_fill(~(ends | cut_off[:, None]), -torch.inf) / penalty).max(1)
+        first_rows = torch.arange(len(totals), device=device) * totals.shape[1]
+        better = end_scores > best_scores
+        improved = (sentences[better], prefixes[(first_rows + end_places)[better]], cut_off[better])
+        for sentence, tokens, cut in zip(*(values.tolist() for values in improved), strict=True):
+            results[sentence] = Hypothesis(tokens, cut)
+        best_scores, finished = torch.maximum(best_scores, end_scores), finished + ends.sum(1)
+
+        done = at_limit | ((finished >= beam) & (continuing[:, 0] / penalty <= best_scores))
+        going = (~done).nonzero()[:, 0]
+        if not len(going):
+            break
+        rows = (first_rows[:, None] + places // steps.shape[1])[going].flatten()
+        chosen = ids.view(len(totals), -1).gather(1, places)[going].flatten()
+        stepper.keep(rows, going if len(going) < len(totals) else None)
+        prefixes, totals = torch.cat([prefixes[rows], chosen[:, None]], dim=1), continuing[going]
+        sentences, limits, best_scores, finished = sentences[going], limits[going], best_scores[going], finished[going]
+        logits = stepper.step(chosen)
+    return results

@@ -1,0 +1,23 @@
+"""The one error that users see."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class PolymtError(Exception):
+    """A problem that the user can fix. The command line prints its message without a traceback."""
+
+
+class Damaged(PolymtError):
+    """A file of polymt's own is not as it was written."""
+
+
+class WorkersLost(PolymtError):
+    """A worker died or hung. The work can start again from its last checkpoint."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown `word`: the nearest known one, or else all of them."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f"did you mean '{nearest[0]}'?" if nearest else f"choose from: {', '.join(choices)}"

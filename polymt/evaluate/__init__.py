@@ -1,0 +1,1 @@
+"""Scoring a model in every direction of its test sets."""

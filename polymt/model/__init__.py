@@ -1,0 +1,1 @@
+"""The Transformer over packed tokens, its loss, and its files."""

@@ -1,0 +1,29 @@
+"""Which device and number format to compute with."""
+
+import torch
+
+from polymt.errors import PolymtError
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def pick_device(choice: str = "auto") -> torch.device:
+    if choice not in ("auto", "cpu", "cuda"):
+        raise PolymtError(f"unknown device {choice!r}; choose from: auto, cpu, cuda")
+    if choice == "cuda" and not torch.cuda.is_available():
+        raise PolymtError("the device is set to cuda, but torch finds no GPU here")
+    return torch.device("cuda" if choice != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision != "auto":
+        return _DTYPES[precision]
+    if device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """Weights, gradients and the residual stream stay in float32."""
+    half = dtype != torch.float32
+    return torch.autocast(device.type, dtype if half else None, enabled=half, cache_enabled=False)

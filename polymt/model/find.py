@@ -1,0 +1,42 @@
+"""What a MODEL argument means."""
+
+from pathlib import Path
+
+from polymt.errors import PolymtError
+from polymt.files import read_versioned
+from polymt.model.store import DESCRIPTION, SavedModel
+
+# A run folder's layout. The pipeline writes it; it is named here because readers of models must know it too.
+RUN_FORMAT = 1
+RUN_RECORD, STAGE_RECORD = "run.json", "stage.json"
+
+
+def checkpoint_folder(stage_folder: Path, step: int) -> Path:
+    return stage_folder / "checkpoints" / f"step-{step:09d}"
+
+
+def checkpoint_folders(stage_folder: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted((stage_folder / "checkpoints").glob("step-*"))
+
+
+def _weights_of_stage(folder: Path) -> Path | None:
+    if not (folder / STAGE_RECORD).is_file():
+        return None
+    result = read_versioned(folder / STAGE_RECORD, RUN_FORMAT)["result"] or {}
+    return folder / result["model"] if "model" in result else next(reversed(checkpoint_folders(folder)), None)
+
+
+def find_model(path: Path) -> SavedModel:
+    """A model's folder or checkpoint; a stage's result, or else its newest checkpoint; or a run's latest such stage."""
+    if (path / DESCRIPTION).is_file():
+        return SavedModel.open(path)
+    if (path / RUN_RECORD).is_file():
+        stages = [path / name for name in read_versioned(path / RUN_RECORD, RUN_FORMAT)["stages"]]
+    elif (path / STAGE_RECORD).is_file():
+        stages = [path]
+    else:
+        raise PolymtError(f"{path} is not a run folder, a stage's folder or a checkpoint")
+    for folder in filter(None, map(_weights_of_stage, reversed(stages))):
+        return SavedModel.open(folder)
+    raise PolymtError(f"{path} has no checkpoint yet")

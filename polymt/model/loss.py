@@ -1,0 +1,64 @@
+"""Label-smoothed cross-entropy that holds the logits of one chunk of rows at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from polymt.model.matmul import ROW_MULTIPLE, times_transposed, weight_gradient
+
+_LOGITS_PER_CHUNK = {"cpu": 1 << 22, "cuda": 1 << 28}
+_MIN_CHUNK_ROWS = 256
+
+
+def chunk_rows(vocab_size: int, device_type: str) -> int:
+    return max(_MIN_CHUNK_ROWS, _LOGITS_PER_CHUNK[device_type] // vocab_size // ROW_MULTIPLE * ROW_MULTIPLE)
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """The gradient is computed while a chunk's logits exist. The backward pass only scales it, in float32."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, embedding: Tensor, labels: Tensor, weights: Tensor, smoothing: float, training: bool
+    ) -> tuple[Tensor, Tensor]:
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+        table, mean_row = embedding.to(dtype), embedding.mean(0)
+        weighted = hidden * weights[:, None]
+        losses = torch.empty_like(weights, dtype=hidden.dtype)
+        if training:
+            hidden_gradient = torch.empty_like(hidden)
+            # Smoothing pulls equally on every row of the table, which needs no pass over the logits.
+            embedding_gradient = (weighted.sum(0) * (-smoothing / len(table))).expand_as(embedding).clone()
+        size = chunk_rows(len(table), device)
+        for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
+            logits, label = times_transposed(hidden[rows].to(dtype), table), labels[rows, None]
+            probabilities = logits.softmax(1, dtype=hidden.dtype)
+            log_total = logits.amax(1) - probabilities.amax(1).log()  # log-sum-exp, without a second exp
+            losses[rows] = log_total - (1 - smoothing) * logits.gather(1, label)[:, 0].to(hidden.dtype)
+            del logits
+            if training:
+                probabilities.scatter_(1, label, probabilities.gather(1, label) - (1 - smoothing))
+                logit_gradient = probabilities.to(dtype)
+                hidden_gradient[rows] = times_transposed(logit_gradient, table.T)
+                embedding_gradient += weight_gradient(logit_gradient, weighted[rows].to(dtype))
+        losses = (losses - smoothing * (hidden * mean_row).sum(1)) * weights
+        if training:
+            ctx.save_for_backward((hidden_gradient - smoothing * mean_row) * weights[:, None], embedding_gradient)
+        ctx.mark_non_differentiable(losses)
+        return losses.sum(), losses
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_gradient, embedding_gradient = ctx.saved_tensors
+        return hidden_gradient * scale, embedding_gradient * scale, None, None, None, None
+
+
+def cross_entropy(
+    hidden: Tensor, embedding: Tensor, labels: Tensor, weights: Tensor, smoothing: float
+) -> tuple[Tensor, Tensor]:
+    """The weighted sum of the rows' losses, and each row's weighted loss without a gradient."""
+    return _ChunkedLoss.apply(
+        hidden.to(embedding.dtype), embedding, labels, weights, smoothing, torch.is_grad_enabled()
+    )

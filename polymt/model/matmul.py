@@ -1,0 +1,66 @@
+"""Linear layers on the fastest float32 kernel that this CPU has."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+ROW_MULTIPLE = 64  # oneDNN compiles a kernel for each shape, so row counts are rounded up to keep shapes few
+
+
+@cache
+def _cpu_prefers_onednn() -> bool:
+    """torch multiplies with MKL, which runs at half of oneDNN's speed on AMD processors with AVX-512."""
+    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    return (
+        "AMD" in name and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+    )
+
+
+def _uses_onednn(x: Tensor) -> bool:
+    return (
+        x.is_cpu
+        and x.dtype == torch.float32
+        and torch.backends.mkldnn.enabled
+        and not torch.is_autocast_enabled("cpu")
+        and _cpu_prefers_onednn()
+    )
+
+
+def times_transposed(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias, outside autograd."""
+    if _uses_onednn(x):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return functional.linear(x, weight, bias)
+
+
+def weight_gradient(output_gradient: Tensor, x: Tensor) -> Tensor:
+    """output_gradient.T @ x. oneDNN copies its first operand to transpose it, so that is the narrower one."""
+    if _uses_onednn(x) and x.shape[1] < output_gradient.shape[1]:
+        return times_transposed(x.T, output_gradient.T).T
+    return times_transposed(output_gradient.T, x.T)
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return times_transposed(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        bias_gradient = gradient.sum(0) if ctx.needs_input_grad[2] else None
+        return times_transposed(gradient, weight.T), weight_gradient(gradient, x), bias_gradient
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`functional.linear` for x of [rows, width]."""
+    rows = len(x)
+    if rows < ROW_MULTIPLE or not _uses_onednn(x):
+        return functional.linear(x, weight, bias)
+    if rows % ROW_MULTIPLE:
+        return linear(functional.pad(x, (0, 0, 0, -rows % ROW_MULTIPLE)), weight, bias)[:rows]
+    return _OneDnnLinear.apply(x, weight, bias)

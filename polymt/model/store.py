@@ -1,0 +1,129 @@
+"""A model's folder: `model.json`, `tokenizer/` and safetensors files of weights by name. Nothing is unpickled."""
+
+import shutil
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from polymt.config.languages import Direction
+from polymt.errors import Damaged, PolymtError
+from polymt.files import checksum, fingerprint, flush_to_disk, read_versioned, write_json
+from polymt.model.shape import Shape
+from polymt.model.transformer import Transformer
+from polymt.text.tokenizer import Tokenizer
+
+FORMAT = 1
+DESCRIPTION = "model.json"
+
+
+@dataclass(frozen=True)
+class TensorFile:
+    checksum: str
+    tensors: list[str]
+
+
+TensorFiles = dict[str, TensorFile]  # by file name
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> TensorFiles:
+    try:
+        save_file(tensors, path)
+    except SafetensorError as error:
+        raise PolymtError(f"cannot write to {path.parent.parent}: {error}") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
+    flush_to_disk(path)
+    return {path.name: TensorFile(checksum(path), list(tensors))}
+
+
+class TensorReader:
+    """Reads one tensor at a time, so that no reader holds more than it keeps."""
+
+    def __init__(self, folder: Path, files: TensorFiles) -> None:
+        self._folder, self._files = folder, files
+        self._file_of = {name: file for file, content in files.items() for name in content.tensors}
+
+    def __call__(self, name: str, size: torch.Size | None = None) -> Tensor:
+        with safe_open(self._folder / self._file_of[name], "pt") as file:
+            return file.get_tensor(name)
+
+    def verify(self) -> None:
+        for name, content in self._files.items():
+            path = self._folder / name
+            if not path.is_file() or checksum(path) != content.checksum:
+                raise Damaged(f"{path} is damaged: {'its checksum has changed' if path.exists() else 'it is missing'}")
+
+
+@dataclass(frozen=True)
+class History:
+    """The directions that a model has really been trained on."""
+
+    supervised: frozenset[Direction] = frozenset()
+    synthetic: frozenset[Direction] = frozenset()
+
+    def kind(self, direction: Direction) -> str:
+        if direction in self.supervised:
+            return "supervised"
+        return "synthetic" if direction in self.synthetic else "zero-shot"
+
+    def plus(self, supervised: Iterable[Direction], synthetic: Iterable[Direction]) -> "History":
+        return History(self.supervised.union(supervised), self.synthetic.union(synthetic))
+
+    def best_pivot(self) -> str | None:
+        """The language with the most supervised directions. English wins a tie."""
+        ends = sorted(language for direction in self.supervised for language in direction)
+        return max(dict.fromkeys(ends), key=lambda language: (ends.count(language), language == "en"), default=None)
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    folder: Path
+    shape: Shape
+    history: History
+    files: TensorFiles = field(repr=False)
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        saved = read_versioned(folder / DESCRIPTION, FORMAT)
+        history = History().plus(*(map(tuple, saved["trained_on"][kind]) for kind in ("supervised", "synthetic")))
+        return cls(folder, Shape(**saved["shape"]), history, {k: TensorFile(**v) for k, v in saved["files"].items()})
+
+    def describe(self, tokenizer: Path) -> None:
+        """Complete a folder whose weights have been written."""
+        shutil.copytree(tokenizer, self.folder / "tokenizer")
+        description = {
+            "format": FORMAT,
+            "shape": asdict(self.shape),
+            "trained_on": {"supervised": sorted(self.history.supervised), "synthetic": sorted(self.history.synthetic)},
+            "files": {name: asdict(file) for name, file in self.files.items()},
+        }
+        write_json(self.folder / DESCRIPTION, description)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.folder / "tokenizer")
+
+    @property
+    def weights(self) -> TensorReader:
+        return TensorReader(self.folder, self.files)
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint([file.checksum for _, file in sorted(self.files.items())])
+
+    def verify(self) -> None:
+        self.weights.verify()
+        Tokenizer(self.folder / "tokenizer")
+
+    def load(self, device: torch.device) -> Transformer:
+        self.verify()
+        with device:
+            model = Transformer(self.shape)
+        model.load(self.weights)
+        return model.requires_grad_(False)

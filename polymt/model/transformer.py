@@ -1,0 +1,102 @@
+"""The model is a flat list of named layers. One engine runs it whole, and another cuts it into stages."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from polymt.model.layers import DecoderLayer, Embedding, EncoderLayer, FinalNorm, Pass, Positions, State
+from polymt.model.shape import Shape
+from polymt.seeds import derive_seed
+
+EMBEDDING = "embedding"
+
+WeightSource = Callable[[str, torch.Size], Tensor]  # a parameter's value, from its name and size
+
+
+@dataclass(frozen=True)
+class Layer:
+    module: str  # the embedding appears three times, in different roles
+    build: Callable[[], nn.Module]
+    arguments: tuple[str, ...] = ()
+    cost: int = 0  # multiply-adds per token, to balance pipeline stages
+
+    @property
+    def is_block(self) -> bool:
+        return self.cost > 0 and self.module != EMBEDDING
+
+
+def layers_of(shape: Shape) -> list[Layer]:
+    def blocks(stack: str, kind: Callable[[Shape, str], nn.Module], count: int, projections: int) -> list[Layer]:
+        cost = shape.width * (projections * shape.width + 2 * shape.feed_forward)
+        return [Layer(f"{stack}_{n}", partial(kind, shape, f"{stack}_{n}"), cost=cost) for n in range(count)]
+
+    embedding = partial(Embedding, shape)
+    return [
+        Layer(EMBEDDING, embedding, ("source",)),
+        Layer("encoder_positions", partial(Positions, shape, "encoder_positions", "source")),
+        *blocks("encoder", EncoderLayer, shape.encoder_layers, projections=4),
+        Layer("encoder_final", partial(FinalNorm, shape)),
+        Layer(EMBEDDING, embedding, ("target",)),
+        Layer("decoder_positions", partial(Positions, shape, "decoder_positions", "target")),
+        *blocks("decoder", DecoderLayer, shape.decoder_layers, projections=8),
+        Layer("decoder_final", partial(FinalNorm, shape)),
+        Layer(EMBEDDING, embedding, ("loss",), cost=shape.width * shape.vocab_size),
+    ]
+
+
+class Transformer(nn.Module):
+    """Some consecutive layers, or all of them. Parameters are uninitialised until `load`."""
+
+    def __init__(self, shape: Shape, layers: Sequence[Layer] | None = None) -> None:
+        super().__init__()
+        self.shape, self.layers = shape, layers or layers_of(shape)
+        for layer in self.layers:
+            if not hasattr(self, layer.module):
+                self.add_module(layer.module, layer.build())
+
+    @property
+    def ends_in_loss(self) -> bool:
+        return self.layers[-1].arguments == ("loss",)
+
+    def forward(self, run: Pass, state: State = (), recompute: bool = False) -> State:
+        """With `recompute`, the backward pass runs each block again instead of keeping its activations."""
+        for layer in self.layers:
+            module = self.get_submodule(layer.module)
+            if recompute and layer.is_block:
+                state = checkpoint(module, state, run, use_reentrant=False, preserve_rng_state=False)
+            else:
+                state = module(state, run, *layer.arguments)
+        return state
+
+    @torch.no_grad()
+    def load(self, weights: WeightSource) -> None:
+        for name, parameter in self.named_parameters():
+            parameter.copy_(weights(name, parameter.shape))
+
+
+def parameter_sizes(shape: Shape, layers: Sequence[Layer] | None = None) -> dict[str, torch.Size]:
+    with torch.device("meta"):
+        return {name: parameter.shape for name, parameter in Transformer(shape, layers).named_parameters()}
+
+
+def initial_weight(seed: int, name: str, size: torch.Size) -> Tensor:
+    """A function of the seed and the name alone, so every layout starts from the same model."""
+    if name.endswith(".bias"):
+        return torch.zeros(size)
+    if name.endswith("norm.weight"):
+        return torch.ones(size)
+    if name.endswith(".table"):
+        return _sinusoids(*size)  # learned, but useful from the first step
+    deviation = size[1] ** -0.5 * (1.0 if name == f"{EMBEDDING}.weight" else 0.5)
+    return torch.empty(size).normal_(0, deviation, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
+
+
+def _sinusoids(length: int, width: int) -> Tensor:
+    half = -(-width // 2)
+    angles = torch.arange(length)[:, None] * torch.exp(torch.arange(half) * (-math.log(10_000) / half))
+    return torch.cat([angles.sin(), angles.cos()], dim=1)[:, :width]

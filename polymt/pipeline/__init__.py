@@ -1,0 +1,1 @@
+"""Running a config's stages in order, in a run folder."""

@@ -1,0 +1,147 @@
+"""The run folder, and the records by which a stage is skipped, resumed or refused."""
+
+import itertools
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from polymt.config.differences import differences
+from polymt.config.load import Settings, to_yaml
+from polymt.config.schema import Config, TrainStage
+from polymt.config.section import current_defaults
+from polymt.console import warn
+from polymt.errors import PolymtError
+from polymt.files import read_versioned, sweep, write_bytes, write_json
+from polymt.model.find import RUN_FORMAT, RUN_RECORD, STAGE_RECORD
+
+CONFIG = "config.yaml"
+
+# These change how a stage is computed or watched, but not what it computes.
+_FREE_TO_CHANGE = {
+    "micro_batch_tokens",
+    "activation_checkpointing",
+    "precision",
+    "log_every",
+    "checkpoint_every",
+    "keep_checkpoints",
+}
+
+
+def checked_config(settings: Settings) -> Config:
+    """A run that has begun keeps the defaults that it began with."""
+    record = Path(str(settings.values.get("run_dir"))) / RUN_RECORD
+    return settings.check(Config, read_versioned(record, RUN_FORMAT)["defaults"] if record.exists() else None)
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise PolymtError(f"{folder} is busy: another polymt is working in it") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@dataclass(frozen=True)
+class StageRecord:
+    settings: dict[str, Any]
+    inputs: dict[str, str | None]  # fingerprints, by what they stand for
+    steps: int | None
+    result: dict[str, Any] | None = None  # None until the stage has finished
+
+    @classmethod
+    def read(cls, folder: Path) -> "StageRecord | None":
+        if not (folder / STAGE_RECORD).exists():
+            return None
+        saved = read_versioned(folder / STAGE_RECORD, RUN_FORMAT)
+        return cls(saved["settings"], saved["inputs"], saved["steps"], saved["result"])
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / STAGE_RECORD, {"format": RUN_FORMAT, **asdict(self)})
+
+
+def _settings_of(config: Config, name: str) -> tuple[dict[str, Any], int | None]:
+    stage = config.stages[name]
+    settings = {"seed": config.seed, **stage.model_dump(mode="json", exclude=_FREE_TO_CHANGE | {"tokens", "steps"})}
+    if not isinstance(stage, TrainStage):
+        return settings, None
+    model = config.model.model_dump(mode="json", exclude={"preset"}) | config.model.sizes
+    return settings | {"model": model}, stage.total_steps
+
+
+class RunFolder:
+    """Open it only under `exclusive`."""
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.path = config, config.run_dir
+        self._refuse_changes()
+        sweep(self.path)
+        saved: dict[str, Any] = {"id": uuid.uuid4().hex, "defaults": current_defaults()}
+        if (self.path / RUN_RECORD).exists():
+            saved = read_versioned(self.path / RUN_RECORD, RUN_FORMAT)
+        self.id: str = saved["id"]
+        write_json(self.path / RUN_RECORD, saved | {"format": RUN_FORMAT, "stages": list(config.stages)})
+        self._accept_longer_budgets()
+
+    def save_config(self) -> None:
+        write_bytes(self.path / CONFIG, to_yaml(self.config.resolved()).encode())
+
+    def _refuse(self, name: str, changes: list[str]) -> PolymtError:
+        return PolymtError(
+            f"the stage '{name}' has changed since it was run: {'; '.join(changes)}. "
+            f"Change it back, use another run_dir, or delete {self.path / name} to do it again."
+        )
+
+    def _refuse_changes(self) -> None:
+        if not (self.path / RUN_RECORD).exists():
+            for name in (CONFIG, "metrics.jsonl", *self.config.stages):
+                if (self.path / name).exists():
+                    raise PolymtError(f"{self.path / name} exists, and polymt did not make it. Use another run_dir.")
+        for name in self.config.stages:
+            if record := StageRecord.read(self.path / name):
+                settings, steps = _settings_of(self.config, name)
+                changes = list(differences(record.settings, settings))
+                if (steps or 0) < (record.steps or 0):
+                    changes.append(f"its budget was {record.steps:,} steps and is now shorter")
+                if changes:
+                    raise self._refuse(name, changes)
+
+    def _accept_longer_budgets(self) -> None:
+        names = list(self.config.stages)
+        for place, name in enumerate(names):
+            record, steps = StageRecord.read(self.path / name), _settings_of(self.config, name)[1]
+            if record and record.steps != steps:
+                warn(
+                    f"{name}: the budget grew from {record.steps:,} to {steps:,} steps; its schedule is stretched to fit"
+                )
+                for later in reversed(names[place + 1 :]):
+                    self._set_aside(later, f"it started from the shorter '{name}'")
+                replace(record, steps=steps, result=None).write(self.path / name)
+
+    def _set_aside(self, name: str, reason: str) -> None:
+        if (self.path / name).exists():
+            aside = next(path for n in itertools.count(1) if not (path := self.path / f"{name}.old-{n}").exists())
+            if (self.path / "metrics.jsonl").exists():
+                write_bytes(self.path / name / "metrics.jsonl", (self.path / "metrics.jsonl").read_bytes())
+            (self.path / name).rename(aside)
+            warn(f"{name} will be run again, because {reason}. Its results are kept in {aside}")
+
+    def record(self, name: str, inputs: dict[str, str | None]) -> StageRecord:
+        """The stage's record, or a new one if it has not begun. Its inputs must be what they were."""
+        record = StageRecord.read(self.path / name)
+        if record is None:
+            settings, steps = _settings_of(self.config, name)
+            return StageRecord(settings, inputs, steps)
+        if changed := [what for what in inputs if record.inputs.get(what) != inputs[what]]:
+            raise self._refuse(name, [f"it had other {what}" for what in changed])
+        return record

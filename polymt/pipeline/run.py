@@ -1,0 +1,66 @@
+"""Prepare if needed, then run or resume the stages."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from polymt.cluster.workers import Workers, workers_for
+from polymt.config.load import config_from_values, read_config
+from polymt.config.schema import Config
+from polymt.console import say
+from polymt.errors import PolymtError, suggest
+from polymt.pipeline.data import data_of_run
+from polymt.pipeline.folder import RunFolder, checked_config, exclusive
+from polymt.pipeline.preview import preview
+from polymt.pipeline.stages import Start, run_stage
+from polymt.stopping import stop_at_once
+from polymt.train.log import MetricsLog
+from polymt.train.wandb_relay import wandb_mirror
+
+PREPARE = "data"  # what `only` calls the work before the first stage
+
+
+def run(
+    config: str | PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = (), *, only: str | None = None
+) -> Path:
+    """Run a config, given as a file or as a dict of the same keys, and return its run folder.
+
+    `overrides` are KEY=VALUE texts. `only` names the one stage to run, or is "data" to prepare and stop.
+    """
+    if isinstance(config, Mapping):
+        checked = checked_config(config_from_values(config, overrides))
+    else:
+        checked = checked_config(read_config(Path(config), overrides))
+    run_config(checked, only)
+    return checked.run_dir
+
+
+def run_config(config: Config, only: str | None = None) -> None:
+    if only not in (None, PREPARE, *config.stages):
+        raise PolymtError(f"there is no stage '{only}'; {suggest(str(only), [PREPARE, *config.stages])}")
+    with stop_at_once(), exclusive(config.run_dir), workers_for(config.cluster) as workers:
+        folder = RunFolder(config)
+        data = data_of_run(config, workers)
+        preview(config, data.corpora, data.tokenizer.languages, {"valid": data.valid, "test": data.test})
+        folder.save_config()
+        if only != PREPARE:
+            with wandb_mirror(config, folder.id) as mirror:
+                _run_stages(folder, Start(config, data, data.corpora), only, workers, MetricsLog(folder.path, mirror))
+
+
+def _run_stages(folder: RunFolder, start: Start, only: str | None, workers: Workers, log: MetricsLog) -> None:
+    for name in folder.config.stages:
+        record = folder.record(name, start.inputs(name))
+        if record.result is not None:
+            say(f"{name}: already finished")
+        elif only in (None, name):
+            record.write(folder.path / name)
+            record = replace(record, result=run_stage(name, start, workers, log))
+            record.write(folder.path / name)
+        elif folder.config.stages[name].kind != "evaluate":  # nothing depends on an evaluation
+            raise PolymtError(f"the stage '{only}' cannot run before '{name}' has finished")
+        if name == only:
+            return
+        start = start.after(name, record.result or {})

@@ -1,0 +1,125 @@
+"""Each kind of stage: what it depends on, how it is run, and what it leaves for the next."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from polymt.backtranslate.stage import back_translate, synthetic_corpora
+from polymt.cluster.workers import Workers
+from polymt.config.schema import BacktranslateStage, Config, EvaluateStage, TrainStage
+from polymt.console import say, warn
+from polymt.corpus.manifest import Corpus, PreparedData, fingerprint_of
+from polymt.errors import PolymtError, WorkersLost
+from polymt.evaluate.stage import SCORES, evaluate
+from polymt.evaluate.table import print_scores
+from polymt.files import checksum, fingerprint
+from polymt.model.find import checkpoint_folders
+from polymt.model.shape import Shape
+from polymt.model.store import SavedModel
+from polymt.stream.mixture import plan_mixture
+from polymt.stream.windows import StreamPlan
+from polymt.train import checkpoint
+from polymt.train.job import TrainJob
+from polymt.train.log import MetricsLog
+from polymt.train.loop import train
+
+
+@dataclass(frozen=True)
+class Start:
+    """What the stages before have left."""
+
+    config: Config
+    data: PreparedData
+    corpora: list[Corpus]
+    model: SavedModel | None = None
+
+    def inputs(self, name: str) -> dict[str, str | None]:
+        stage = self.config.stages[name]
+        inputs = {
+            "tokenizer pieces": self.data.tokenizer.fingerprint,
+            "starting weights": self.model and self.model.fingerprint,
+        }
+        if not isinstance(stage, EvaluateStage):
+            return inputs | {"training data": fingerprint_of(self.corpora)}
+        texts = [
+            (held.name, code, checksum(held.path(code)))
+            for held in getattr(self.data, stage.split)
+            for code in held.languages
+        ]
+        return inputs | {f"{stage.split} sets": fingerprint(texts)}
+
+    def after(self, name: str, result: dict[str, Any]) -> "Start":
+        folder = self.config.run_dir / name
+        if isinstance(self.config.stages[name], BacktranslateStage):
+            return replace(self, corpora=self.corpora + synthetic_corpora(folder))
+        return replace(self, model=SavedModel.open(folder / result["model"])) if "model" in result else self
+
+
+def train_job(name: str, stage: TrainStage, start: Start) -> TrainJob:
+    config, tokenizer = start.config, start.data.tokenizer
+    longest = config.model.max_length - tokenizer.overhead
+    streams = plan_mixture(stage, start.corpora, tokenizer.languages, longest)
+    return TrainJob(
+        name=name,
+        stage=stage,
+        seed=config.seed,
+        shape=Shape.of(config.model, len(tokenizer)),
+        dropout=config.model.dropout if stage.dropout is None else stage.dropout,
+        plan=StreamPlan(streams, tokenizer.folder, longest, stage.noise, stage.batch_tokens, (config.seed, name)),
+        valid=start.data.valid,
+        data_fingerprint=fingerprint([tokenizer.fingerprint, fingerprint_of(start.corpora)]),
+        init=start.model,
+    )
+
+
+def _train_through_failures(job: TrainJob, folder: Path, workers: Workers, log: MetricsLog, max_restarts: int) -> None:
+    """Restarts are counted since the last checkpoint, so that a run of weeks outlives any number of rare faults."""
+    restarts, newest = 0, checkpoint_folders(folder)[-1:]
+    while True:
+        try:
+            return train(job, folder, workers.launch, log)
+        except WorkersLost as loss:
+            restarts = restarts + 1 if checkpoint_folders(folder)[-1:] == newest else 1
+            newest = checkpoint_folders(folder)[-1:]
+            if restarts > max_restarts:
+                raise PolymtError(f"{loss}. Gave up after {max_restarts} restarts (cluster.max_restarts).") from None
+            warn(f"{loss}. Restarting from the last checkpoint ({restarts} of {max_restarts}).")
+
+
+def _trained_model(stage: TrainStage, folder: Path) -> SavedModel:
+    saved = checkpoint.scheduled_checkpoints(folder)
+    if stage.result == "average":
+        return checkpoint.average([one.model for one in saved[-stage.keep_checkpoints :]], folder / "average")
+    return ((stage.result == "best" and checkpoint.best_of(saved)) or saved[-1]).model
+
+
+def run_stage(name: str, start: Start, workers: Workers, log: MetricsLog) -> dict[str, Any]:
+    """Run or resume a stage. Returns the result to record."""
+    config, stage, folder = start.config, start.config.stages[name], start.config.run_dir / name
+    for corpus in start.corpora if not isinstance(stage, EvaluateStage) else ():
+        corpus.check_shards()
+    if start.model:
+        start.model.verify()
+    if isinstance(stage, TrainStage):
+        job = train_job(name, stage, start)
+        for corpus_name, count in {s.corpus.name: s.too_long for s in job.plan.streams if s.too_long}.items():
+            warn(f"{name}: skipping {count:,} pairs of '{corpus_name}' that are longer than model.max_length")
+        say(f"{name}: training for {stage.total_steps:,} steps of {stage.batch_tokens:,} tokens", style="bold")
+        _train_through_failures(job, folder, workers, log, config.cluster.max_restarts)
+        return {"model": str(_trained_model(stage, folder).folder.relative_to(folder))}
+
+    assert start.model is not None
+    say(f"{name}: {'back-translating' if isinstance(stage, BacktranslateStage) else 'evaluating'}", style="bold")
+    with workers.for_model() as task_map:
+        if isinstance(stage, BacktranslateStage):
+            back_translate(stage, folder, start.model, start.corpora, config.seed, workers.device, task_map)
+        else:
+            sets = getattr(start.data, stage.split)
+            print_scores(name, evaluate(stage, folder, start.model, sets, workers.device, task_map))
+    return {}
+
+
+def saved_scores(stage_folder: Path) -> list[dict[str, Any]]:
+    path = stage_folder / SCORES
+    return json.loads(path.read_bytes()) if path.exists() else []

@@ -1,0 +1,27 @@
+"""A feed hands one rank its steps, and makes the next windows meanwhile."""
+
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import count
+
+from polymt.stream.batch import Split, Step
+from polymt.stream.windows import StreamPlan, Windows
+
+Feed = Generator[Step, None, None]
+
+
+def prefetched(request: Callable[[int], Future[list[Step]]], window_steps: int, first_step: int, ahead: int) -> Feed:
+    first_window, skip = divmod(first_step, window_steps)
+    pending = deque(request(first_window + n) for n in range(ahead))
+    for window in count(first_window + ahead):
+        steps = pending.popleft().result()
+        pending.append(request(window))
+        yield from steps[skip:]
+        skip = 0
+
+
+def local_feed(plan: StreamPlan, split: Split, rank: int, first_step: int) -> Feed:
+    windows = Windows(plan, split)
+    with ThreadPoolExecutor(1) as thread:
+        yield from prefetched(lambda k: thread.submit(windows.steps, k, rank), plan.window_steps, first_step, ahead=1)

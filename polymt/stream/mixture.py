@@ -1,0 +1,100 @@
+"""Which streams a stage reads, and each one's share of the target tokens."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import permutations
+
+from polymt.config.languages import Direction, known_language, match_directions
+from polymt.config.schema import DataFilter, TrainStage
+from polymt.corpus.manifest import Corpus
+from polymt.corpus.shares import temperature_shares
+from polymt.errors import PolymtError, suggest
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One corpus, task and direction. A synthetic stream has several sources, and a monolingual task none."""
+
+    corpus: Corpus
+    task: str
+    sources: tuple[str, ...]
+    target: str
+    tokens: int  # target tokens in one epoch, each example's `</s>` included
+    too_long: int = 0  # examples that are skipped
+    share: float = 0.0
+
+    @property
+    def label(self) -> str:
+        if self.corpus.kind == "synthetic":
+            return f"*-{self.target}"
+        return "-".join([*self.sources, self.target])
+
+    @property
+    def name(self) -> str:
+        return f"{self.task} {self.label} {self.corpus.name}"
+
+
+def allowed_languages(stage: DataFilter, languages: Collection[str]) -> list[str]:
+    return sorted({known_language(code, languages) for code in stage.languages or languages})
+
+
+def allowed_directions(stage: DataFilter, languages: Collection[str]) -> set[Direction]:
+    return match_directions(stage.directions, allowed_languages(stage, languages))
+
+
+def allowed_corpora(stage: DataFilter, corpora: Sequence[Corpus]) -> list[Corpus]:
+    """A back-translation stage's corpora all carry that stage's name."""
+    names = {corpus.name for corpus in corpora}
+    for name in set(stage.corpora or ()) - names:
+        raise PolymtError(f"there is no corpus '{name}'; {suggest(name, names)}")
+    return [corpus for corpus in corpora if stage.corpora is None or corpus.name in stage.corpora]
+
+
+def _translation_streams(corpora: Sequence[Corpus], directions: set[Direction], longest: int) -> Iterator[Stream]:
+    for corpus in corpora:
+        if corpus.kind == "synthetic":
+            (target,) = corpus.languages
+            sources = tuple(source for source in corpus.sources if (source, target) in directions)
+            yield Stream(corpus, "translate", sources, target, sum(sum(corpus.sources[code]) for code in sources))
+        for source, target in permutations(corpus.languages, 2):
+            if (source, target) in directions:
+                examples, tokens = corpus.count(corpus.languages.index(target), longest)
+                yield Stream(corpus, "translate", (source,), target, tokens + examples, corpus.examples - examples)
+
+
+def _monolingual_streams(task: str, corpora: Sequence[Corpus], languages: list[str]) -> Iterator[Stream]:
+    """A language without monolingual text uses its sides of the bitext."""
+    for language in languages:
+        holding = [corpus for corpus in corpora if language in corpus.languages and corpus.kind != "synthetic"]
+        for corpus in [corpus for corpus in holding if corpus.kind == "monolingual"] or holding:
+            yield Stream(corpus, task, (), language, sum(corpus.count(corpus.languages.index(language))))
+
+
+def plan_mixture(
+    stage: TrainStage, corpora: Sequence[Corpus], languages: Collection[str], longest: int
+) -> list[Stream]:
+    """Tasks share by weight; a task's directions or languages by temperature; and their corpora by size.
+
+    `longest` is the most tokens that a side of a pair may have.
+    """
+    corpora = allowed_corpora(stage, corpora)
+    mixture = []
+    for task, weight in stage.tasks.items():
+        if task == "translate":
+            candidates = _translation_streams(corpora, allowed_directions(stage, languages), longest)
+        else:
+            candidates = _monolingual_streams(task, corpora, allowed_languages(stage, languages))
+        streams = [stream for stream in candidates if stream.tokens]
+        if not streams:
+            raise PolymtError(
+                f"there is no data for the task '{task}'. Check the stage's corpora, languages and directions, "
+                "and model.max_length."
+            )
+        sizes: Counter[str] = Counter()
+        for stream in streams:
+            sizes[stream.label] += stream.tokens
+        shares = temperature_shares(sizes, stage.temperature)
+        task_share = weight / sum(stage.tasks.values())
+        mixture += [replace(s, share=task_share * shares[s.label] * s.tokens / sizes[s.label]) for s in streams]
+    return mixture

@@ -1,0 +1,84 @@
+"""The training data as a function of the step.
+
+Window k takes from each stream a range of examples that follows in closed form from its share, then noises and
+shuffles them and cuts them into steps. Nothing carries over between windows, so anyone can make any of them.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from polymt.config.schema import Noise
+from polymt.corpus.ragged import Ragged
+from polymt.corpus.reader import CorpusReader
+from polymt.corpus.shards import BLOCK_EXAMPLES
+from polymt.seeds import generator
+from polymt.stream.batch import Batch, Split, Step, cut_evenly
+from polymt.stream.mixture import Stream
+from polymt.stream.tasks import TASKS, TaskContext
+from polymt.text.tokenizer import Tokenizer
+
+VERSION = 1  # of this algorithm: raise it with any change to the batches that a seed gives
+
+_MIN_WINDOW_TOKENS, _MAX_WINDOW_TOKENS = 1 << 17, 1 << 22
+
+
+@dataclass(frozen=True)
+class StreamPlan:
+    streams: list[Stream]
+    tokenizer: Path
+    longest: int
+    noise: Noise
+    batch_tokens: int
+    key: tuple[int | str, ...]  # seeds everything
+
+    @property
+    def window_steps(self) -> int:
+        """Enough for the average stream to use up two blocks."""
+        tokens = sum(2 * BLOCK_EXAMPLES * stream.tokens / stream.corpus.examples for stream in self.streams)
+        return math.ceil(min(max(tokens, _MIN_WINDOW_TOKENS), _MAX_WINDOW_TOKENS) / self.batch_tokens)
+
+
+class Windows:
+    def __init__(self, plan: StreamPlan, split: Split) -> None:
+        self._plan, self._split = plan, split
+        self._context = TaskContext(Tokenizer(plan.tokenizer), plan.longest, plan.noise)
+        self._readers = [CorpusReader(stream.corpus, (*plan.key, stream.name)) for stream in plan.streams]
+        self._window_steps = plan.window_steps
+        self.whole_steps = lru_cache(maxsize=2)(self._whole_steps)  # each rank asks for the same window
+
+    def steps(self, window: int, rank: int) -> list[Step]:
+        return [self._split.step(batch, rank, len(self._plan.streams)) for batch in self.whole_steps(window)]
+
+    def _whole_steps(self, window: int) -> list[Batch]:
+        parts = [self._stream_part(index, window) for index in range(len(self._plan.streams))]
+        batch = Batch.concatenate([part for part in parts if part is not None])
+        order = generator(*self._plan.key, window).permutation(len(batch))
+        return [batch.take(rows) for rows in cut_evenly(order, batch.target_tokens()[order], self._window_steps)]
+
+    def _stream_part(self, index: int, window: int) -> Batch | None:
+        stream, plan = self._plan.streams[index], self._plan
+        epochs_per_window = stream.share * self._window_steps * plan.batch_tokens / stream.tokens
+        start, stop = (round(k * epochs_per_window * stream.corpus.examples) for k in (window, window + 1))
+        if start == stop:
+            return None
+        source, target = self._sides(stream, list(self._readers[index].read(start, stop)))
+        source, target = TASKS[stream.task](
+            source, target, self._context, generator(*plan.key, stream.name, "noise", window)
+        )
+        return Batch.of(source, target, self._context.tokenizer.frame(stream.target), index)
+
+    def _sides(self, stream: Stream, columns: list[Ragged]) -> tuple[Ragged, Ragged]:
+        if stream.corpus.kind == "synthetic":
+            source, target, source_tags = columns
+            wanted = np.isin(source_tags.tokens, [self._context.tokenizer.tags[code] for code in stream.sources])
+            return source.take(wanted), target.take(wanted)
+        column_of = dict(zip(stream.corpus.languages, columns, strict=True))
+        if not stream.sources:
+            return Ragged.of([]), column_of[stream.target]
+        # A row with any side too long is left out of every direction, as the manifest counts it.
+        fits = np.max([column.lengths for column in columns], axis=0) <= self._plan.longest
+        return column_of[stream.sources[0]].take(fits), column_of[stream.target].take(fits)

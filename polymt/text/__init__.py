@@ -1,0 +1,1 @@
+"""Text: reading lines, tokenizing, splitting sentences, identifying languages and scoring."""

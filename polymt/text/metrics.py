@@ -1,0 +1,41 @@
+"""BLEU, chrF++ and the off-target rate."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from sacrebleu.metrics import BLEU, CHRF
+
+from polymt.config.languages import base_language
+from polymt.errors import PolymtError
+from polymt.text.identify import off_target_percent
+
+# 13a splits on spaces, and would score a whole clause of these languages as one word.
+_BLEU_TOKENIZERS = {"zh": "zh", "yue": "zh", "wuu": "zh", "lzh": "zh", "ja": "ja-mecab", "ko": "ko-mecab"}
+_BLEU_TOKENIZERS |= dict.fromkeys(["th", "lo", "km", "my", "bo", "dz", "shn"], "char")
+
+
+@dataclass(frozen=True)
+class Score:
+    bleu: float
+    chrf: float
+    off_target: float | None
+    bleu_signature: str
+    chrf_signature: str
+
+
+def score(
+    hypotheses: Sequence[str], references: Sequence[Sequence[str]], language: str, among: Iterable[str] | None = None
+) -> Score:
+    """`references` holds one list of lines per reference translation. `language` is canonical."""
+    if not hypotheses or any(len(lines) != len(hypotheses) for lines in references):
+        counts = ", ".join(str(len(lines)) for lines in references)
+        raise PolymtError(f"cannot score {len(hypotheses)} lines against references of {counts} lines")
+    bleu = BLEU(tokenize=_BLEU_TOKENIZERS.get(base_language(language), "13a"))
+    chrf = CHRF(word_order=2)
+    return Score(
+        bleu=bleu.corpus_score(hypotheses, references).score,
+        chrf=chrf.corpus_score(hypotheses, references).score,
+        off_target=off_target_percent(hypotheses, language, among),
+        bleu_signature=str(bleu.get_signature()),
+        chrf_signature=str(chrf.get_signature()),
+    )

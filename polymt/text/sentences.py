@@ -1,0 +1,20 @@
+"""Sentence splitting."""
+
+import regex
+import sentencex
+
+from polymt.config.languages import base_language
+
+_INNER_STOP = regex.compile(r"\p{Sentence_Terminal}.*\w")
+
+
+def split_sentences(text: str, language: str) -> list[str]:
+    """Sentences with the spaces that follow them: joined, they are `text` again."""
+    if not _INNER_STOP.search(text):
+        return [text]
+    sentences = sentencex.segment(base_language(language), text)
+    return sentences if "".join(sentences) == text else [text]
+
+
+def sentence_separator(language: str) -> str:
+    return "" if base_language(language) in ("zh", "ja", "yue") else " "

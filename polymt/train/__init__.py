@@ -1,0 +1,1 @@
+"""Training: the loop, the plain engine, schedules, checkpoints and logs."""

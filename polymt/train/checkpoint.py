@@ -1,0 +1,129 @@
+"""A checkpoint is a model's folder plus Adam's moments by parameter name and the stage's progress.
+
+It records nothing about the layout that wrote it, so any layout can continue from it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+from polymt.console import warn
+from polymt.errors import Damaged, PolymtError
+from polymt.files import fingerprint, read_versioned, remove, write_json, written_aside
+from polymt.model.find import checkpoint_folders
+from polymt.model.store import SavedModel, TensorFile, TensorFiles, TensorReader, write_tensors
+from polymt.train.schedule import Optimization
+
+FORMAT = 1
+STATE = "checkpoint.json"
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    tokens: int = 0
+    optimization: Optimization = field(default_factory=Optimization)
+    skipped_in_a_row: int = 0
+    unlogged: dict[str, list[float]] = field(default_factory=dict)  # task -> [loss, tokens] since the last log row
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: SavedModel
+    progress: Progress
+    scheduled: bool  # False if it was written because the run was told to stop
+    valid_loss: float | None
+    data_fingerprint: str
+    stream_version: int
+    optimizer_files: TensorFiles
+
+    @property
+    def folder(self) -> Path:
+        return self.model.folder
+
+    @property
+    def moments(self) -> TensorReader:
+        """Tensors named `PARAMETER/exp_avg` and `PARAMETER/exp_avg_sq`."""
+        return TensorReader(self.folder, self.optimizer_files)
+
+    def describe(self, tokenizer: Path) -> None:
+        self.model.describe(tokenizer)
+        state = asdict(self)
+        del state["model"]
+        write_json(self.folder / STATE, {"format": FORMAT, "checksum": fingerprint(state), **state})
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        state = read_versioned(folder / STATE, FORMAT)
+        del state["format"]
+        if state.pop("checksum", None) != fingerprint(state):
+            raise Damaged(f"{folder / STATE} is damaged: its checksum has changed")
+        optimization = Optimization(**state["progress"]["optimization"])
+        state["progress"] = Progress(**state["progress"] | {"optimization": optimization})
+        state["optimizer_files"] = {name: TensorFile(**file) for name, file in state["optimizer_files"].items()}
+        return cls(model=SavedModel.open(folder), **state)
+
+
+def latest_intact(stage_folder: Path) -> Checkpoint | None:
+    """Damaged checkpoints after it are renamed, not deleted."""
+    damaged: dict[Path, Exception] = {}
+    for folder in reversed(checkpoint_folders(stage_folder)):
+        try:
+            checkpoint = Checkpoint.open(folder)
+            checkpoint.model.verify()
+            checkpoint.moments.verify()
+        except (Damaged, FileNotFoundError) as error:
+            damaged[folder] = error
+            continue
+        for broken, reason in damaged.items():
+            warn(f"{reason}. Continuing from {folder.name} instead.")
+            remove(broken.with_name(f"damaged-{broken.name}"))
+            broken.rename(broken.with_name(f"damaged-{broken.name}"))
+        return checkpoint
+    for reason in damaged.values():
+        raise PolymtError(f"{reason}, and no earlier checkpoint is whole. Delete {stage_folder} to train it again.")
+    return None
+
+
+def scheduled_checkpoints(stage_folder: Path) -> list[Checkpoint]:
+    readable = []
+    for folder in checkpoint_folders(stage_folder):
+        try:
+            readable.append(Checkpoint.open(folder))
+        except (Damaged, FileNotFoundError) as error:
+            warn(str(error))
+    return [checkpoint for checkpoint in readable if checkpoint.scheduled]
+
+
+def best_of(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
+    validated = [checkpoint for checkpoint in checkpoints if checkpoint.valid_loss is not None]
+    return min(validated, key=lambda checkpoint: checkpoint.valid_loss or 0.0, default=None)
+
+
+def prune(stage_folder: Path, keep: int) -> None:
+    """Keep the newest, the last scheduled ones and the best. So stops never change which scheduled ones remain."""
+    scheduled = scheduled_checkpoints(stage_folder)
+    kept = {checkpoint.folder for checkpoint in [*scheduled[-keep:], best_of(scheduled)] if checkpoint}
+    folders = checkpoint_folders(stage_folder)
+    for folder in folders[: -1 if len(kept) > 1 else -2]:  # there is always one to fall back on
+        if folder not in kept:
+            remove(folder)
+
+
+def average(models: Sequence[SavedModel], folder: Path) -> SavedModel:
+    """Write the mean of the models' weights, one file at a time."""
+    for model in models:
+        model.verify()
+    readers, last = [model.weights for model in models], models[-1]
+    with written_aside(folder) as aside:
+        aside.mkdir()
+        files: TensorFiles = {}
+        for name, file in last.files.items():
+            means = {
+                key: sum((read(key) for read in readers[1:]), readers[0](key)) / len(readers) for key in file.tensors
+            }
+            files |= write_tensors(aside / name, means)
+        replace(last, folder=aside, files=files).describe(last.tokenizer.folder)
+    return SavedModel.open(folder)

@@ -1,0 +1,67 @@
+"""The module that every engine drives. It knows the batches, so that engines need not."""
+
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from polymt.model.devices import autocast, pick_dtype
+from polymt.model.layers import Pass
+from polymt.model.packing import pack
+from polymt.model.transformer import Transformer
+from polymt.stream.batch import Batch
+from polymt.train.job import TrainJob
+
+
+class Learner(nn.Module):
+    """Each call runs the next of the micro-batches given to `expect`.
+
+    Every stage of a pipeline has the batch from its own feed, so only activations pass between stages, as one tensor.
+    """
+
+    def __init__(self, model: Transformer, job: TrainJob, device: torch.device) -> None:
+        super().__init__()
+        self.model, self.device, self._job = model, device, job
+        self.precision = pick_dtype(job.stage.precision, device)
+        self._waiting: deque[tuple[Batch, tuple[int | str, ...]]] = deque()
+        self._loss_factor = self._loss_scale = 1.0
+        self._sums = torch.zeros(0)
+        if self.scales_loss:
+            for parameter in model.parameters():  # so that no engine ever sees a scaled gradient
+                parameter.register_hook(lambda gradient: gradient / self._loss_scale)
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.precision == torch.float16
+
+    def expect(
+        self,
+        micro_batches: Sequence[Batch],
+        groups: int,
+        key: tuple[int | str, ...] = (),
+        loss_factor: float = 1.0,
+        loss_scale: float = 1.0,
+    ) -> None:
+        self._waiting = deque((batch, (*key, number)) for number, batch in enumerate(micro_batches))
+        self._sums = torch.zeros(groups, dtype=torch.float64, device=self.device)
+        self._loss_factor, self._loss_scale = loss_factor, loss_scale if self.scales_loss else 1.0
+
+    def loss_sums(self) -> np.ndarray:
+        """For each group, the loss since `expect`. It stays zero on a pipeline's earlier stages."""
+        return self._sums.cpu().numpy()
+
+    def forward(self, activations: Tensor | None = None) -> Tensor:
+        batch, key = self._waiting.popleft()
+        stage = self._job.stage
+        with autocast(self.device, self.precision):
+            packed = pack(batch, self.device)
+            run = Pass(packed, self._job.dropout, stage.label_smoothing, key) if self.training else Pass(packed)
+            sides = () if activations is None else activations.tensor_split([len(packed.source.tokens)])
+            state = self.model(run, tuple(filter(len, sides)), self.training and stage.activation_checkpointing)
+        if not self.model.ends_in_loss:
+            return torch.cat(state)
+        loss, label_losses = state
+        self._sums.index_add_(0, packed.label_groups, label_losses.double())
+        return loss * (self._loss_factor * self._loss_scale)

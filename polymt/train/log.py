@@ -1,0 +1,41 @@
+"""`metrics.jsonl`, and its copy in wandb."""
+
+import json
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from polymt.files import write_lines
+
+Row = dict[str, Any]
+METRICS = "metrics.jsonl"
+
+
+def read_metrics(run_folder: Path) -> list[Row]:
+    path = run_folder / METRICS
+    whole_lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []  # a kill can tear the last one
+    return [json.loads(line) for line in whole_lines if line.startswith(b"{")]
+
+
+class MetricsLog:
+    def __init__(self, run_folder: Path, mirror: Callable[[Row], None] = lambda row: None) -> None:
+        self._path, self._mirror = run_folder / METRICS, mirror
+
+    def rewind(self, stage: str, step: int) -> None:
+        """Forget the stage's rows after `step`: they are about to be written again."""
+        rows = read_metrics(self._path.parent)
+        write_lines(self._path, (json.dumps(row) for row in rows if row["stage"] != stage or row["step"] <= step))
+
+    def write(self, row: Row) -> None:
+        row = {
+            key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()
+        }
+        with self._path.open("a") as file:
+            file.write(json.dumps(row) + "\n")
+        self._mirror(row)
+
+    def flush_to_disk(self) -> None:
+        with self._path.open("a") as file:
+            os.fsync(file.fileno())

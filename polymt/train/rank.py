@@ -1,0 +1,91 @@
+"""One process's part in training, and the team of them that the loop commands."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from polymt.model.store import TensorFiles, write_tensors
+from polymt.stream.batch import Split, Step
+from polymt.stream.feed import Feed, local_feed
+from polymt.train.checkpoint import MOMENTS
+from polymt.train.engine import Engine, PlainEngine
+from polymt.train.job import TrainJob
+from polymt.train.schedule import Optimization, learning_rate
+from polymt.train.validation import validation_batch, validation_groups
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """All ranks report the same, apart from `loss_sums`."""
+
+    loss_sums: np.ndarray  # [streams], this rank's part
+    tokens: np.ndarray  # [streams]
+    grad_norm: float
+    optimization: Optimization
+
+
+class Rank:
+    def __init__(self, job: TrainJob, engine: Engine, feed: Feed, split: Split, rank: int = 0) -> None:
+        self._job, self._engine, self._feed, self._split, self._rank = job, engine, feed, split, rank
+        self._data_rank = rank % split.ranks
+        self._optimization = job.optimization
+
+    def train(self, number: int) -> StepReport:
+        job, step, learner = self._job, next(self._feed), self._engine.learner
+        learner.expect(
+            step.micro_batches,
+            groups=len(job.plan.streams),
+            key=(job.seed, job.name, number, self._data_rank),
+            loss_factor=self._split.ranks / max(step.tokens, 1),  # engines average over the data ranks
+            loss_scale=self._optimization.loss_scale,
+        )
+        grad_norm = self._engine.train(len(step.micro_batches), learning_rate(job.stage, number))
+        self._optimization = self._optimization.after(math.isfinite(grad_norm), learner.scales_loss)
+        return StepReport(learner.loss_sums(), step.group_tokens, grad_norm, self._optimization)
+
+    @cached_property
+    def _validation(self) -> Step:
+        return self._split.step(validation_batch(self._job), self._data_rank, len(validation_groups(self._job)))
+
+    def validate(self) -> tuple[np.ndarray, np.ndarray]:
+        """This rank's loss sums, and all ranks' tokens, for each validation group."""
+        step = self._validation
+        self._engine.learner.expect(step.micro_batches, len(step.group_tokens))
+        self._engine.evaluate(len(step.micro_batches))
+        return self._engine.learner.loss_sums(), step.group_tokens
+
+    def save(self, folder: Path) -> tuple[TensorFiles, TensorFiles]:
+        """Write this rank's share of the weights and of the optimizer's state."""
+        weights, moments = {}, {}
+        for name, weight, its_moments in self._engine.state():
+            weights[name] = weight.cpu()
+            moments |= {f"{name}/{key}": moment.cpu() for key, moment in zip(MOMENTS, its_moments, strict=True)}
+        if not weights:
+            return {}, {}
+        return (
+            write_tensors(folder / f"weights-{self._rank:05d}.safetensors", weights),
+            write_tensors(folder / f"optimizer-{self._rank:05d}.safetensors", moments),
+        )
+
+
+class Team(Protocol):
+    def __call__(self, method: Callable[..., Any], *arguments: Any) -> Callable[[], list[Any]]:
+        """Start a method of `Rank` on every rank. Call the result to wait for their answers."""
+
+
+Launch = Callable[[TrainJob], AbstractContextManager[Team]]
+
+
+@contextmanager
+def launch_here(job: TrainJob, device: str) -> Iterator[Team]:
+    split = Split(micro_batch_tokens=job.stage.micro_batch_tokens)
+    with closing(local_feed(job.plan, split, 0, job.first_step)) as feed:
+        rank = Rank(job, PlainEngine(job, torch.device(device)), feed, split)
+        yield lambda method, *arguments: lambda: [method(rank, *arguments)]
