@@ -11,7 +11,7 @@ from polymt.config.schema import Search
 from polymt.corpus.ragged import Ragged
 from polymt.decode.search import Hypothesis, Rules, beam_search, single_path
 from polymt.decode.stepper import Stepper
-from polymt.model.devices import autocast, pick_device, pick_dtype
+from polymt.model.devices import autocast, keep_freed_memory, pick_device, pick_dtype
 from polymt.model.store import SavedModel
 from polymt.seeds import derive_seed
 
@@ -25,6 +25,7 @@ class Decoder:
     def __init__(self, saved: SavedModel, device: str = "auto") -> None:
         self.saved, self.tokenizer, self._device = saved, saved.tokenizer, pick_device(device)
         self.longest = saved.shape.max_length - self.tokenizer.overhead
+        keep_freed_memory()
         self._model = saved.load(self._device)
         self._banned = torch.tensor(self.tokenizer.never_generated, device=self._device)
 

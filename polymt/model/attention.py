@@ -10,6 +10,8 @@ from polymt.model.packing import LengthGroups, Offsets
 
 Layout = Offsets | LengthGroups
 
+_LONGEST_FOR_PLAIN_PRODUCTS = 64  # on CPUs, the fused kernel is slower than they are on short sequences
+
 
 class _Rearrange(torch.autograd.Function):
     """A gather whose backward pass is a gather too, not a slow scatter.
@@ -37,14 +39,24 @@ def _rectangles(x: Tensor, groups: LengthGroups) -> list[tuple[Tensor, ...]]:
     ]
 
 
+def _attend(query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor, causal: bool) -> Tensor:
+    """Padding comes last, so the causal mask already hides it."""
+    if not query.is_cpu or key.shape[2] > _LONGEST_FOR_PLAIN_PRODUCTS:
+        return functional.scaled_dot_product_attention(
+            query, key, value, None if causal else key_mask, is_causal=causal
+        )
+    visible = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril() if causal else key_mask
+    scores = torch.add(torch.where(visible, 0.0, -torch.inf), query @ key.contiguous().mT, alpha=query.shape[3] ** -0.5)
+    return scores.softmax(3) @ value
+
+
 def _attend_in_groups(
     inputs: list[tuple[Tensor, ...]], queries: LengthGroups, keys: LengthGroups, causal: bool
 ) -> Tensor:
-    outputs = []
-    for (query, key, value), mask in zip(inputs, keys.key_masks, strict=True):
-        # Padding comes last, so the causal mask already hides it.
-        output = functional.scaled_dot_product_attention(query, key, value, None if causal else mask, is_causal=causal)
-        outputs.append(output.transpose(1, 2).flatten(2).flatten(0, 1))
+    outputs = [
+        _attend(query, key, value, mask, causal).transpose(1, 2).flatten(2).flatten(0, 1)
+        for (query, key, value), mask in zip(inputs, keys.key_masks, strict=True)
+    ]
     slots = torch.cat([*outputs, torch.zeros_like(outputs[0][:1])])
     return _Rearrange.apply(slots, queries.slot_of_row, queries.row_of_slot)
 

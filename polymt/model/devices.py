@@ -1,5 +1,8 @@
 """Which device and number format to compute with."""
 
+import ctypes
+import platform
+
 import torch
 
 from polymt.errors import PolymtError
@@ -27,3 +30,11 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     """Weights, gradients and the residual stream stay in float32."""
     half = dtype != torch.float32
     return torch.autocast(device.type, dtype if half else None, enabled=half, cache_enabled=False)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, and faulting them in again at every step costs a tenth of its time."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # mallopt's names for its parameters
+        ctypes.CDLL(None).mallopt(trim_threshold, 256 << 20)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)

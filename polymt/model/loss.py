@@ -33,11 +33,10 @@ class _ChunkedLoss(torch.autograd.Function):
             embedding_gradient = (weighted.sum(0) * (-smoothing / len(table))).expand_as(embedding).clone()
         size = chunk_rows(len(table), device)
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
-            logits, label = times_transposed(hidden[rows].to(dtype), table), labels[rows, None]
-            probabilities = logits.softmax(1, dtype=hidden.dtype)
-            log_total = logits.amax(1) - probabilities.amax(1).log()  # log-sum-exp, without a second exp
-            losses[rows] = log_total - (1 - smoothing) * logits.gather(1, label)[:, 0].to(hidden.dtype)
-            del logits
+            logits, label = times_transposed(hidden[rows].to(dtype), table).to(hidden.dtype), labels[rows, None]
+            losses[rows] = logits.amax(1) - (1 - smoothing) * logits.gather(1, label)[:, 0]
+            probabilities = torch.softmax(logits, 1, out=logits)
+            losses[rows] -= probabilities.amax(1).log()  # completes the log-sum-exp, without a second exp
             if training:
                 probabilities.scatter_(1, label, probabilities.gather(1, label) - (1 - smoothing))
                 logit_gradient = probabilities.to(dtype)

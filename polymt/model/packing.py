@@ -13,6 +13,7 @@ from polymt.stream.batch import NO_LABEL, Batch
 from polymt.text.tokenizer import PAD
 
 _GROUP_GROWTH = 1.3  # a length group's longest sequence over its shortest
+_MIN_GROUP_LENGTH = 16  # one vector register: softmax is several times slower on shorter rows
 _MIN_GROUP_TOKENS = 256  # below this, one more kernel call costs more than the padding it saves
 
 
@@ -62,7 +63,7 @@ def _upload(array: np.ndarray, device: torch.device, dtype: torch.dtype = torch.
 def _group_bounds(sizes: np.ndarray) -> list[int]:
     bounds, shortest, tokens = [0], int(sizes[0]), 0
     for index, size in enumerate(sizes.tolist()):
-        if size > shortest * _GROUP_GROWTH and tokens >= _MIN_GROUP_TOKENS:
+        if size > max(shortest * _GROUP_GROWTH, _MIN_GROUP_LENGTH) and tokens >= _MIN_GROUP_TOKENS:
             bounds.append(index)
             shortest, tokens = size, 0
         tokens += size
@@ -70,7 +71,10 @@ def _group_bounds(sizes: np.ndarray) -> list[int]:
 
 
 def _length_groups(text: Ragged, rows: int, bounds: list[int], device: torch.device) -> LengthGroups:
-    masks = [np.arange(text.lengths[a:b].max()) < text.lengths[a:b, None] for a, b in pairwise(bounds)]
+    masks = [
+        np.arange(text.lengths[a:b].max(initial=_MIN_GROUP_LENGTH)) < text.lengths[a:b, None]
+        for a, b in pairwise(bounds)
+    ]
     filled = np.concatenate([*(mask.ravel() for mask in masks), [False]])
     row_of_slot = np.where(filled, np.cumsum(filled) - 1, rows - 1)
     slot_of_row = np.full(rows, len(filled) - 1)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from polymt.model.devices import autocast, pick_dtype
+from polymt.model.devices import autocast, keep_freed_memory, pick_dtype
 from polymt.model.layers import Pass
 from polymt.model.packing import pack
 from polymt.model.transformer import Transformer
@@ -23,6 +23,7 @@ class Learner(nn.Module):
 
     def __init__(self, model: Transformer, job: TrainJob, device: torch.device) -> None:
         super().__init__()
+        keep_freed_memory()
         self.model, self.device, self._job = model, device, job
         self.precision = pick_dtype(job.stage.precision, device)
         self._waiting: deque[tuple[Batch, tuple[int | str, ...]]] = deque()

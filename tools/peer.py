@@ -1,0 +1,74 @@
+"""transformers' MBart in the shape of a polymt model, trained on polymt's batches."""
+
+import numpy as np
+import torch
+from torch.nn import functional
+from transformers import MBartConfig, MBartForConditionalGeneration
+
+from polymt.corpus.ragged import Ragged
+from polymt.stream.batch import NO_LABEL, Step, cut_evenly
+from polymt.text.tokenizer import BOS, EOS, PAD
+from polymt.train.engine import adamw_settings
+from polymt.train.job import TrainJob
+from polymt.train.schedule import learning_rate
+
+
+def padded(texts: Ragged, filler: int) -> torch.Tensor:
+    rows = np.full((len(texts), texts.lengths.max()), filler, np.int64)
+    rows[np.arange(rows.shape[1]) < texts.lengths[:, None]] = texts.tokens
+    return torch.from_numpy(rows)
+
+
+class Peer:
+    """It gets fused attention, fused AdamW, and each step as `buckets` length-sorted parts, which cuts its padding."""
+
+    def __init__(self, job: TrainJob, buckets: int = 3) -> None:
+        shape, self.job, self.buckets = job.shape, job, buckets
+        config = MBartConfig(
+            vocab_size=shape.vocab_size,
+            d_model=shape.width,
+            encoder_layers=shape.encoder_layers,
+            decoder_layers=shape.decoder_layers,
+            encoder_ffn_dim=shape.feed_forward,
+            decoder_ffn_dim=shape.feed_forward,
+            encoder_attention_heads=shape.heads,
+            decoder_attention_heads=shape.heads,
+            max_position_embeddings=shape.max_length,
+            dropout=job.dropout,
+            scale_embedding=True,
+            bos_token_id=BOS,
+            pad_token_id=PAD,
+            eos_token_id=EOS,
+            decoder_start_token_id=EOS,
+            attn_implementation="sdpa",
+        )
+        torch.manual_seed(job.seed)
+        self.model = MBartForConditionalGeneration(config)
+        self._optimizer = torch.optim.AdamW(self.model.parameters(), **adamw_settings(job.stage))
+
+    def train(self, step: Step, number: int) -> float:
+        stage, total = self.job.stage, 0.0
+        self.model.train()
+        for batch in step.micro_batches:
+            for part in map(batch.take, cut_evenly(np.arange(len(batch)), batch.sizes(), self.buckets)):
+                source = padded(part.source, PAD)
+                logits = self.model(
+                    input_ids=source,
+                    attention_mask=source != PAD,
+                    decoder_input_ids=padded(part.decoder_input, PAD),
+                    use_cache=False,
+                ).logits
+                loss = functional.cross_entropy(
+                    logits.flatten(0, 1),
+                    padded(part.labels, NO_LABEL).flatten(),
+                    ignore_index=NO_LABEL,
+                    reduction="sum",
+                    label_smoothing=stage.label_smoothing,
+                )
+                (loss / step.tokens).backward()
+                total += loss.item() / step.tokens
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), stage.clip_norm, foreach=True)
+        self._optimizer.param_groups[0]["lr"] = learning_rate(stage, number)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return total
