@@ -12,8 +12,6 @@ from polymt.cli import jobs, models
 from polymt.console import say
 from polymt.errors import PolymtError
 
-STOPPED = 130  # the exit status after a signal; running the command again continues
-
 app = typer.Typer(
     help="Raw text in many languages to one translation model.",
     no_args_is_help=True,
@@ -23,6 +21,7 @@ app = typer.Typer(
 )
 for command in (*jobs.COMMANDS, *models.COMMANDS):
     app.command()(command)
+app.command(hidden=True)(jobs.slurm_task)
 
 
 @contextmanager

@@ -1,15 +1,20 @@
-"""Commands that take a config or a recipe."""
+"""Commands that take a config, a recipe or a run folder."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from polymt.console import say
 
+if TYPE_CHECKING:
+    from polymt.config.schema import Config
+
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides of any entry.")]
+Only = Annotated[str | None, typer.Option(metavar="STAGE", help="Run this stage alone; `data` only prepares.")]
 
 
 @contextmanager
@@ -21,18 +26,117 @@ def _resumable() -> Iterator[None]:
         raise
 
 
-def run(
-    config: Path,
-    overrides: Overrides = None,
-    only: Annotated[
-        str | None, typer.Option(metavar="STAGE", help="Run this stage alone; `data` only prepares.")
+def _config(path: Path, overrides: list[str] | None) -> "Config":
+    from polymt.config.load import read_config
+    from polymt.pipeline.folder import checked_config
+
+    return checked_config(read_config(path, overrides or ()))
+
+
+def demo(
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[DIR] [KEY=VALUE]...", help="The run folder [default: runs/demo].")
     ] = None,
 ) -> None:
-    """Prepare the data if needed, then run or resume the stages."""
-    from polymt.pipeline.run import run
+    """Run the whole job on a generated corpus, offline."""
+    from polymt.pipeline.demo import run_demo
+
+    overrides = arguments or []
+    names_folder = overrides and "=" not in overrides[0].partition("/")[0]
+    with _resumable():
+        run_demo(Path(overrides.pop(0) if names_folder else "runs/demo"), overrides)
+
+
+def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
+    """Copy the example configs/, data_recipes/ and slurm/. Existing files are left alone."""
+    examples = Path(__file__).parent.parent / "examples"
+    for example in sorted(examples.glob("*/*.yaml")):
+        copy = folder / example.relative_to(examples)
+        print(f"{'kept ' if copy.exists() else 'wrote'} {copy}")
+        if not copy.exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(example, copy)
+
+
+def check(config: Path, overrides: Overrides = None) -> None:
+    """Validate a config; show its mixture, the model's size and its memory per GPU."""
+    checked = _config(config, overrides)
+    from polymt.pipeline.check import check
+
+    check(checked)
+
+
+def fetch(config: Path, overrides: Overrides = None) -> None:
+    """Download a config's corpora, for nodes without internet."""
+    from polymt.config.recipe import Recipe
+    from polymt.corpus.sources import fetch, require_files
+
+    recipe = _config(config, overrides).data
+    if isinstance(recipe, Recipe):
+        require_files(recipe)
+        fetch(recipe)
+    say("Everything that the config needs is here.")
+
+
+def prepare(
+    recipe: Path,
+    out: Path,
+    overrides: Overrides = None,
+    workers: Annotated[int, typer.Option(min=1, help="Above 1, chunks are shared among Ray workers.")] = 1,
+) -> None:
+    """Turn raw text into a tokenizer and shards, for several runs to share."""
+    from polymt.config.load import load_recipe
+    from polymt.pipeline.data import prepare_folder
 
     with _resumable():
-        run(config, overrides or (), only=only)
+        prepare_folder(load_recipe(recipe, overrides or ()), out.resolve(), workers)
 
 
-COMMANDS = (run,)
+def run(config: Path, overrides: Overrides = None, only: Only = None) -> None:
+    """Prepare the data if needed, then run or resume the stages."""
+    checked = _config(config, overrides)
+    from polymt.pipeline.run import run_config
+
+    with _resumable():
+        run_config(checked, only)
+
+
+def submit(
+    config: Path,
+    site: Annotated[Path, typer.Option(help="A site file, as in slurm/.")],
+    overrides: Overrides = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Write and show the scripts, and queue nothing.")] = False,
+) -> None:
+    """The same as `run`, as a chain of SLURM jobs."""
+    checked = _config(config, overrides)
+    from polymt.pipeline.submit import submit
+
+    submit(checked, site, dry_run)
+
+
+def status(run: Path) -> None:
+    """Show a run's stages, progress, jobs and latest scores."""
+    from polymt.pipeline.status import print_status
+
+    print_status(run)
+
+
+def slurm_task(
+    config: Path,
+    meeting: Annotated[Path, typer.Option()],
+    overrides: Overrides = None,
+    only: Only = None,
+    interface: str | None = None,
+) -> None:
+    """What a batch script runs on each of its nodes."""
+    from polymt.cluster.allocation import run_task
+
+    def work(address: str) -> None:
+        from polymt.pipeline.run import run_config
+
+        run_config(_config(config, [*(overrides or ()), f"cluster.address={address}"]), only)
+
+    run_task(meeting, interface, work)
+
+
+COMMANDS = (demo, init, check, fetch, prepare, run, submit, status)

@@ -22,7 +22,7 @@ class Slot:
         return "cuda" if self.gpus else "cpu"
 
     def start(self, actor: type, *arguments: Any, **options: Any) -> Any:
-        options = {"num_cpus": self.threads, "num_gpus": self.gpus} | options
+        options = {"num_cpus": self.threads, "num_gpus": self.gpus, "scheduling_strategy": "SPREAD"} | options
         return ray.remote(actor).options(**options).remote(*arguments)
 
 

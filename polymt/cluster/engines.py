@@ -24,6 +24,7 @@ from deepspeed.utils import (
 from torch import Tensor, distributed, nn
 
 from polymt.cluster import deepspeed_internals as internals
+from polymt.cluster.planning import BUCKET_ELEMENTS
 from polymt.cluster.stages import cut_into_stages
 from polymt.config.schema import Cluster
 from polymt.model.transformer import EMBEDDING, Transformer, layers_of
@@ -31,8 +32,6 @@ from polymt.train.checkpoint import MOMENTS
 from polymt.train.engine import ClippingAdamW, Engine, adamw_settings, restore_adam
 from polymt.train.job import TrainJob
 from polymt.train.learner import Learner
-
-BUCKET_ELEMENTS = 50_000_000
 
 
 def deepspeed_engine(job: TrainJob, cluster: Cluster, device: torch.device) -> Engine:

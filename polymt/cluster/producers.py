@@ -1,6 +1,5 @@
 """The feed on Ray. Producers take turns at windows, and hold no state that a replacement would miss."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,16 +8,10 @@ from polymt.stream.batch import Split
 from polymt.stream.feed import Feed, prefetched
 from polymt.stream.windows import StreamPlan, Windows
 
-_RANKS_PER_PRODUCER = 16
-
-
-def default_producers(workers: int) -> int:
-    return math.ceil(workers / _RANKS_PER_PRODUCER)
-
 
 def start_producers(count: int, plan: StreamPlan, split: Split, max_restarts: int) -> list[Any]:
     # They claim no CPU, so that they fit beside ranks that have claimed them all.
-    options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", "max_restarts": -1, "max_task_retries": max_restarts}
+    options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": max_restarts}
     return [Slot(threads=1).start(Windows, plan, split, **options) for _ in range(count)]
 
 

@@ -4,12 +4,17 @@ import logging
 import os
 import secrets
 import shutil
+import signal
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
+import psutil
+
+from polymt.errors import PolymtError
 from polymt.stopping import handlers_kept
 
 _LONGEST_TEMP_ROOT = 25  # Ray adds about 80 bytes to make a socket's path, and those end at 107
@@ -34,8 +39,6 @@ def temporary_folder() -> Iterator[Path]:
 
 
 def object_store_bytes() -> int:
-    import psutil
-
     return min(_OBJECT_STORE_BYTES, psutil.virtual_memory().available // 8)
 
 
@@ -74,10 +77,47 @@ def local_cluster(cpus: int, gpus: int) -> Iterator[None]:
 
 
 @contextmanager
+def ray_node(address: str, cpus: int, head: str | None) -> Iterator[Any]:
+    """One node of a job's cluster, on ports that the system picks. Without a `head` to join, it is the head."""
+    import torch
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    with temporary_folder() as folder:
+        options = RayParams(
+            gcs_address=head,
+            node_ip_address=address,
+            num_cpus=cpus,
+            num_gpus=torch.cuda.device_count(),  # those that SLURM made visible
+            object_store_memory=object_store_bytes(),
+            temp_dir=str(folder),
+            include_dashboard=False,
+            no_monitor=True,
+            gcs_server_port=0,
+            dashboard_agent_listen_port=0,
+            min_worker_port=0,
+            max_worker_port=0,
+        )
+        try:
+            # Pre-emption sends TERM to every process at once. Ray's inherit this mask, and so outlast the checkpoint.
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1})
+            try:
+                with without_api_server():
+                    node = Node(options, head=head is None, shutdown_at_exit=False, spawn_reaper=False)
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, before)
+            yield node
+        finally:
+            descendants = psutil.Process().children(recursive=True)
+            for process in descendants:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            psutil.wait_procs(descendants, timeout=5)
+
+
+@contextmanager
 def joined_cluster(address: str) -> Iterator[None]:
     import ray
-
-    from polymt.errors import PolymtError
 
     try:
         with handlers_kept():

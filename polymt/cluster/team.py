@@ -12,11 +12,11 @@ import torch
 from torch import distributed
 
 from polymt.cluster.actors import Slot, killed_afterwards, results
-from polymt.cluster.producers import default_producers, ray_feed, start_producers
+from polymt.cluster.planning import producers_needed, split_for
+from polymt.cluster.producers import ray_feed, start_producers
 from polymt.config.schema import Cluster
 from polymt.errors import WorkersLost
 from polymt.model.devices import pick_device
-from polymt.stream.batch import Split
 from polymt.train.job import TrainJob
 from polymt.train.rank import Rank, Team
 
@@ -46,7 +46,7 @@ class RankActor:
     ) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the loop decides when to stop, after a checkpoint
         torch.set_num_threads(slot.threads)
-        device, split = pick_device(slot.device), split_for(job, cluster)
+        device, split = pick_device(slot.device), split_for(job.stage, cluster)
         feed = ray_feed(producers, job.plan, rank % split.ranks, job.first_step)
 
         # Ray shows each actor its own GPU alone, so every local rank is 0.
@@ -74,18 +74,14 @@ class RankActor:
             raise
 
 
-def split_for(job: TrainJob, cluster: Cluster) -> Split:
-    """A pipeline stands idle unless it has more micro-batches than stages."""
-    at_least = 2 * cluster.pipeline_stages if cluster.pipeline_stages > 1 else 1
-    return Split(cluster.data_ranks, job.stage.micro_batch_tokens, at_least)
-
-
 @contextmanager
 def launch_on_ray(job: TrainJob, cluster: Cluster, slot: Slot) -> Iterator[Team]:
-    count = cluster.producers or default_producers(cluster.workers)
+    count = cluster.producers or producers_needed(job.shape, cluster.workers, slot.device)
     with (
         killed_afterwards([slot.start(RankActor) for _ in range(cluster.workers)]) as ranks,
-        killed_afterwards(start_producers(count, job.plan, split_for(job, cluster), cluster.max_restarts)) as producers,
+        killed_afterwards(
+            start_producers(count, job.plan, split_for(job.stage, cluster), cluster.max_restarts)
+        ) as producers,
     ):
         patience = max(cluster.timeout, _MIN_SECONDS_TO_START)
         nodes = results([rank.node.remote() for rank in ranks], patience)

@@ -14,6 +14,7 @@ from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from polymt.config.recipe import Recipe
 from polymt.config.schema import Config, overlay
 from polymt.config.section import Defaults, Section
+from polymt.config.site import Site
 from polymt.errors import PolymtError, suggest
 
 MAX_FILE_BYTES = 4 << 20
@@ -78,12 +79,12 @@ class Settings:
         try:
             return section.model_validate(self.values, context=defaults)
         except ValidationError as failure:
-            raise PolymtError(self._explain(failure.errors()[0])) from None
+            raise PolymtError(self._explain(section, failure.errors()[0])) from None
 
-    def _explain(self, error: Mapping[str, Any]) -> str:
+    def _explain(self, section: type[Section], error: Mapping[str, Any]) -> str:
         # Pydantic's location also names the member of a union: a stage's kind, or a tag in brackets.
         key = tuple(str(part) for part in error["loc"] if not str(part).startswith(("(", "[")))
-        key = key[:2] + key[3:] if key[:1] == ("stages",) else key
+        key = key[:2] + key[3:] if key[:1] == ("stages",) and section is Config else key
         if error["type"] == "unknown_key":
             key += (error["ctx"]["key"],)
         problem = error["msg"].removeprefix("Value error, ")
@@ -184,6 +185,12 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
         settings.override(override)
     _anchor_recipe(settings.values, Path.cwd())
     return settings.check(Recipe)
+
+
+def load_site(path: Path) -> Site:
+    settings = Settings(str(path))
+    settings.values = settings.read(path)
+    return settings.check(Site)
 
 
 def check_values(section: type[SomeSection], name: str, values: dict[str, Any]) -> SomeSection:

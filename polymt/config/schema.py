@@ -94,6 +94,7 @@ class TrainStage(TrainSettings, DataFilter):
     tasks: dict[str, NonNegativeFloat] = {"translate": 1.0}
     tokens: PositiveInt | None = None
     steps: PositiveInt | None = None
+    dropout_after: dict[PositiveInt, Share] = {}  # step -> the rate from then on
 
     @field_validator("tasks")
     @classmethod

@@ -7,7 +7,6 @@ from polymt.config.differences import differences
 from polymt.config.recipe import Recipe
 from polymt.corpus.manifest import FORMAT
 from polymt.corpus.sources import file_names, local_path, verify
-from polymt.errors import PolymtError
 from polymt.files import checksum, read_versioned, write_json
 
 INPUTS = "inputs.json"
@@ -25,8 +24,6 @@ def record_inputs(recipe: Recipe, folder: Path) -> None:
     files = {}
     for name in file_names(recipe):
         path = local_path(recipe, name)
-        if not path.is_file():
-            raise PolymtError(f"the recipe names {path}, which is not a file")
         verify(recipe, name, path)
         files[name] = {"stamp": _stamp(path), "checksum": checksum(path)}
     write_json(folder / INPUTS, {"format": FORMAT, "recipe": _settings(recipe), "files": files})

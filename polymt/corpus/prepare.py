@@ -14,7 +14,7 @@ from polymt.corpus.inputs import INPUTS, changed_inputs, record_inputs
 from polymt.corpus.manifest import MANIFEST, HeldOutSet, PreparedData
 from polymt.corpus.sharding import build_shard, gather_corpus, shard_tasks
 from polymt.corpus.shares import divide
-from polymt.corpus.sources import fetch, local_path
+from polymt.corpus.sources import fetch, local_path, require_files
 from polymt.corpus.spill import Row, Spill, spill
 from polymt.errors import PolymtError
 from polymt.files import remove, sweep, write_lines
@@ -74,6 +74,7 @@ def prepare(recipe: Recipe, folder: Path, task_map: TaskMap = map) -> PreparedDa
 def _begin(recipe: Recipe, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     sweep(folder)
+    require_files(recipe)
     fetch(recipe)
     if (folder / INPUTS).exists():
         if not changed_inputs(recipe, folder):

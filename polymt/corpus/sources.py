@@ -36,6 +36,12 @@ def missing_downloads(recipe: Recipe) -> list[str]:
     return [name for name in file_names(recipe) if _url(recipe, name) and not local_path(recipe, name).exists()]
 
 
+def require_files(recipe: Recipe) -> None:
+    for name in file_names(recipe):
+        if not _url(recipe, name) and not local_path(recipe, name).is_file():
+            raise PolymtError(f"the recipe names {local_path(recipe, name)}, which is not a file")
+
+
 def verify(recipe: Recipe, name: str, path: Path) -> None:
     if expected := recipe.checksums.get(name):
         with path.open("rb") as file:

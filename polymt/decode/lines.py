@@ -17,7 +17,7 @@ class Translations:
 
 
 def _segments(decoder: Decoder, line: str, language: str) -> Iterator[list[int]]:
-    """A line that is too long for the model goes in as sentences, and a sentence that is too long is cut between words."""
+    """A line too long for the model goes in as sentences, and a sentence that is too long is cut between words."""
     starts_word = decoder.tokenizer.starts_word
     for tokens in decoder.tokenizer.encode(split_sentences(line, language)):
         start = 0

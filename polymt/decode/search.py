@@ -87,7 +87,7 @@ def _best_of_each_row(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
 def beam_search(stepper: Stepper, rules: Rules, search: Search) -> list[Hypothesis]:
     """A finished hypothesis scores its log-probability over length ** length_penalty.
 
-    A sentence is done once `beam` hypotheses have finished and no open one, scored at its present length, beats the best.
+    A sentence is done once `beam` hypotheses have finished and no open one, scored as it stands, beats the best.
     """
     beam, device, count = search.beam, stepper.device, len(rules.limits)
     sentences, limits = torch.arange(count, device=device), rules.limits

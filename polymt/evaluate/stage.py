@@ -13,14 +13,13 @@ from polymt.corpus.manifest import HeldOutSet
 from polymt.decode.decoder import shared_decoder
 from polymt.decode.lines import translate_lines
 from polymt.errors import PolymtError, suggest
+from polymt.evaluate.table import SCORES
 from polymt.files import write_json, write_lines
 from polymt.model.store import SavedModel
 from polymt.stream.mixture import allowed_directions
 from polymt.taskmap import TaskMap
 from polymt.text.lines import read_lines
 from polymt.text.metrics import score
-
-SCORES = "scores.json"
 
 
 @dataclass(frozen=True)

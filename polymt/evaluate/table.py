@@ -1,14 +1,21 @@
-"""Scores as a table."""
+"""Saved scores, and their table."""
 
+import json
 from collections.abc import Sequence
 from itertools import groupby
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from polymt.console import print_table
 
 Row = dict[str, Any]
+SCORES = "scores.json"
 KINDS = ("supervised", "synthetic", "zero-shot")
+
+
+def saved_scores(folder: Path) -> list[Row]:
+    return json.loads((folder / SCORES).read_bytes()) if (folder / SCORES).exists() else []
 
 
 def mean(rows: Sequence[Row], metric: str) -> str:

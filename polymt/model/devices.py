@@ -33,7 +33,7 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 
 def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel, and faulting them in again at every step costs a tenth of its time."""
+    """glibc hands large blocks back to the kernel, and faulting them in again costs a tenth of each step."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # mallopt's names for its parameters
         ctypes.CDLL(None).mallopt(trim_threshold, 256 << 20)

@@ -4,20 +4,8 @@ from pathlib import Path
 
 from polymt.errors import PolymtError
 from polymt.files import read_versioned
+from polymt.layout import RUN_FORMAT, RUN_RECORD, STAGE_RECORD, checkpoint_folders
 from polymt.model.store import DESCRIPTION, SavedModel
-
-# A run folder's layout. The pipeline writes it; it is named here because readers of models must know it too.
-RUN_FORMAT = 1
-RUN_RECORD, STAGE_RECORD = "run.json", "stage.json"
-
-
-def checkpoint_folder(stage_folder: Path, step: int) -> Path:
-    return stage_folder / "checkpoints" / f"step-{step:09d}"
-
-
-def checkpoint_folders(stage_folder: Path) -> list[Path]:
-    """Oldest first."""
-    return sorted((stage_folder / "checkpoints").glob("step-*"))
 
 
 def _weights_of_stage(folder: Path) -> Path | None:

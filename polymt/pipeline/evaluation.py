@@ -11,10 +11,11 @@ from polymt.config.load import check_values
 from polymt.config.schema import Cluster, EvaluateStage, Search
 from polymt.corpus.prepare import save_held_out
 from polymt.errors import PolymtError
-from polymt.evaluate.stage import SCORES, evaluate
-from polymt.evaluate.table import print_scores
+from polymt.evaluate.stage import evaluate
+from polymt.evaluate.table import SCORES, print_scores
 from polymt.files import fingerprint, read_versioned, sweep, write_json
-from polymt.model.find import RUN_FORMAT, find_model
+from polymt.layout import RUN_FORMAT
+from polymt.model.find import find_model
 from polymt.pipeline.folder import exclusive
 from polymt.stopping import stop_at_once
 from polymt.text.lines import read_aligned

@@ -17,9 +17,10 @@ from polymt.config.section import current_defaults
 from polymt.console import warn
 from polymt.errors import PolymtError
 from polymt.files import read_versioned, sweep, write_bytes, write_json
-from polymt.model.find import RUN_FORMAT, RUN_RECORD, STAGE_RECORD
+from polymt.layout import RUN_FORMAT, RUN_RECORD, STAGE_RECORD
 
 CONFIG = "config.yaml"
+_LOCK = ".lock"
 
 # These change how a stage is computed or watched, but not what it computes.
 _FREE_TO_CHANGE = {
@@ -41,7 +42,7 @@ def checked_config(settings: Settings) -> Config:
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / ".lock", blocking=False)
+    lock = filelock.FileLock(folder / _LOCK, timeout=1)  # `is_busy` holds it for a moment
     try:
         lock.acquire()
     except filelock.Timeout:
@@ -50,6 +51,14 @@ def exclusive(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def is_busy(folder: Path) -> bool:
+    try:
+        with filelock.FileLock(folder / _LOCK, blocking=False):
+            return False
+    except OSError as error:  # a reader may not be allowed to write here
+        return isinstance(error, filelock.Timeout)
 
 
 @dataclass(frozen=True)
@@ -79,12 +88,45 @@ def _settings_of(config: Config, name: str) -> tuple[dict[str, Any], int | None]
     return settings | {"model": model}, stage.total_steps
 
 
+def _changed(folder: Path, changes: list[str]) -> PolymtError:
+    return PolymtError(
+        f"the stage '{folder.name}' has changed since it was run: {'; '.join(changes)}. "
+        f"Change it back, use another run_dir, or delete {folder} to do it again."
+    )
+
+
+def refuse_changes(config: Config) -> None:
+    """Stages that have begun must have the settings that they began with, or a longer budget."""
+    if not (config.run_dir / RUN_RECORD).exists():
+        for name in (CONFIG, "metrics.jsonl", *config.stages):
+            if (config.run_dir / name).exists():
+                raise PolymtError(f"{config.run_dir / name} exists, and polymt did not make it. Use another run_dir.")
+    for name in config.stages:
+        if record := StageRecord.read(config.run_dir / name):
+            settings, steps = _settings_of(config, name)
+            changes = list(differences(record.settings, settings))
+            if (steps or 0) < (record.steps or 0):
+                changes.append(f"its budget was {record.steps:,} steps and is now shorter")
+            if changes:
+                raise _changed(config.run_dir / name, changes)
+
+
+def unfinished_stages(config: Config) -> list[str]:
+    """The first stage with work left, and all after it."""
+
+    def finished(name: str) -> bool:
+        record = StageRecord.read(config.run_dir / name)
+        return record is not None and record.result is not None and record.steps == _settings_of(config, name)[1]
+
+    return list(itertools.dropwhile(finished, config.stages))
+
+
 class RunFolder:
     """Open it only under `exclusive`."""
 
     def __init__(self, config: Config) -> None:
         self.config, self.path = config, config.run_dir
-        self._refuse_changes()
+        refuse_changes(config)
         sweep(self.path)
         saved: dict[str, Any] = {"id": uuid.uuid4().hex, "defaults": current_defaults()}
         if (self.path / RUN_RECORD).exists():
@@ -96,34 +138,12 @@ class RunFolder:
     def save_config(self) -> None:
         write_bytes(self.path / CONFIG, to_yaml(self.config.resolved()).encode())
 
-    def _refuse(self, name: str, changes: list[str]) -> PolymtError:
-        return PolymtError(
-            f"the stage '{name}' has changed since it was run: {'; '.join(changes)}. "
-            f"Change it back, use another run_dir, or delete {self.path / name} to do it again."
-        )
-
-    def _refuse_changes(self) -> None:
-        if not (self.path / RUN_RECORD).exists():
-            for name in (CONFIG, "metrics.jsonl", *self.config.stages):
-                if (self.path / name).exists():
-                    raise PolymtError(f"{self.path / name} exists, and polymt did not make it. Use another run_dir.")
-        for name in self.config.stages:
-            if record := StageRecord.read(self.path / name):
-                settings, steps = _settings_of(self.config, name)
-                changes = list(differences(record.settings, settings))
-                if (steps or 0) < (record.steps or 0):
-                    changes.append(f"its budget was {record.steps:,} steps and is now shorter")
-                if changes:
-                    raise self._refuse(name, changes)
-
     def _accept_longer_budgets(self) -> None:
         names = list(self.config.stages)
         for place, name in enumerate(names):
             record, steps = StageRecord.read(self.path / name), _settings_of(self.config, name)[1]
             if record and record.steps != steps:
-                warn(
-                    f"{name}: the budget grew from {record.steps:,} to {steps:,} steps; its schedule is stretched to fit"
-                )
+                warn(f"{name}: the budget grew from {record.steps:,} to {steps:,} steps; the schedule stretches")
                 for later in reversed(names[place + 1 :]):
                     self._set_aside(later, f"it started from the shorter '{name}'")
                 replace(record, steps=steps, result=None).write(self.path / name)
@@ -143,5 +163,5 @@ class RunFolder:
             settings, steps = _settings_of(self.config, name)
             return StageRecord(settings, inputs, steps)
         if changed := [what for what in inputs if record.inputs.get(what) != inputs[what]]:
-            raise self._refuse(name, [f"it had other {what}" for what in changed])
+            raise _changed(self.path / name, [f"it had other {what}" for what in changed])
         return record

@@ -1,6 +1,5 @@
 """Each kind of stage: what it depends on, how it is run, and what it leaves for the next."""
 
-import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,10 @@ from polymt.config.schema import BacktranslateStage, Config, EvaluateStage, Trai
 from polymt.console import say, warn
 from polymt.corpus.manifest import Corpus, PreparedData, fingerprint_of
 from polymt.errors import PolymtError, WorkersLost
-from polymt.evaluate.stage import SCORES, evaluate
+from polymt.evaluate.stage import evaluate
 from polymt.evaluate.table import print_scores
 from polymt.files import checksum, fingerprint
-from polymt.model.find import checkpoint_folders
+from polymt.layout import checkpoint_folders
 from polymt.model.shape import Shape
 from polymt.model.store import SavedModel
 from polymt.stream.mixture import plan_mixture
@@ -118,8 +117,3 @@ def run_stage(name: str, start: Start, workers: Workers, log: MetricsLog) -> dic
             sets = getattr(start.data, stage.split)
             print_scores(name, evaluate(stage, folder, start.model, sets, workers.device, task_map))
     return {}
-
-
-def saved_scores(stage_folder: Path) -> list[dict[str, Any]]:
-    path = stage_folder / SCORES
-    return json.loads(path.read_bytes()) if path.exists() else []

@@ -11,7 +11,7 @@ from typing import Self
 from polymt.console import warn
 from polymt.errors import Damaged, PolymtError
 from polymt.files import fingerprint, read_versioned, remove, write_json, written_aside
-from polymt.model.find import checkpoint_folders
+from polymt.layout import checkpoint_folders
 from polymt.model.store import SavedModel, TensorFile, TensorFiles, TensorReader, write_tensors
 from polymt.train.schedule import Optimization
 

@@ -31,6 +31,10 @@ class TrainJob:
         """Steps already taken."""
         return self.resume.progress.step if self.resume else 0
 
+    def dropout_at(self, step: int) -> float:
+        passed = [after for after in self.stage.dropout_after if after < step]
+        return self.stage.dropout_after[max(passed)] if passed else self.dropout
+
     @property
     def optimization(self) -> Optimization:
         return self.resume.progress.optimization if self.resume else Optimization()

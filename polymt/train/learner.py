@@ -28,7 +28,7 @@ class Learner(nn.Module):
         self.precision = pick_dtype(job.stage.precision, device)
         self._waiting: deque[tuple[Batch, tuple[int | str, ...]]] = deque()
         self._loss_factor = self._loss_scale = 1.0
-        self._sums = torch.zeros(0)
+        self._sums, self._dropout = torch.zeros(0), 0.0
         if self.scales_loss:
             for parameter in model.parameters():  # so that no engine ever sees a scaled gradient
                 parameter.register_hook(lambda gradient: gradient / self._loss_scale)
@@ -42,11 +42,13 @@ class Learner(nn.Module):
         micro_batches: Sequence[Batch],
         groups: int,
         key: tuple[int | str, ...] = (),
+        dropout: float = 0.0,
         loss_factor: float = 1.0,
         loss_scale: float = 1.0,
     ) -> None:
         self._waiting = deque((batch, (*key, number)) for number, batch in enumerate(micro_batches))
         self._sums = torch.zeros(groups, dtype=torch.float64, device=self.device)
+        self._dropout = dropout
         self._loss_factor, self._loss_scale = loss_factor, loss_scale if self.scales_loss else 1.0
 
     def loss_sums(self) -> np.ndarray:
@@ -58,7 +60,7 @@ class Learner(nn.Module):
         stage = self._job.stage
         with autocast(self.device, self.precision):
             packed = pack(batch, self.device)
-            run = Pass(packed, self._job.dropout, stage.label_smoothing, key) if self.training else Pass(packed)
+            run = Pass(packed, self._dropout, stage.label_smoothing, key) if self.training else Pass(packed)
             sides = () if activations is None else activations.tensor_split([len(packed.source.tokens)])
             state = self.model(run, tuple(filter(len, sides)), self.training and stage.activation_checkpointing)
         if not self.model.ends_in_loss:

@@ -11,7 +11,7 @@ from pathlib import Path
 from polymt import console
 from polymt.errors import PolymtError
 from polymt.files import written_aside
-from polymt.model.find import checkpoint_folder
+from polymt.layout import checkpoint_folder
 from polymt.model.store import SavedModel
 from polymt.stopping import stop_when_ready
 from polymt.stream import windows

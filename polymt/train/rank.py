@@ -43,6 +43,7 @@ class Rank:
             step.micro_batches,
             groups=len(job.plan.streams),
             key=(job.seed, job.name, number, self._data_rank),
+            dropout=job.dropout_at(number),
             loss_factor=self._split.ranks / max(step.tokens, 1),  # engines average over the data ranks
             loss_scale=self._optimization.loss_scale,
         )

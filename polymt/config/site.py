@@ -1,0 +1,67 @@
+"""A site file: how to ask one SLURM cluster for nodes."""
+
+from typing import Annotated, Any, Self
+
+import regex
+from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, field_validator, model_validator
+
+from polymt.config.section import Section
+
+# What goes into an #SBATCH line must not be able to end it.
+Word = Annotated[str, StringConstraints(pattern=r"^[\w.,:@+-]+$"), Field(coerce_numbers_to_str=True)]
+Directive = Annotated[str, StringConstraints(pattern=r"^-[^\r\n]+$")]
+Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+
+_TIME = regex.compile(r"(?<d>\d+)-(?<h>\d+)(:(?<m>\d+)(:(?<s>\d+))?)?|((?<h>\d+):(?=\d+:))?(?<m>\d+)(:(?<s>\d+))?")
+
+
+class Resources(Section):
+    partition: Word | None = None
+    account: Word | None = None
+    nodes: PositiveInt = 1
+    gpus: NonNegativeInt = 0  # per node, like `cpus` and `memory`
+    cpus: PositiveInt = 4
+    memory: Word | None = None
+    time: Word = "4:00:00"
+    grace: Annotated[int, Field(ge=10, le=65535)] = 300  # seconds before the time limit at which a job stops
+    directives: list[Directive] = []
+
+    @field_validator("time")
+    @classmethod
+    def _a_slurm_time(cls, time: str) -> str:
+        if not _TIME.fullmatch(time):
+            raise ValueError(f"'{time}' is not a time; write MINUTES, HOURS:MINUTES:SECONDS or DAYS-HOURS")
+        return time
+
+    @model_validator(mode="after")
+    def _time_to_work(self) -> Self:
+        parts = _TIME.fullmatch(self.time).groupdict(default="0")  # type: ignore[union-attr]
+        seconds = ((int(parts["d"]) * 24 + int(parts["h"])) * 60 + int(parts["m"])) * 60 + int(parts["s"])
+        if seconds <= self.grace + 30:  # SLURM may signal 30 seconds early
+            raise ValueError(f"a time of {self.time} ({seconds} seconds) leaves none before the grace of {self.grace}")
+        if self.cpus < self.gpus:
+            raise ValueError(f"{self.gpus} GPUs on a node need at least as many cpus, not {self.cpus}")
+        return self
+
+
+class Site(Resources):
+    setup: list[str] = []
+    env: dict[Variable, Annotated[str, Field(coerce_numbers_to_str=True)]] = {}
+    interface: Word | None = None
+    launcher: str | None = None
+    python: str | None = None
+    stages: dict[str, Resources] = {}  # by a stage's name or kind, or `data`
+
+    @model_validator(mode="before")
+    @classmethod
+    def _stages_inherit_from_the_site(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or not isinstance(given.get("stages"), dict):
+            return given
+        shared = {key: value for key, value in given.items() if key in Resources.model_fields}
+        stages = {name: shared | own if isinstance(own, dict) else own for name, own in given["stages"].items()}
+        return given | {"stages": stages}
+
+    def resources(self, name: str, kind: str) -> Resources:
+        """Preparing takes one node and no GPU, unless the site file has an entry for it."""
+        default = self.model_copy(update={"nodes": 1, "gpus": 0}) if kind == "data" else self
+        return self.stages.get(name) or self.stages.get(kind) or default

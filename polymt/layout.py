@@ -1,0 +1,15 @@
+"""Where things are in a run folder."""
+
+from pathlib import Path
+
+RUN_FORMAT = 1
+RUN_RECORD, STAGE_RECORD = "run.json", "stage.json"
+
+
+def checkpoint_folder(stage_folder: Path, step: int) -> Path:
+    return stage_folder / "checkpoints" / f"step-{step:09d}"
+
+
+def checkpoint_folders(stage_folder: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted((stage_folder / "checkpoints").glob("step-*"))

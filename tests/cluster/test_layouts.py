@@ -1,0 +1,80 @@
+"""Every layout computes what one process computes, on real Ray and DeepSpeed."""
+
+import shutil
+
+import pytest
+
+from polymt.layout import checkpoint_folders
+from tests.support import assert_same_training, metrics, polymt, saved_as, small_job
+
+STEPS = 14
+LAYOUTS = {
+    "zero0": {"workers": 2, "zero": 0},
+    "zero1": {"workers": 2, "zero": 1},
+    "zero2": {"workers": 2, "zero": 2},
+    "zero3": {"workers": 2, "zero": 3},
+    "two-stages": {"workers": 2, "pipeline_stages": 2},
+    "four-stages": {"workers": 4, "pipeline_stages": 4},
+    "two-stages-two-ranks": {"workers": 4, "pipeline_stages": 2, "zero": 1},
+}
+
+
+def run(data, folder, cluster, steps=STEPS, **train):
+    # A key's bias has no true gradient, and Adam's default epsilon would blow its rounding errors up to full steps.
+    train = {
+        "checkpoint_every": 2,
+        "keep_checkpoints": 99,
+        "epsilon": 1e-6,
+        "warmup": 2,
+        "decay": "inverse_sqrt",
+    } | train
+    job = small_job(data, folder / "run", cluster=cluster, train=train, stages={"main": {"steps": steps}})
+    polymt("run", saved_as(folder / "job.yaml", job))
+    return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def one_process(once, toy_folder):
+    reference = once("one-process", lambda folder: run(toy_folder, folder, {})) / "run"
+    norms = [row["grad_norm"] for row in metrics(reference)]
+    assert min(norms) > 0.5, "the comparison must cover clipping"
+    return reference
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_layout_trains_like_one_process(layout, toy_folder, one_process, tmp_path):
+    assert_same_training(run(toy_folder, tmp_path, LAYOUTS[layout]), one_process, 1e-4)
+
+
+def test_a_run_may_change_its_layout_at_every_restart(toy_folder, one_process, tmp_path):
+    order = ["zero3", "two-stages-two-ranks", "zero2", "zero0", "two-stages"]
+    layouts = [{}, *(LAYOUTS[name] for name in order), {}]
+    for leg, cluster in enumerate(layouts, 1):
+        folder = run(toy_folder, tmp_path, cluster, steps=2 * leg, activation_checkpointing=leg > 1)
+    assert_same_training(folder, one_process, 1e-4)
+    sizes = [path.stat().st_size for path in checkpoint_folders(folder / "main")[1].glob("optimizer-*")]
+    assert len(sizes) == 2 and max(sizes) < 0.6 * sum(sizes), "each rank writes only its share"
+
+
+@pytest.mark.parametrize("layout", ["zero3", "two-stages"])
+def test_fp16_skips_overflows_like_one_process(layout, toy_folder, tmp_path):
+    """With one short sentence a step, the first loss scales overflow, and some micro-batches are empty."""
+    runs = []
+    for name, cluster in (("alone", {}), (layout, LAYOUTS[layout])):
+        (tmp_path / name).mkdir()
+        runs.append(
+            metrics(run(toy_folder, tmp_path / name, cluster, precision="fp16", batch_tokens=8, checkpoint_every=99))
+        )
+    alone, together = runs
+    assert 0 < together[-1]["skipped_steps"] < STEPS
+    assert [row["skipped_steps"] for row in together] == [row["skipped_steps"] for row in alone]
+    assert [row["grad_norm"] for row in together] == pytest.approx([row["grad_norm"] for row in alone], rel=0.02)
+
+
+def test_ray_workers_back_translate_and_score_like_one_process(trained_run, tmp_path):
+    run_dir = shutil.copytree(trained_run, tmp_path / "run", symlinks=True)
+    for stage in ("synthetic", "after"):
+        shutil.rmtree(run_dir / stage)
+    polymt("run", run_dir / "config.yaml", f"run_dir={run_dir}", "cluster.workers=2")
+    for file in ("synthetic/manifest.json", "after/scores.json"):
+        assert (run_dir / file).read_text() == (trained_run / file).read_text()

@@ -1,0 +1,127 @@
+"""Helpers that tests share."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from polymt.config.load import config_from_values, to_yaml
+from polymt.config.recipe import Recipe
+from polymt.config.schema import Config, overlay
+from polymt.corpus.prepare import prepare
+from polymt.corpus.reader import CorpusReader
+from polymt.model.find import find_model
+from polymt.model.transformer import parameter_sizes
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+POLYMT = [sys.executable, "-m", "polymt"]
+
+# Odd sizes, so that ranks do not divide every tensor.
+SMALL_MODEL = {"encoder_layers": 2, "decoder_layers": 2, "width": 30, "feed_forward": 37, "heads": 2, "max_length": 48}
+
+
+def shared(relative):
+    if not (SHARED / relative).exists():
+        pytest.skip(f"../shared/{relative} is absent")
+    return SHARED / relative
+
+
+def polymt(*arguments, stdin=b"", check=True, **options):
+    done = subprocess.run([*POLYMT, *map(str, arguments)], input=stdin, capture_output=True, check=False, **options)
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    assert "Traceback" not in done.stderr, done.stderr
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def refusal(*arguments, **options):
+    """The one error line of a command that must fail."""
+    done = polymt(*arguments, check=False, **options)
+    (error,) = [line for line in done.stderr.splitlines() if line.startswith("error:")]
+    assert done.returncode == 1
+    return error
+
+
+def small_job(data, run_dir, **changes):
+    """A config of one short train stage, called `main`."""
+    job = {
+        "run_dir": str(run_dir),
+        "data": str(data),
+        "model": SMALL_MODEL | {"dropout": 0},
+        "train": {"batch_tokens": 300, "micro_batch_tokens": 100, "lr": 0.002, "clip_norm": 0.5, "log_every": 1},
+        "cluster": {"threads": 1, "device": "cpu"},
+        "stages": {"main": {"kind": "train", "tasks": {"translate": 0.7, "denoise": 0.3}, "steps": 8}},
+    }
+    return overlay(job, changes)
+
+
+def checked(values):
+    return config_from_values(values).check(Config)
+
+
+def saved_as(path, values):
+    path.write_text(to_yaml(values))
+    return path
+
+
+def metrics(run, key="loss"):
+    """The rows that have `key`, without their timing."""
+    path = run / "metrics.jsonl"
+    rows = [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+    return [{k: v for k, v in row.items() if k != "tokens_per_s"} for row in rows if key in row]
+
+
+def weights(model):
+    saved = find_model(model)
+    return {name: saved.weights(name) for name in parameter_sizes(saved.shape)}
+
+
+def assert_same_training(run, reference, tolerance):
+    for key in ("loss", "valid_loss"):
+        rows, expected = metrics(run, key), metrics(reference, key)
+        assert expected
+        assert len(rows) == len(expected)
+        for row, expected_row in zip(rows, expected, strict=True):
+            assert row == pytest.approx(expected_row, rel=tolerance, abs=0)
+    torch.testing.assert_close(weights(run), weights(reference), atol=tolerance, rtol=0)
+
+
+def wait_for(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return value
+
+
+def descendants(pid, title=""):
+    found = []
+    for process in psutil.Process(pid).children(recursive=True):
+        try:
+            found += [process] * (title in " ".join(process.cmdline()))
+        except psutil.NoSuchProcess:
+            continue
+    return found
+
+
+def prepare_files(folder, files, **recipe):
+    """Write `files` (name -> lines or bytes) into `folder`, and prepare a recipe over them."""
+    folder.mkdir(exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_bytes(
+            content if isinstance(content, bytes) else "".join(f"{x}\n" for x in content).encode()
+        )
+    recipe = {"root": str(folder), "tokenizer": {"vocab_size": 600}} | recipe
+    return prepare(Recipe.model_validate(recipe), folder / "out")
+
+
+def examples_of(corpus, tokenizer):
+    """Every example, as a tuple of texts."""
+    columns = CorpusReader(corpus, ()).read(0, corpus.examples)
+    return sorted(zip(*([tokenizer.decode(ids) for ids in column.tolist()] for column in columns), strict=True))
