@@ -88,15 +88,16 @@ def assert_same_training(run, reference, tolerance):
         assert expected
         assert len(rows) == len(expected)
         for row, expected_row in zip(rows, expected, strict=True):
+            assert row.pop("stage") == expected_row.pop("stage")
             assert row == pytest.approx(expected_row, rel=tolerance, abs=0)
     torch.testing.assert_close(weights(run), weights(reference), atol=tolerance, rtol=0)
 
 
-def wait_for(condition, seconds=240):
+def wait_for(condition, seconds=240, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 

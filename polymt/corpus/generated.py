@@ -2,7 +2,7 @@
 
 import datetime
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -44,18 +44,19 @@ def _countries(rng: random.Random) -> Phrase:
     return lambda locale: lists.format_list([locale.territories[code] for code in codes], locale=locale)
 
 
-def _distinct_phrases() -> Iterator[Phrase]:
-    rng, english, seen = random.Random(0), Locale("en"), set()
-    while True:
+def _distinct_phrases(count: int) -> list[Phrase]:
+    rng, english = random.Random(0), Locale("en")
+    by_text: dict[str, Phrase] = {}
+    while len(by_text) < count:
         phrase = rng.choice([_date, _relative_time, _measures, _countries])(rng)
-        if (text := phrase(locale=english)) not in seen:
-            seen.add(text)
-            yield phrase
+        by_text[phrase(locale=english)] = phrase
+    return rng.sample(list(by_text.values()), count)  # relative times run out early, and every file needs some
 
 
 def write_corpus(folder: Path) -> None:
     """No phrase is used twice, so the test lines are unseen, and no two languages but English are ever paired."""
-    phrases = _distinct_phrases()
+    lines = sum(HELD_OUT_LINES.values()) + sum(PAIRS_WITH_ENGLISH.values()) + len(LANGUAGES) * MONOLINGUAL_LINES
+    phrases = iter(_distinct_phrases(lines))
 
     def write(name: str, count: int, languages: tuple[str, ...]) -> None:
         chosen = list(islice(phrases, count))
@@ -65,7 +66,7 @@ def write_corpus(folder: Path) -> None:
 
     for split, count in HELD_OUT_LINES.items():
         write(split, count, LANGUAGES)
-    for language, count in reversed(PAIRS_WITH_ENGLISH.items()):
+    for language, count in PAIRS_WITH_ENGLISH.items():
         write(f"en-{language}", count, ("en", language))
     for language in LANGUAGES:
         write("mono", MONOLINGUAL_LINES, (language,))

@@ -1,0 +1,37 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from polymt.text.identify import off_target_percent
+from polymt.text.lines import read_lines
+from tests.support import polymt, refusal, shared
+
+
+@pytest.mark.parametrize(
+    ("code", "file", "pair"),
+    [("DE", "deu", "en-de"), ("zho_Hans", "zho-CN", "en-zh"), ("jpn_Jpan", "jpn", "en-ja"), ("kor", "kor", "en-ko")],
+)
+def test_score_equals_sacrebleus_command_with_two_references(tmp_path, code, file, pair):
+    lines = list(read_lines(shared(f"data/ntrex/newstest2019.{file}.txt.gz")))[:60]
+    files = {"hyp": [x[: len(x) * 2 // 3] for x in lines], "ref1": lines, "ref2": [x[5:-9] for x in lines]}
+    for name, content in files.items():
+        (tmp_path / name).write_text("\n".join(content) + "\n")
+    ours = json.loads(polymt("score", *files, "--lang", code, "--json", cwd=tmp_path).stdout)
+    options = f"ref1 ref2 -i hyp -l {pair} -m bleu chrf --chrf-word-order 2 -w 4 -f json".split()
+    bleu, chrf = json.loads(subprocess.check_output([sys.executable, "-m", "sacrebleu", *options], cwd=tmp_path))
+    assert (ours["bleu"], ours["chrf"]) == pytest.approx((bleu["score"], chrf["score"]), abs=1e-3)
+    assert (ours["bleu_signature"], ours["chrf_signature"]) == (bleu["signature"], chrf["signature"])
+
+
+def test_score_refuses_unequal_files(tmp_path):
+    (tmp_path / "hyp").write_text("a\nb\n")
+    (tmp_path / "ref").write_text("a\n")
+    assert "hyp has 2, ref has 1" in refusal("score", "hyp", "ref", "--lang", "en", cwd=tmp_path)
+
+
+def test_off_target_counts_other_languages_and_is_blank_for_unknown_ones():
+    lines = ["Der Hund schläft unter dem Tisch."] * 3 + ["The dog is sleeping under the table.", "1234"]
+    assert off_target_percent(lines, "de", among=["en", "fr"]) == 25
+    assert off_target_percent(lines, "qaa") is None
