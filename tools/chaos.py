@@ -108,9 +108,7 @@ def main() -> None:
         sys.exit(f"These differ from the unbroken run's: {', '.join(different)}")
     if landed["after the end"]:
         sys.exit("The job ended before every kill had landed. Try another --seed.")
-    print(
-        f"All {len(expected)} files of weights, optimizer state, shards and scores are equal, bit for bit."
-    )
+    print(f"All {len(expected)} files of weights, optimizer state, shards and scores are equal, bit for bit.")
 
 
 if __name__ == "__main__":

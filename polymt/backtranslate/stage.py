@@ -59,7 +59,8 @@ def synthetic_corpora(folder: Path) -> list[Corpus]:
 
 def _gather(folder: Path, tasks: list[ChunkTask]) -> Corpus:
     language_of = {tag: language for language, tag in tasks[0].model.tokenizer.tags.items()}
-    histograms, sources = [], {}
+    histograms = []
+    sources: dict[str, list[int]] = {}
     dropped: Counter[str] = Counter()
 
     def parts(some: np.ndarray) -> Iterator[Examples]:

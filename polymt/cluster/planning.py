@@ -52,7 +52,7 @@ def _kept_per_token(shape: Shape, layer: Layer, device: str, half: bool) -> floa
         return shape.width * (4 + mask) if layer.module != EMBEDDING else 0
     attentions = 2 if layer.module.startswith("decoder") else 1
     each_branch = shape.width * (4 + number + mask)  # its input, that input normed, and its dropout mask
-    attention = 4 * shape.width * number  # query, key, value and output
+    attention = 4.0 * shape.width * number  # query, key, value and output
     if device == "cpu":
         attention *= 1.5  # length groups add padding, and attention weights
     return (attentions + 1) * each_branch + attentions * attention + 2 * shape.feed_forward * number

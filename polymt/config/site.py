@@ -35,7 +35,7 @@ class Resources(Section):
 
     @model_validator(mode="after")
     def _time_to_work(self) -> Self:
-        parts = _TIME.fullmatch(self.time).groupdict(default="0")  # type: ignore[union-attr]
+        parts = _TIME.fullmatch(self.time).groupdict(default="0")
         seconds = ((int(parts["d"]) * 24 + int(parts["h"])) * 60 + int(parts["m"])) * 60 + int(parts["s"])
         if seconds <= self.grace + 30:  # SLURM may signal 30 seconds early
             raise ValueError(f"a time of {self.time} ({seconds} seconds) leaves none before the grace of {self.grace}")

@@ -46,7 +46,7 @@ def _size(text: str) -> int:
     if text.isascii():
         return len(text)
     points = np.frombuffer(text.encode("utf-32-le"), np.uint32)
-    return len(text) + 2 * np.count_nonzero(points >= 0x4E00) if points.max() >= 0x2E80 else len(text)
+    return len(text) + 2 * int(np.count_nonzero(points >= 0x4E00)) if points.max() >= 0x2E80 else len(text)
 
 
 def broken_rule(sides: Sequence[str], rules: Cleaning) -> str | None:

@@ -73,7 +73,8 @@ class Corpus:
 
     @classmethod
     def from_json(cls, folder: Path, saved: dict[str, Any]) -> Self:
-        return cls(folder=folder, **saved | {"shards": [Shard(**shard) for shard in saved["shards"]]})
+        saved = dict(saved, shards=[Shard(**shard) for shard in saved["shards"]])
+        return cls(folder=folder, **saved)
 
 
 SYNTHETIC_COLUMNS = ("source", "target", "the source language's tag")

@@ -46,13 +46,13 @@ def _divided(buckets: range, parts: int) -> list[range]:
 
 def shard_tasks(spec: CorpusSpec, spill: Spill, keys: np.ndarray, tokenizer: Path, folder: Path) -> list[ShardTask]:
     """Small corpora get small shards, to keep workers busy. Large ones get large shards, to keep files few."""
-    text_per_shard = min(max(spill.bytes / _SHARDS_BEFORE_GROWING, _MIN_SHARD_TEXT), _MAX_SHARD_TEXT)
-    parts = _divided(range(BUCKETS), math.ceil(spill.bytes / text_per_shard))
+    text_per_shard = min(max(spill.text_bytes / _SHARDS_BEFORE_GROWING, _MIN_SHARD_TEXT), _MAX_SHARD_TEXT)
+    parts = _divided(range(BUCKETS), math.ceil(spill.text_bytes / text_per_shard))
     return [ShardTask(spec, spill, part, keys, tokenizer, folder / f"{n:05d}.tar") for n, part in enumerate(parts)]
 
 
 def _distinct_rows(task: ShardTask, tally: Tally) -> Iterator[list[Row]]:
-    text = task.spill.bytes * len(task.buckets) / BUCKETS
+    text = task.spill.text_bytes * len(task.buckets) / BUCKETS
     for buckets in _divided(task.buckets, math.ceil(text / _TEXT_IN_MEMORY)):
         rows, previous = [], None
         for row in task.spill.read(buckets):

@@ -68,7 +68,7 @@ def write_shard(path: Path, parts: Iterable[Examples]) -> Shard:
         flush_to_disk(aside)
         index = np.array(records, RECORD)
         write_bytes(_index_path(path), index.tobytes())
-    return Shard(path.name, int(index["examples"].sum()), path.stat().st_size, checksum(path), zlib.crc32(index))
+    return Shard(path.name, int(index["examples"].sum()), path.stat().st_size, checksum(path), zlib.crc32(index.data))
 
 
 def _damaged(path: Path, how: str) -> PolymtError:

@@ -24,7 +24,8 @@ def divide(total: int, sizes: Mapping[Key, float], temperature: float = 1.0) -> 
 
 def divide_within(total: int, sizes: Mapping[Key, int], temperature: float) -> dict[Key, int]:
     """Like `divide`, but no key gets more than its size: what it cannot take goes to the others."""
-    counts, rest = {}, dict(sizes)
+    counts: dict[Key, int] = {}
+    rest = dict(sizes)
     while rest:
         wanted = divide(total, rest, temperature)
         full = [key for key in rest if wanted[key] >= rest[key]]

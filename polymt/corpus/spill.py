@@ -70,7 +70,7 @@ def _chunked(rows: Iterable[Row]) -> Iterator[list[Row]]:
 class Spill:
     folder: Path
     chunks: int
-    bytes: int
+    text_bytes: int
     tally: Tally
 
     @property

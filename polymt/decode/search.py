@@ -57,7 +57,7 @@ def single_path(stepper: Stepper, rules: Rules, search: Search, generator: torch
     logits = _first_logits(stepper, rules)
     for length in range(tokens.shape[1]):
         logits = _constrain(logits, rules, length)
-        chosen = _draw(logits, search, generator) if search.sample else logits.argmax(1)
+        chosen = _draw(logits, search, generator) if search.sample else _best_of_each_row(logits, 1)[1][:, 0]
         cut_off[sentences] = (limits[sentences] == length) & (chosen != EOS)
         tokens[sentences, length] = chosen = chosen.masked_fill(cut_off[sentences], EOS)
         going = (chosen != EOS).nonzero()[:, 0]

@@ -1,7 +1,7 @@
 """The decoder, one token at a time. Its cache lives here, outside the model."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ class Stepper:
     """Rows are hypotheses: the same number for each sentence, and adjacent. They share the sentence's memory."""
 
     def __init__(self, model: Transformer, sources: Ragged) -> None:
-        self._parts: Any = model
+        self._parts = cast(Any, model)  # its layers are attributes that a type checker cannot see
         shape = model.shape
         self.device = self._parts.embedding.weight.device
         self._layers = [getattr(model, f"decoder_{n}") for n in range(shape.decoder_layers)]
@@ -62,7 +62,7 @@ class Stepper:
 
     def _to_source(self, source: Tensor, query: Tensor) -> Tensor:
         queries = query[:, 0].unflatten(0, (len(source), -1)).transpose(1, 2)  # [sentences, heads, beams, head width]
-        output = functional.scaled_dot_product_attention(queries, *source.unbind(1), self._source_mask)
+        output = functional.scaled_dot_product_attention(queries, source[:, 0], source[:, 1], self._source_mask)
         return output.transpose(1, 2).flatten(2).flatten(0, 1)
 
     def keep(self, rows: Tensor, sentences: Tensor | None = None) -> None:

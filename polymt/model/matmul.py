@@ -13,7 +13,7 @@ ROW_MULTIPLE = 64  # oneDNN compiles a kernel for each shape, so row counts are 
 @cache
 def _cpu_prefers_onednn() -> bool:
     """torch multiplies with MKL, which runs at half of oneDNN's speed on AMD processors with AVX-512."""
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    name = torch.cpu.get_capabilities()["cpu_name"] if hasattr(torch.cpu, "get_capabilities") else ""
     return (
         "AMD" in name and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
     )
@@ -23,7 +23,7 @@ def _uses_onednn(x: Tensor) -> bool:
     return (
         x.is_cpu
         and x.dtype == torch.float32
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
         and _cpu_prefers_onednn()
     )

@@ -28,12 +28,8 @@ def prepare_folder(recipe: Recipe, folder: Path, workers: int) -> None:
 
 
 def data_of_run(config: Config, workers: Workers) -> PreparedData:
-    own = config.run_dir / "data"
-    if isinstance(config.data, Recipe):
-        return load_prepared(config.data, own) or _prepare(config.data, own, workers)
-    data = PreparedData.load(config.data)
-    if own.is_symlink() and own.resolve() != config.data.resolve():
-        own.unlink()
-    if not own.exists():
-        own.symlink_to(config.data)
-    return data
+    if not isinstance(config.data, Recipe):
+        return PreparedData.load(config.data)
+    return load_prepared(config.data, config.run_dir / "data") or _prepare(
+        config.data, config.run_dir / "data", workers
+    )

@@ -136,6 +136,11 @@ class RunFolder:
         self._accept_longer_budgets()
 
     def save_config(self) -> None:
+        """Prepared data that is kept elsewhere appears as a link."""
+        link, data = self.path / "data", self.config.data
+        if isinstance(data, Path) and link.resolve() != data.resolve() and (link.is_symlink() or not link.exists()):
+            link.unlink(missing_ok=True)
+            link.symlink_to(data)
         write_bytes(self.path / CONFIG, to_yaml(self.config.resolved()).encode())
 
     def _accept_longer_budgets(self) -> None:

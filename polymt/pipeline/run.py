@@ -44,10 +44,12 @@ def run_config(config: Config, only: str | None = None) -> None:
         folder = RunFolder(config)
         data = data_of_run(config, workers)
         preview(config, data.corpora, data.tokenizer.languages, {"valid": data.valid, "test": data.test})
+        start, first = Start(config, data, data.corpora), next(iter(config.stages))
+        folder.record(first, start.inputs(first))  # other data is refused before the saved config is replaced
         folder.save_config()
         if only != PREPARE:
             with wandb_mirror(config, folder.id) as mirror:
-                _run_stages(folder, Start(config, data, data.corpora), only, workers, MetricsLog(folder.path, mirror))
+                _run_stages(folder, start, only, workers, MetricsLog(folder.path, mirror))
 
 
 def _run_stages(folder: RunFolder, start: Start, only: str | None, workers: Workers, log: MetricsLog) -> None:

@@ -37,7 +37,7 @@ class Start:
         stage = self.config.stages[name]
         inputs = {
             "tokenizer pieces": self.data.tokenizer.fingerprint,
-            "starting weights": self.model and self.model.fingerprint,
+            "starting weights": self.model.fingerprint if self.model else None,
         }
         if not isinstance(stage, EvaluateStage):
             return inputs | {"training data": fingerprint_of(self.corpora)}

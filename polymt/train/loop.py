@@ -8,11 +8,13 @@ from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from polymt import console
 from polymt.errors import PolymtError
 from polymt.files import written_aside
 from polymt.layout import checkpoint_folder
-from polymt.model.store import SavedModel
+from polymt.model.store import SavedModel, TensorFiles
 from polymt.stopping import stop_when_ready
 from polymt.stream import windows
 from polymt.train import checkpoint
@@ -87,7 +89,7 @@ def _account(job: TrainJob, progress: Progress, reports: list[StepReport]) -> No
     progress.optimization = first.optimization
     if math.isfinite(first.grad_norm):
         progress.skipped_in_a_row = 0
-        losses = sum((report.loss_sums for report in reports[1:]), first.loss_sums)
+        losses = np.sum([report.loss_sums for report in reports], axis=0)
         for stream, loss, tokens in zip(job.plan.streams, losses.tolist(), first.tokens.tolist(), strict=True):
             sums = progress.unlogged.setdefault(stream.task, [0.0, 0])
             sums[0] += loss
@@ -135,7 +137,7 @@ def _validate(job: TrainJob, team: Team, step: int, log: MetricsLog) -> float | 
     if not validation_groups(job):
         return None
     answers = team(Rank.validate)()
-    metrics = validation_metrics(job, sum(sums for sums, _ in answers), answers[0][1])
+    metrics = validation_metrics(job, np.sum([sums for sums, _ in answers], axis=0), answers[0][1])
     if not metrics:
         return None
     log.write({"stage": job.name, "step": step, **metrics})
@@ -148,7 +150,8 @@ def _save(
 ) -> None:
     with written_aside(checkpoint_folder(folder, progress.step)) as aside:
         aside.mkdir()
-        weights, moments = {}, {}
+        weights: TensorFiles = {}
+        moments: TensorFiles = {}
         for its_weights, its_moments in team(Rank.save, aside)():
             weights |= its_weights
             moments |= its_moments

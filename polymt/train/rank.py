@@ -64,7 +64,8 @@ class Rank:
 
     def save(self, folder: Path) -> tuple[TensorFiles, TensorFiles]:
         """Write this rank's share of the weights and of the optimizer's state."""
-        weights, moments = {}, {}
+        weights: dict[str, torch.Tensor] = {}
+        moments: dict[str, torch.Tensor] = {}
         for name, weight, its_moments in self._engine.state():
             weights[name] = weight.cpu()
             moments |= {f"{name}/{key}": moment.cpu() for key, moment in zip(MOMENTS, its_moments, strict=True)}

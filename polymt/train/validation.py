@@ -19,8 +19,8 @@ Group = tuple[str, tuple[str, ...]]  # a task, and its direction or its one lang
 def validation_groups(job: TrainJob) -> list[Group]:
     trained: set[Group] = set()
     for stream in job.plan.streams:
-        languages = [(source, stream.target) for source in stream.sources] or [(stream.target,)]
-        trained.update((stream.task, sides) for sides in languages)
+        directions: set[Group] = {(stream.task, (source, stream.target)) for source in stream.sources}
+        trained |= directions or {(stream.task, (stream.target,))}
     return sorted(group for group in trained if any(set(group[1]) <= set(valid.languages) for valid in job.valid))
 
 

@@ -96,7 +96,10 @@ def test_a_failed_write_gives_one_error_and_spares_the_last_checkpoint(toy_folde
     config = saved_as(tmp_path / "job.yaml", job(toy_folder, unfinished))
     error = refusal("run", config, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)))
     assert "cannot write" in error
-    assert sorted(path.name for path in (unfinished / "main/checkpoints").iterdir()) == ["step-000000075", "step-000000100"]
+    assert sorted(path.name for path in (unfinished / "main/checkpoints").iterdir()) == [
+        "step-000000075",
+        "step-000000100",
+    ]
     polymt("run", config)
     assert_same_training(unfinished, unbroken, tolerance=0)
 
