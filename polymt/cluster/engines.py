@@ -48,7 +48,8 @@ class _DeepSpeedEngine:
         self._adam: Any = (
             torch.optim.AdamW(parameters, **adamw_settings(job.stage)) if zero else ClippingAdamW(parameters, job.stage)
         )
-        bucket = min(BUCKET_ELEMENTS, sum(internals.whole_size(parameter).numel() for parameter in parameters))
+        elements = sum(internals.whole_size(parameter).numel() for parameter in parameters)
+        bucket = min(BUCKET_ELEMENTS, elements + elements % 2)  # it must be even
         config = {
             "train_micro_batch_size_per_gpu": 1,  # required, though batches here are counted in tokens
             "gradient_clipping": job.stage.clip_norm if zero else 0.0,  # omitted, it would be 1.0

@@ -4,7 +4,10 @@ import shutil
 
 import pytest
 
+import polymt as api
 from polymt.layout import checkpoint_folders
+from polymt.train.checkpoint import Checkpoint
+from polymt.train.schedule import Optimization
 from tests.support import assert_same_training, metrics, polymt, saved_as, small_job
 
 STEPS = 14
@@ -29,7 +32,9 @@ def run(data, folder, cluster, steps=STEPS, **train):
         "decay": "inverse_sqrt",
     } | train
     job = small_job(data, folder / "run", cluster=cluster, train=train, stages={"main": {"steps": steps}})
-    polymt("run", saved_as(folder / "job.yaml", job))
+    if not cluster:
+        return api.run(job)
+    polymt("run", saved_as(folder / "job.yaml", job))  # Ray gets a process of its own
     return folder / "run"
 
 
@@ -58,13 +63,16 @@ def test_a_run_may_change_its_layout_at_every_restart(toy_folder, one_process, t
 
 @pytest.mark.parametrize("layout", ["zero3", "two-stages"])
 def test_fp16_skips_overflows_like_one_process(layout, toy_folder, tmp_path):
-    """With one short sentence a step, the first loss scales overflow, and some micro-batches are empty."""
-    runs = []
+    """It resumes with a loss scale that overflows. With one sentence a step, some micro-batches are empty."""
+    settings, runs = {"precision": "fp16", "batch_tokens": 8, "checkpoint_every": 99}, []
     for name, cluster in (("alone", {}), (layout, LAYOUTS[layout])):
         (tmp_path / name).mkdir()
-        runs.append(
-            metrics(run(toy_folder, tmp_path / name, cluster, precision="fp16", batch_tokens=8, checkpoint_every=99))
-        )
+        (folder,) = checkpoint_folders(run(toy_folder, tmp_path / name, {}, steps=1, **settings) / "main")
+        saved = Checkpoint.open(folder)
+        saved.progress.optimization = Optimization(updates=1, loss_scale=2.0**22)
+        shutil.rmtree(folder / "tokenizer")
+        saved.describe(toy_folder / "tokenizer")
+        runs.append(metrics(run(toy_folder, tmp_path / name, cluster, **settings)))
     alone, together = runs
     assert 0 < together[-1]["skipped_steps"] < STEPS
     assert [row["skipped_steps"] for row in together] == [row["skipped_steps"] for row in alone]
