@@ -36,7 +36,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
 
 
 @contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yield `advance(count=1, note="")`. A terminal gets a bar; a log gets a line now and then."""
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -45,16 +45,17 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
         TimeRemainingColumn(elapsed_when_finished=True),
         TextColumn("{task.fields[note]}", markup=False),
     )
-    with Progress(*columns, console=_messages, disable=not _messages.is_terminal, refresh_per_second=2) as bar:
+    hidden = not _messages.is_terminal
+    with Progress(*columns, console=_messages, disable=hidden, transient=not total, refresh_per_second=2) as bar:
         task = bar.add_task(title, total=total, completed=done, note="")
         last_line = time.monotonic()
 
-        def advance(count: int = 1, note: str = "") -> None:
+        def advance(count: float = 1, note: str = "") -> None:
             nonlocal last_line
             bar.update(task, advance=count, note=note)
             if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LOG_LINES:
                 last_line, state = time.monotonic(), bar.tasks[0]
                 left = timedelta(seconds=round(state.time_remaining or 0))
-                say(f"{title}: {state.completed:.0f}/{total}, {left} left  {note}")
+                say(f"{title}: {state.completed:.0f}{f'/{total}, {left} left' if total else ''}  {note}".rstrip())
 
         yield advance

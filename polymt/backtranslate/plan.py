@@ -40,7 +40,7 @@ def plan_chunks(stage: BacktranslateStage, corpora: Sequence[Corpus], languages:
     """Monolingual text and each side of a bitext serve alike, but a line never gets a source that it already has."""
     directions = allowed_directions(stage, languages)
     pools = [
-        Chunk(corpus, target, sources, 0, corpus.examples)
+        Chunk(corpus, target, sources, 0, corpus.sentences // corpus.examples * corpus.examples)  # a sentence a pass
         for corpus in allowed_corpora(stage, corpora)
         if corpus.kind != "synthetic"
         for target in corpus.languages

@@ -69,18 +69,18 @@ def check(config: Path, overrides: Overrides = None) -> None:
 def fetch(config: Path, overrides: Overrides = None) -> None:
     """Download a config's corpora, for nodes without internet."""
     from polymt.config.recipe import Recipe
-    from polymt.corpus.sources import fetch, require_files
+    from polymt.corpus.sources import fetch
 
     recipe = _config(config, overrides).data
     if isinstance(recipe, Recipe):
-        require_files(recipe)
-        fetch(recipe)
+        with _resumable():
+            fetch(recipe.every_set, recipe.checksums)
     say("Everything that the config needs is here.")
 
 
 def prepare(
     recipe: Path,
-    out: Path,
+    out: Annotated[str, typer.Argument(help="A folder, or an object store's URL.")],
     overrides: Overrides = None,
     workers: Annotated[int, typer.Option(min=1, help="Above 1, chunks are shared among Ray workers.")] = 1,
 ) -> None:
@@ -89,7 +89,7 @@ def prepare(
     from polymt.pipeline.data import prepare_folder
 
     with _resumable():
-        prepare_folder(load_recipe(recipe, overrides or ()), out.resolve(), workers)
+        prepare_folder(load_recipe(recipe, overrides or ()), out, workers)
 
 
 def run(config: Path, overrides: Overrides = None, only: Only = None) -> None:

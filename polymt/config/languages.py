@@ -1,11 +1,12 @@
 """Language codes as people write them, and the one spelling that polymt uses for each."""
 
 from collections.abc import Collection
-from functools import cache
+from functools import lru_cache
 from itertools import permutations
 from typing import Annotated
 
 import langcodes
+import regex
 from pydantic import AfterValidator
 
 from polymt.errors import PolymtError
@@ -16,7 +17,7 @@ Direction = tuple[str, str]
 _REGION_ALWAYS_COUNTS = {"pt"}
 
 
-@cache
+@lru_cache(maxsize=4096)
 def _shortest_tag(code: str) -> str:
     try:
         written = langcodes.Language.get(code.strip())
@@ -48,15 +49,27 @@ def canonical(code: str) -> str:
         raise PolymtError(str(error)) from None
 
 
+def language_if_any(code: str) -> str | None:
+    try:
+        return _shortest_tag(code) if len(code) < 40 else None
+    except ValueError:
+        return None
+
+
+def sides_of_pair(pair: str) -> list[str]:
+    """`de-en`, or `pt-BR-de`, where lower case tells the second language from a region."""
+    match = regex.fullmatch(r"(\w+)-(\w+)", pair) or regex.fullmatch(r"([\w-]+?)-([a-z]{2,3}(?:[-_][\w-]+)?)", pair)
+    if not match or not all(map(language_if_any, match.groups())):
+        raise ValueError(f"'{pair}' is not a pair of language codes, such as de-en or zh-Hant-en")
+    return list(match.groups())
+
+
 def base_language(language: str) -> str:
     return language.partition("-")[0]
 
 
 def known_language(code: str, known: Collection[str]) -> str:
-    try:
-        language = _shortest_tag(code)
-    except ValueError:
-        language = code
+    language = language_if_any(code) or code
     if language not in known:
         raise PolymtError(f"unknown language '{code}'. The known ones are: {', '.join(sorted(known))}")
     return language
@@ -69,10 +82,7 @@ def match_directions(patterns: Collection[str] | None, languages: Collection[str
         return every
 
     def side(code: str) -> set[str]:
-        try:
-            return set(languages) if code == "*" else {_shortest_tag(code)}
-        except ValueError:
-            return set()
+        return set(languages) if code == "*" else {language_if_any(code) or code}
 
     matched: set[Direction] = set()
     for pattern in patterns:
@@ -89,3 +99,4 @@ def match_directions(patterns: Collection[str] | None, languages: Collection[str
 
 
 Language = Annotated[str, AfterValidator(_shortest_tag)]
+WrittenLanguage = Annotated[str, AfterValidator(lambda code: _shortest_tag(code) and code)]  # checked, and left as is

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
-from polymt.config.recipe import Recipe
+from polymt.config.recipe import SPLITS, Recipe
 from polymt.config.schema import Config, overlay
 from polymt.config.section import Defaults, Section
 from polymt.config.site import Site
@@ -97,7 +97,7 @@ class Settings:
         return ": ".join(filter(None, [origin, ".".join(key), problem]))
 
 
-_PATH_KEYS = {"run_dir", "data", "data.root", "root"}
+_PATH_KEYS = {"run_dir", "data", "data.root", "root", "data.tokenizer.path", "tokenizer.path"}
 
 
 def _with_value(node: Any, key: Key, value: Any, override: str) -> Any:
@@ -117,23 +117,55 @@ def _absolute(path: str, base: Path) -> str:
     return path if "://" in path else str((base / Path(path).expanduser()).resolve())
 
 
-def _anchor_recipe(recipe: dict[str, Any], base: Path) -> None:
-    if "corpora" in recipe:
+def _entries(recipe: dict[str, Any]) -> list[dict[str, Any]]:
+    lists = [recipe[split] for split in SPLITS if isinstance(recipe.get(split), list)]
+    return [entry for entries in lists for entry in entries if isinstance(entry, dict)]
+
+
+def _anchor_recipe(settings: Settings, recipe: dict[str, Any], base: Path, under: Key) -> None:
+    if _entries(recipe):
         recipe.setdefault("root", ".")
-    if isinstance(recipe.get("root"), str):
-        recipe["root"] = _absolute(recipe["root"], base)
+    places = [(recipe, "root"), (recipe.get("tokenizer"), "path"), *((entry, "root") for entry in _entries(recipe))]
+    for section, key in places:
+        if isinstance(section, dict) and isinstance(section.get(key), str):
+            section[key] = _absolute(section[key], base)
+    names = recipe.pop("include", [])
+    for name in names if isinstance(names, list) else [names]:
+        _include(settings, recipe, base / str(name), under)
+
+
+def _include(settings: Settings, recipe: dict[str, Any], path: Path, under: Key) -> None:
+    """Add another recipe's sets and checksums. Its sets keep its root."""
+    other = Settings(str(path))
+    values = other.read(path)
+    if "include" in values:
+        raise PolymtError(f"{path} is included, and so cannot include others")
+    _anchor_recipe(other, values, path.parent, ())
+    for entry in _entries(values):
+        entry.setdefault("root", values["root"])
+    for split in SPLITS:
+        own, added = recipe.get(split, []), values.get(split, [])
+        if added and not (isinstance(own, list) and isinstance(added, list)):
+            raise PolymtError(f"cannot include {path}: `{split}` must be a list in both recipes")
+        for key, origin in other.origins.items():
+            if key[0] == split and len(key) > 1:
+                settings.origins[*under, split, str(len(own) + int(key[1])), *key[2:]] = origin
+        if added:
+            recipe[split] = own + added
+    if all(isinstance(each.get("checksums", {}), dict) for each in (values, recipe)):
+        recipe["checksums"] = values.get("checksums", {}) | recipe.get("checksums", {})
 
 
 def _anchor_config(settings: Settings, config: dict[str, Any], base: Path) -> None:
     """Make paths absolute, and put a recipe file's content in place of its name."""
-    if isinstance(config.get("data"), str):
+    if isinstance(config.get("data"), str) and "://" not in config["data"]:
         path = Path(_absolute(config["data"], base))
         if path.suffix.lower() in (".yaml", ".yml") or path.is_file():
             config["data"], base = settings.read(path, under=("data",)), path.parent
         else:
             config["data"] = str(path)
     if isinstance(config.get("data"), dict):
-        _anchor_recipe(config["data"], base)
+        _anchor_recipe(settings, config["data"], base, ("data",))
 
 
 def _read_config(settings: Settings, path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
@@ -180,10 +212,10 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     settings = Settings(str(path))
     settings.values = settings.read(path)
-    _anchor_recipe(settings.values, path.parent)
+    _anchor_recipe(settings, settings.values, path.parent, ())
     for override in overrides:
         settings.override(override)
-    _anchor_recipe(settings.values, Path.cwd())
+    _anchor_recipe(settings, settings.values, Path.cwd(), ())
     return settings.check(Recipe)
 
 

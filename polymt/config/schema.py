@@ -74,6 +74,8 @@ class TrainSettings(Section):
     label_smoothing: Share = 0.1
     dropout: Share | None = None
     temperature: PositiveFloat = 2.0
+    unimax: PositiveFloat | None = None  # the most epochs of any language or direction; replaces `temperature`
+    weights: dict[str, NonNegativeFloat] = {}  # by a corpus's name, or a pattern of names
     noise: Noise = Field(default={}, validate_default=True)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     activation_checkpointing: bool = False
@@ -198,8 +200,8 @@ class Config(Section):
     run_dir: Path
     seed: int = 1
     data: Annotated[
-        Annotated[Path, Tag("(folder)")] | Annotated[Recipe, Tag("(recipe)")],
-        Discriminator(lambda given: "(folder)" if isinstance(given, str | Path) else "(recipe)"),
+        Annotated[str, Tag("(folder)")] | Annotated[Recipe, Tag("(recipe)")],  # a folder may be a URL
+        Discriminator(lambda given: "(folder)" if isinstance(given, str) else "(recipe)"),
     ]
     model: ModelSpec = Field(default={}, validate_default=True)
     train: TrainSettings = Field(default={}, validate_default=True)

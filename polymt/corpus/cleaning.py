@@ -1,17 +1,21 @@
 """The rules that drop an example, and the count of what each dropped."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-import numpy as np
-import xxhash
+import regex
 
-from polymt.config.recipe import Cleaning
+from polymt.config.entries import Cleaning
+from polymt.corpus.formats.file import MALFORMED, Row
+from polymt.text.identify import identify, label_of
+from polymt.text.lines import normalize
 
 EXAMPLES_PER_RULE = 3
+MIN_TELLING_SIZE = 20  # shorter text shows neither its language nor where it came from
 _RATIO_SLACK = 15  # letters added to each side, because short phrases differ widely in length
+_DENSE = regex.compile("[\u4e00-\U0003ffff]+")  # Han and Hangul, with little else
 
 
 @dataclass
@@ -19,58 +23,69 @@ class Tally:
     read: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     examples: dict[str, list[list[str]]] = field(default_factory=dict)
+    removed_sentences: int = 0  # held-out ones, from documents that were kept
+    findings: dict[str, str] = field(default_factory=dict)
 
     def drop(self, rule: str, sides: Sequence[str]) -> None:
         self.dropped[rule] += 1
         shown = self.examples.setdefault(rule, [])
         if len(shown) < EXAMPLES_PER_RULE:
-            shown.append([side[:200] for side in sides])
+            shown.append([side[:200].lstrip(MALFORMED) for side in sides])
 
     def add(self, other: "Tally") -> None:
         self.read += other.read
         self.dropped += other.dropped
+        self.removed_sentences += other.removed_sentences
+        for key, message in other.findings.items():
+            self.findings.setdefault(key, message)
         for rule, shown in other.examples.items():
             self.examples[rule] = (self.examples.get(rule, []) + shown)[:EXAMPLES_PER_RULE]
 
     def to_json(self) -> dict[str, Any]:
-        kept = self.read - self.dropped.total()
-        return {"read": self.read, "kept": kept, "dropped": dict(self.dropped), "examples": self.examples}
+        return vars(self) | {"kept": self.read - self.dropped.total(), "dropped": dict(self.dropped)}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
-        return cls(saved["read"], Counter(saved["dropped"]), saved["examples"])
+        counted = saved["read"], Counter(saved["dropped"]), saved["examples"], saved["removed_sentences"]
+        return cls(*counted, saved["findings"])
 
 
-def _size(text: str) -> int:
-    """A length that is comparable across scripts: a Chinese or Japanese character is worth about three letters."""
-    if text.isascii():
-        return len(text)
-    points = np.frombuffer(text.encode("utf-32-le"), np.uint32)
-    return len(text) + 2 * int(np.count_nonzero(points >= 0x4E00)) if points.max() >= 0x2E80 else len(text)
+def text_size(text: str) -> int:
+    """A length that is comparable across scripts: a Chinese character is worth about three letters."""
+    return len(text) if text.isascii() else len(text) + 2 * sum(map(len, _DENSE.findall(text)))
 
 
-def broken_rule(sides: Sequence[str], rules: Cleaning) -> str | None:
+def normalized(row: Row, keep_lines: bool = False) -> list[str]:
+    """A field of a table or record may hold line breaks. Only a document keeps them."""
+    return [_lines_joined(side, keep_lines) if "\n" in side else normalize(side.strip()) for side in row]
+
+
+def _lines_joined(text: str, keep_lines: bool) -> str:
+    lines = (normalize(line.strip()) for line in text.split("\n"))
+    return ("\n" if keep_lines else " ").join(filter(None, lines))
+
+
+def broken_rule(sides: Sequence[str], languages: Sequence[str], rules: Cleaning) -> str | None:
     """The first rule that a normalized example breaks. Long monolingual text is split later, not dropped."""
+    if rules.malformed and any(side.startswith(MALFORMED) for side in sides):
+        return "malformed"
     if not all(sides):
         return "empty"
-    if len(sides) == 1:
-        return None
-    if rules.max_characters and max(map(len, sides)) > rules.max_characters:
-        return "too_long"
-    if rules.copies and len(set(sides)) < len(sides):
-        return "copy"
-    if rules.max_ratio:
-        sizes = [_size(side) for side in sides]
-        if max(sizes) + _RATIO_SLACK > rules.max_ratio * (min(sizes) + _RATIO_SLACK):
-            return "length_ratio"
+    if len(sides) > 1:
+        lengths = list(map(len, sides))
+        if rules.max_characters and max(lengths) > rules.max_characters:
+            return "too_long"
+        if rules.copies and len(set(sides)) < len(sides):
+            return "copy"
+        if rules.max_ratio:
+            sizes = list(map(text_size, sides))
+            if max(sizes) + _RATIO_SLACK > rules.max_ratio * (min(sizes) + _RATIO_SLACK):
+                return "length_ratio"
+    if rules.language and any(map(_in_another_language, sides, languages)):
+        return "language"
     return None
 
 
-def sentence_keys(sentences: Iterable[str]) -> np.ndarray:
-    """Hashes by which held-out sentences are recognised in training text, whatever their letter case."""
-    return np.array([xxhash.xxh3_64_intdigest(text.strip().lower().encode()) for text in sentences], np.uint64)
-
-
-def is_held_out(sentences: Iterable[str], sorted_keys: np.ndarray) -> np.ndarray:
-    keys = sentence_keys(sentences)
-    return np.searchsorted(sorted_keys, keys, "right") > np.searchsorted(sorted_keys, keys, "left")
+def _in_another_language(text: str, language: str) -> bool:
+    label = label_of(language)
+    return label is not None and text_size(text) >= MIN_TELLING_SIZE and identify([text[:2000]]) != [label]

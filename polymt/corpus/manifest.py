@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from polymt.corpus.shards import Examples, Shard, check_size
+from polymt.corpus.shards import Examples, Folder, Shard, check_sizes
 from polymt.errors import PolymtError
 from polymt.files import fingerprint, read_versioned, write_json
 from polymt.text.lines import read_lines
@@ -46,7 +46,7 @@ class Corpus:
     A synthetic one has the columns of `SYNTHETIC_COLUMNS`, one target language and any number of source languages.
     """
 
-    folder: Path
+    folder: Folder
     name: str
     kind: Literal["parallel", "monolingual", "synthetic"]
     languages: list[str]
@@ -59,20 +59,23 @@ class Corpus:
     def examples(self) -> int:
         return sum(shard.examples for shard in self.shards)
 
+    @property
+    def sentences(self) -> int:
+        return self.report["text"][0]["sentences"] if "text" in self.report else self.examples
+
     def count(self, column: int, longest: float = np.inf) -> tuple[int, int]:
         """The examples with no side over `longest` tokens, and their tokens in `column`."""
         rows = [row for row in self.histogram if row[0] <= longest]
         return sum(row[1] for row in rows), sum(row[2 + column] for row in rows)
 
     def check_shards(self) -> None:
-        for shard in self.shards:
-            check_size(self.folder, shard)
+        check_sizes(self.folder, self.shards)
 
     def to_json(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if key != "folder"}
 
     @classmethod
-    def from_json(cls, folder: Path, saved: dict[str, Any]) -> Self:
+    def from_json(cls, folder: Folder, saved: dict[str, Any]) -> Self:
         saved = dict(saved, shards=[Shard(**shard) for shard in saved["shards"]])
         return cls(folder=folder, **saved)
 
@@ -95,6 +98,10 @@ class HeldOutSet:
     def name(self) -> str:
         return self.folder.name
 
+    @property
+    def title(self) -> str:
+        return f"{self.folder.parent.name} set '{self.name}'"
+
     def path(self, language: str) -> Path:
         return self.folder / f"{language}.txt"
 
@@ -108,10 +115,15 @@ class PreparedData:
     corpora: list[Corpus]
     valid: list[HeldOutSet]
     test: list[HeldOutSet]
+    inputs: dict[str, Any]  # what it was prepared from
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.folder / "tokenizer")
+
+    def overlap(self, held_out: HeldOutSet) -> dict[str, int]:
+        """How many of the set's lines each corpus has, where it has any."""
+        return {c.name: lines for c in self.corpora if (lines := c.report["overlap"].get(held_out.title))}
 
     def save(self) -> None:
         manifest = {
@@ -119,17 +131,23 @@ class PreparedData:
             "corpora": [corpus.to_json() for corpus in self.corpora],
             "valid": {held_out.name: held_out.languages for held_out in self.valid},
             "test": {held_out.name: held_out.languages for held_out in self.test},
+            "inputs": self.inputs,
         }
         write_json(self.folder / MANIFEST, manifest)
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
+    def load(cls, folder: Path, shards_at: str | None = None) -> Self:
+        """With `shards_at`, a URL, `folder` has only the small files."""
         if not (folder / MANIFEST).is_file():
             raise PolymtError(f"{folder} is not a prepared folder: it has no {MANIFEST}. `polymt prepare` makes one.")
         manifest = read_versioned(folder / MANIFEST, FORMAT)
-        corpora = [Corpus.from_json(folder / "corpora" / saved["name"], saved) for saved in manifest["corpora"]]
+        corpora = [
+            Corpus.from_json(f"{shards_at}/corpora/{name}" if shards_at else folder / "corpora" / name, saved)
+            for saved in manifest["corpora"]
+            for name in [saved["name"]]
+        ]
         valid, test = (
             [HeldOutSet(folder / split / name, languages) for name, languages in manifest[split].items()]
             for split in ("valid", "test")
         )
-        return cls(folder, corpora, valid, test)
+        return cls(folder, corpora, valid, test, manifest["inputs"])

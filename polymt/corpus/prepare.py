@@ -1,89 +1,107 @@
-"""A recipe's raw text to a tokenizer, shards and a manifest."""
+"""A recipe's raw text to a tokenizer, shards and a manifest. A finished folder can take more corpora and sets."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from polymt.config.recipe import Holdout, Recipe, TextSet
-from polymt.console import progress, say, warn
-from polymt.corpus.cleaning import is_held_out, sentence_keys
-from polymt.corpus.inputs import INPUTS, changed_inputs, record_inputs
-from polymt.corpus.manifest import MANIFEST, HeldOutSet, PreparedData
+from polymt.config.entries import TextSet
+from polymt.config.recipe import SPLITS, Recipe
+from polymt.console import progress, say
+from polymt.corpus.held_out import count_overlap, held_out_keys, save_held_out
+from polymt.corpus.inputs import Inputs, added_sets, changed_inputs, record_inputs
+from polymt.corpus.manifest import FORMAT, MANIFEST, Corpus, HeldOutSet, PreparedData
+from polymt.corpus.rows import Reader, Run
 from polymt.corpus.sharding import build_shard, gather_corpus, shard_tasks
-from polymt.corpus.shares import divide
-from polymt.corpus.sources import fetch, local_path, require_files
-from polymt.corpus.spill import Row, Spill, spill
+from polymt.corpus.sources import fetch
+from polymt.corpus.spill import Spill, spill
+from polymt.corpus.vocabulary import check_given_tokenizer, make_tokenizer
 from polymt.errors import PolymtError
-from polymt.files import remove, sweep, write_lines
+from polymt.files import read_versioned, remove, sweep, write_json
 from polymt.taskmap import TaskMap
-from polymt.text.lines import normalize, read_aligned
-from polymt.text.tokenizer import Tokenizer
 
-_MADE_HERE = ("work", "tokenizer", "corpora", "valid", "test")
+_WORK, _ATTEMPT = "work", "attempt.json"
 
 
-def load_prepared(recipe: Recipe, folder: Path) -> PreparedData | None:
-    """What `folder` holds, if it is finished. It must have come from this recipe."""
-    if not (folder / MANIFEST).exists() or not (folder / INPUTS).exists():
+def existing_data(recipe: Recipe, folder: Path, shards_at: str | None = None) -> PreparedData | None:
+    """What `folder` holds, if it is finished. The recipe may have more than that, and nothing different."""
+    if not (folder / MANIFEST).exists():
         return None
-    if changes := changed_inputs(recipe, folder):
+    data = PreparedData.load(folder, shards_at)
+    changes = list(changed_inputs(recipe, data.inputs, data.tokenizer.fingerprint))
+    if changes:
         raise PolymtError(
-            f"{folder} was prepared from other data: {'; '.join(changes[:5])}. Use another folder, or delete this one."
+            f"{shards_at or folder} was prepared from other data: {'; '.join(changes[:5])}. "
+            "Use another folder, or delete this one."
         )
-    return PreparedData.load(folder)
-
-
-def prepare(recipe: Recipe, folder: Path, task_map: TaskMap = map) -> PreparedData:
-    """Prepare `folder`, continuing from where a killed attempt stopped."""
-    _begin(recipe, folder)
-    spills = []
-    with progress("reading corpora", len(recipe.corpora)) as advance:
-        for spec in recipe.corpora:
-            spills.append(spill(_rows(recipe, spec), spec.clean, folder / "work" / spec.label, task_map))
-            _require_examples(spec.label, spills[-1].rows, spills[-1].tally.dropped)
-            advance()
-
-    valid = _validation_sets(recipe, spills, folder / "valid")
-    test = [_save_set(folder / "test" / spec.label, spec.languages, _rows(recipe, spec)) for spec in recipe.test]
-    held_out = (line for text_set in valid + test for code in text_set.languages for line in text_set.lines(code))
-    keys = np.unique(sentence_keys(held_out))
-
-    if not (folder / "tokenizer").exists():
-        sample = _tokenizer_sample(recipe, spills, keys)
-        say(f"Training a {recipe.tokenizer.type} tokenizer on {len(sample):,} lines")
-        Tokenizer.train(sample, recipe.languages, recipe.tokenizer, folder / "tokenizer")
-
-    tasks = [
-        shard_tasks(spec, spilled, keys, folder / "tokenizer", folder / "corpora" / spec.label)
-        for spec, spilled in zip(recipe.corpora, spills, strict=True)
-    ]
-    with progress("writing shards", sum(map(len, tasks))) as advance:
-        for _ in task_map(build_shard, (task for corpus in tasks for task in corpus)):
-            advance()
-    data = PreparedData(folder, [gather_corpus(corpus) for corpus in tasks], valid, test)
-    for corpus in data.corpora:
-        _require_examples(corpus.name, corpus.examples, corpus.report["dropped"])
-    data.save()
-    remove(folder / "work")
+    if not recipe.tokenizer.path and (added := added_sets(recipe, data.inputs)["corpora"]):
+        raise PolymtError(
+            f"{shards_at or folder} was prepared without '{added[0].name}'. To add it and keep the tokenizer, set "
+            f"tokenizer.path={shards_at or folder}. To train a tokenizer on everything, use another folder."
+        )
     return data
 
 
-def _begin(recipe: Recipe, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    sweep(folder)
-    require_files(recipe)
-    fetch(recipe)
-    if (folder / INPUTS).exists():
-        if not changed_inputs(recipe, folder):
-            return
-        for name in _MADE_HERE:  # an unfinished attempt at other data
-            remove(folder / name)
-    elif taken := [name for name in (*_MADE_HERE, MANIFEST) if (folder / name).exists()]:
+def is_complete(recipe: Recipe, data: PreparedData | None) -> bool:
+    return data is not None and not any(added_sets(recipe, data.inputs).values())
+
+
+def prepare(recipe: Recipe, folder: Path, task_map: TaskMap = map, shards_at: str | None = None) -> PreparedData:
+    """Prepare what `folder` lacks, continuing from where a killed attempt stopped."""
+    old = existing_data(recipe, folder, shards_at) or PreparedData(folder, [], [], [], {})
+    new = added_sets(recipe, old.inputs)
+    if not any(new.values()):
+        return old
+    inputs = _begin(recipe, new, old)
+    reader = Reader([each for sets in new.values() for each in sets], folder / _WORK / "unpacked")
+    saved = {
+        split: [save_held_out(folder / split / each.name, each.languages, reader.runs(each)) for each in new[split]]
+        for split in ("valid", "test")
+    }
+    spills = [(corpus, _spill(corpus, reader, folder, task_map)) for corpus in new["corpora"]]
+    if recipe.holdout:
+        saved["valid"] = [_hold_out(corpus, spilled, recipe.holdout, folder) for corpus, spilled in spills]
+    data = replace(old, valid=old.valid + saved["valid"], test=old.test + saved["test"])
+
+    keys = held_out_keys(data.valid + data.test)
+    if not (folder / "tokenizer").exists():
+        make_tokenizer(recipe, spills, set(keys.tolist()), folder / "tokenizer")
+    tasks = [shard_tasks(*pair, keys, folder / "tokenizer", folder / "corpora" / pair[0].name) for pair in spills]
+    with progress("writing shards", sum(map(len, tasks))) as advance:
+        for _ in task_map(build_shard, (task for corpus in tasks for task in corpus)):
+            advance()
+    corpora = [_gathered(gather_corpus(own), own[0].corpus, data.valid + data.test) for own in tasks]
+
+    merged = inputs | old.inputs | {split: old.inputs.get(split, {}) | inputs[split] for split in SPLITS}
+    data = replace(data, corpora=list(_with_overlap(old.corpora + corpora, data, task_map)), inputs=merged)
+    data.save()
+    remove(folder / _WORK)
+    return data
+
+
+def _begin(recipe: Recipe, new: dict[str, list[TextSet]], old: PreparedData) -> Inputs:
+    """An unfinished attempt is continued if it was at the same data, and otherwise cleared away."""
+    folder, attempt = old.folder, old.folder / _WORK / _ATTEMPT
+    check_given_tokenizer(recipe)
+    fetch([each for sets in new.values() for each in sets], recipe.checksums)
+    made_here = ["tokenizer", *SPLITS]
+    if attempt.exists():
+        sweep(folder)
+        saved = read_versioned(attempt, FORMAT)["inputs"]
+        same_sets = all(list(saved[split]) == [each.name for each in new[split]] for split in SPLITS)
+        if same_sets and not any(changed_inputs(recipe, saved)):
+            return saved
+    elif not old.corpora and (taken := [name for name in made_here if (folder / name).exists()]):
         raise PolymtError(f"{folder / taken[0]} exists, and polymt did not make it. Prepare into another folder.")
-    record_inputs(recipe, folder)
+    kept = {folder / "corpora" / corpus.name for corpus in old.corpora} | {s.folder for s in old.valid + old.test}
+    leftovers = [path for split in SPLITS for path in (folder / split).glob("*") if path not in kept]
+    leftovers += [folder / "tokenizer"] * (not old.corpora) + [folder / _WORK / name for name in ("spill", "unpacked")]
+    for path in leftovers if attempt.exists() else ():
+        remove(path)
+    if not attempt.exists() and any(not path.name.startswith(".") for path in (folder / _WORK).glob("*")):
+        raise PolymtError(f"{folder / _WORK} exists, and polymt did not make it. Prepare into another folder.")
+    inputs = record_inputs(recipe, new)
+    write_json(attempt, {"format": FORMAT, "inputs": inputs})
+    return inputs
 
 
 def _require_examples(name: str, kept: int, dropped: dict[str, int]) -> None:
@@ -92,63 +110,38 @@ def _require_examples(name: str, kept: int, dropped: dict[str, int]) -> None:
         raise PolymtError(f"the corpus '{name}' " + (f"lost every line: {reasons}" if dropped else "is empty"))
 
 
-def _rows(recipe: Recipe, spec: TextSet) -> Iterator[Row]:
-    """The rows in the set's range. The files are read to their ends, because unequal lengths put any range in doubt."""
-    paths = [local_path(recipe, spec.files[language]) for language in spec.languages]
-    first, last = spec.line_range
-    rows, number = enumerate(read_aligned(paths), 1), 0
-    for number, row in islice(rows, last):
-        if number >= first:
-            yield row
-    if spec.lines and number < (last or first):
-        raise PolymtError(f"'{spec.label}' asks for lines {spec.lines}, but {paths[0]} has {number:,}")
-    for _ in rows:
-        pass
+def _spill(corpus: TextSet, reader: Reader, folder: Path, task_map: TaskMap) -> Spill:
+    with progress(f"reading {corpus.name}", None) as advance:
+        spilled = spill(reader.runs(corpus), corpus, folder / _WORK / "spill" / corpus.name, task_map, advance)
+    _require_examples(corpus.name, spilled.rows, spilled.tally.dropped)
+    return spilled
 
 
-def _save_set(folder: Path, languages: list[str], rows: Iterable[Row]) -> HeldOutSet:
-    return save_held_out(folder, languages, rows, f"the {folder.parent.name} set '{folder.name}'")
+def _hold_out(corpus: TextSet, spilled: Spill, count: int, folder: Path) -> HeldOutSet:
+    if 2 * count > spilled.rows:
+        raise PolymtError(
+            f"a holdout of {count:,} lines would take over half of '{corpus.name}', which has {spilled.rows:,}"
+        )
+    if not corpus.clean.held_out:
+        raise PolymtError(f"a holdout cannot leave '{corpus.name}', whose `clean` keeps held-out sentences")
+    rows = spilled.sample(count)
+    if len(corpus.languages) == 1:
+        rows = [[line] for (text,) in rows for line in text.split("\n")]
+    names = [f"the holdout of '{corpus.name}'"] * len(corpus.languages)
+    return save_held_out(folder / "valid" / corpus.name, corpus.languages, [Run(names, 1, rows[:count])])
 
 
-def save_held_out(folder: Path, languages: list[str], rows: Iterable[Row], title: str) -> HeldOutSet:
-    every = [[normalize(side.strip()) for side in row] for row in rows]
-    kept = [row for row in every if any(row)]
-    if not kept:
-        raise PolymtError(f"{title} is empty")
-    if len(kept) < len(every):
-        warn(f"{title}: left out {len(every) - len(kept):,} lines that are blank in every language")
-    held_out = HeldOutSet(folder, languages)
-    for language, lines in zip(languages, zip(*kept, strict=True), strict=True):
-        write_lines(held_out.path(language), lines)
-    return held_out
+def _gathered(corpus: Corpus, text_set: TextSet, held_out: Sequence[HeldOutSet]) -> Corpus:
+    _require_examples(corpus.name, corpus.examples, corpus.report["dropped"])
+    overlap = {each.title: 0 for each in held_out if text_set.clean.held_out}
+    return replace(corpus, report=corpus.report | {"overlap": overlap})
 
 
-def _validation_sets(recipe: Recipe, spills: Sequence[Spill], folder: Path) -> list[HeldOutSet]:
-    if not isinstance(recipe.valid, Holdout):
-        return [_save_set(folder / spec.label, spec.languages, _rows(recipe, spec)) for spec in recipe.valid]
-    sets = []
-    for spec, spilled in zip(recipe.corpora, spills, strict=True):
-        if 2 * recipe.valid.holdout > spilled.rows:
-            raise PolymtError(
-                f"a holdout of {recipe.valid.holdout:,} lines would take over half of '{spec.label}', "
-                f"which has {spilled.rows:,}"
-            )
-        sets.append(_save_set(folder / spec.label, spec.languages, spilled.sample(recipe.valid.holdout)))
-    return sets
-
-
-def _tokenizer_sample(recipe: Recipe, spills: Sequence[Spill], held_out_keys: np.ndarray) -> list[str]:
-    """Lines shared among languages by temperature. A language with too few for its share repeats them."""
-    available: Counter[str] = Counter()
-    for spec, spilled in zip(recipe.corpora, spills, strict=True):
-        available.update(dict.fromkeys(spec.languages, spilled.rows))
-    quota = divide(min(recipe.tokenizer.sample_lines, available.total()), available, recipe.tokenizer.temperature)
-    sample: list[str] = []
-    for spec, spilled in zip(recipe.corpora, spills, strict=True):
-        wanted = [-(-quota[language] * spilled.rows // available[language]) for language in spec.languages]
-        for count, column in zip(wanted, zip(*spilled.sample(max(1, *wanted)), strict=True), strict=True):
-            lines = [line for line, out in zip(column, is_held_out(column, held_out_keys), strict=True) if not out]
-            sample += (lines[index % len(lines)] for index in range(count if lines else 0))
-    if not sample:
-        raise PolymtError("every training line is also in a validation or test set")
-    return sample
+def _with_overlap(corpora: Sequence[Corpus], data: PreparedData, task_map: TaskMap) -> Iterator[Corpus]:
+    """Shards are searched for each set that was not kept out of them when they were written."""
+    for corpus in corpora:
+        overlap = corpus.report["overlap"]
+        if unchecked := [each for each in data.valid + data.test if each.title not in overlap]:
+            say(f"Searching '{corpus.name}' for held-out sentences")
+            overlap = overlap | count_overlap(corpus, unchecked, data.folder / "tokenizer", task_map)
+        yield replace(corpus, report=corpus.report | {"overlap": overlap})

@@ -7,7 +7,7 @@ import numpy as np
 
 from polymt.corpus.manifest import Corpus
 from polymt.corpus.ragged import Ragged, starts_of
-from polymt.corpus.shards import Examples, read_block, read_index
+from polymt.corpus.shards import Examples, read_blocks, read_index
 from polymt.seeds import generator
 
 
@@ -18,7 +18,7 @@ class CorpusReader:
         self._corpus, self._key, self._epoch_size = corpus, key, corpus.examples
         self._sizes = np.array([shard.examples for shard in corpus.shards])
         self._records = lru_cache(maxsize=2)(self._shuffled_records)
-        self._block = lru_cache(maxsize=1)(self._read_block)
+        self._last_block: dict[tuple[int, int, int], Examples] = {}  # the next range usually begins in it
 
     def read(self, start: int, stop: int) -> Examples:
         """Examples `start` to `stop`, counted on through the epochs. The range must not be empty."""
@@ -31,20 +31,24 @@ class CorpusReader:
             place, in_shard = _locate(self._sizes[order], in_epoch)
             shard = int(order[place])
             records = self._records(epoch, shard)
-            first, skip = _locate(records["examples"].astype(np.int64), in_shard)
-            for number in range(first, len(records)):
-                count = min(int(records["examples"][number]) - skip, stop - position)
-                yield [column.slice(skip, skip + count) for column in self._block(epoch, shard, number)]
+            sizes = records["examples"].astype(np.int64)
+            first, skip = _locate(sizes, in_shard)
+            last, _ = _locate(sizes, in_shard + stop - position - 1)
+            for block in self._blocks(epoch, shard, range(first, last + 1)):
+                count = min(len(block[0]) - skip, stop - position)
+                yield [column.slice(skip, skip + count) for column in block]
                 position, skip = position + count, 0
-                if position == stop:
-                    return
 
     def _shuffled_records(self, epoch: int, shard: int) -> np.ndarray:
         index = read_index(self._corpus.folder, self._corpus.shards[shard])
         return index[generator(*self._key, epoch, shard).permutation(len(index))]
 
-    def _read_block(self, epoch: int, shard: int, number: int) -> Examples:
-        return read_block(self._corpus.folder / self._corpus.shards[shard].file, self._records(epoch, shard)[number])
+    def _blocks(self, epoch: int, shard: int, numbers: range) -> list[Examples]:
+        blocks = [block] if (block := self._last_block.get((epoch, shard, numbers.start))) else []
+        if len(records := self._records(epoch, shard)[numbers.start + len(blocks) : numbers.stop]):
+            blocks += read_blocks(self._corpus.folder, self._corpus.shards[shard], records)
+        self._last_block = {(epoch, shard, numbers[-1]): blocks[-1]}
+        return blocks
 
 
 def _locate(sizes: np.ndarray, position: int) -> tuple[int, int]:

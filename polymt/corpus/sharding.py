@@ -1,33 +1,33 @@
 """The second pass over a corpus: drop duplicates and held-out sentences, tokenize, and write shards."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from itertools import compress, pairwise
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from polymt.config.recipe import CorpusSpec
-from polymt.corpus.cleaning import Tally, is_held_out
+from polymt.config.entries import TextSet
+from polymt.corpus.cleaning import Tally
+from polymt.corpus.formats.file import Row
+from polymt.corpus.held_out import is_telling, key_of, keys_of
 from polymt.corpus.manifest import Corpus, Histogram, histogram_of, merge_histograms
 from polymt.corpus.ragged import Ragged
 from polymt.corpus.shards import Examples, Shard, write_shard
-from polymt.corpus.spill import BUCKETS, Row, Spill, sides_of
+from polymt.corpus.spill import BUCKETS, TEXT_IN_MEMORY, Spill, distinct, divided, sides_of
 from polymt.files import read_versioned, write_json
 from polymt.text.sentences import split_sentences
 from polymt.text.tokenizer import EOS, Tokenizer
 
-_MIN_SHARD_TEXT, _MAX_SHARD_TEXT = 16 << 20, 1 << 30
+_MIN_SHARD_TEXT, MAX_SHARD_TEXT = 16 << 20, 1 << 30
 _SHARDS_BEFORE_GROWING = 64
-_TEXT_IN_MEMORY = 64 << 20
 _ROWS_AT_ONCE = 8192
 _MAX_EXAMPLE_TOKENS = 16384  # longer documents are stored in parts, which keeps steps near their token count
 
 
 @dataclass(frozen=True)
 class ShardTask:
-    spec: CorpusSpec
+    corpus: TextSet
     spill: Spill
     buckets: range
     held_out_keys: np.ndarray
@@ -39,52 +39,61 @@ class ShardTask:
         return self.spill.folder / f"shard-{self.path.stem}.json"
 
 
-def _divided(buckets: range, parts: int) -> list[range]:
-    bounds = np.linspace(buckets.start, buckets.stop, min(max(parts, 1), len(buckets)) + 1).astype(int).tolist()
-    return [range(*pair) for pair in pairwise(bounds)]
-
-
-def shard_tasks(spec: CorpusSpec, spill: Spill, keys: np.ndarray, tokenizer: Path, folder: Path) -> list[ShardTask]:
+def shard_ranges(text_bytes: float) -> list[range]:
     """Small corpora get small shards, to keep workers busy. Large ones get large shards, to keep files few."""
-    text_per_shard = min(max(spill.text_bytes / _SHARDS_BEFORE_GROWING, _MIN_SHARD_TEXT), _MAX_SHARD_TEXT)
-    parts = _divided(range(BUCKETS), math.ceil(spill.text_bytes / text_per_shard))
-    return [ShardTask(spec, spill, part, keys, tokenizer, folder / f"{n:05d}.tar") for n, part in enumerate(parts)]
+    text_per_shard = min(max(text_bytes / _SHARDS_BEFORE_GROWING, _MIN_SHARD_TEXT), MAX_SHARD_TEXT)
+    return divided(range(BUCKETS), text_bytes / text_per_shard)
 
 
-def _distinct_rows(task: ShardTask, tally: Tally) -> Iterator[list[Row]]:
+def shard_tasks(corpus: TextSet, spill: Spill, keys: np.ndarray, tokenizer: Path, folder: Path) -> list[ShardTask]:
+    keys, parts = keys if corpus.clean.held_out else keys[:0], shard_ranges(spill.text_bytes)
+    return [ShardTask(corpus, spill, part, keys, tokenizer, folder / f"{n:05d}.tar") for n, part in enumerate(parts)]
+
+
+def _rows(task: ShardTask, tally: Tally) -> Iterator[list[Row]]:
     text = task.spill.text_bytes * len(task.buckets) / BUCKETS
-    for buckets in _divided(task.buckets, math.ceil(text / _TEXT_IN_MEMORY)):
-        rows, previous = [], None
-        for row in task.spill.read(buckets):
-            if row == previous and task.spec.clean.duplicates:
-                tally.drop("duplicate", sides_of(row))
-                continue
-            previous = row
-            rows.append(sides_of(row))
-            if len(rows) == _ROWS_AT_ONCE:
-                yield rows
-                rows = []
-        if rows:
-            yield rows
+    for buckets in divided(task.buckets, text / TEXT_IN_MEMORY):
+        rows = iter(task.spill.read(buckets))
+        rows = distinct(rows, tally) if task.corpus.clean.duplicates else rows
+        while some := list(map(sides_of, islice(rows, _ROWS_AT_ONCE))):
+            yield some
 
 
-def _parallel_examples(rows: list[Row], task: ShardTask, tokenizer: Tokenizer, tally: Tally) -> Examples:
-    columns = list(zip(*rows, strict=True))
-    leaked = np.any([is_held_out(column, task.held_out_keys) for column in columns], axis=0)
-    for row in compress(rows, leaked):
-        tally.drop("held_out", row)
-    return [Ragged.of(tokenizer.encode(compress(column, ~leaked))) for column in columns]
-
-
-def _monolingual_examples(rows: list[Row], task: ShardTask, tokenizer: Tokenizer, tally: Tally) -> Examples:
-    examples: list[list[int]] = []
-    for (text,), leaked in zip(rows, is_held_out((text for (text,) in rows), task.held_out_keys), strict=True):
-        sentences = split_sentences(text, task.spec.languages[0])
-        if leaked or (len(sentences) > 1 and is_held_out(sentences, task.held_out_keys).any()):
-            tally.drop("held_out", [text])
+def _parallel_examples(
+    rows: list[Row], languages: list[str], held_out: set[int], tokenizer: Tokenizer, tally: Tally
+) -> Examples:
+    kept = []
+    for row in rows:
+        if not held_out or all(map(held_out.isdisjoint, map(keys_of, row, languages))):
+            kept.append(row)
         else:
-            examples += _joined(tokenizer.encode(sentences))
-    return [Ragged.of(examples)]
+            tally.drop("held_out", row)
+    return [Ragged.of(tokenizer.encode_normalized([row[at] for row in kept])) for at in range(len(languages))]
+
+
+def _monolingual_examples(
+    rows: list[Row], languages: list[str], held_out: set[int], tokenizer: Tokenizer, tally: Tally
+) -> Examples:
+    documents = []
+    for (text,) in rows:
+        kept, removed = [], 0
+        for line in text.split("\n"):
+            sentences = split_sentences(line, languages[0])
+            if key_of(line) in held_out:
+                removed += len(sentences)
+            elif len(sentences) == 1:
+                kept.append(line)
+            else:
+                unseen = [one.strip(" ") for one in sentences if key_of(one) not in held_out or not is_telling(one)]
+                kept += unseen
+                removed += len(sentences) - len(unseen)
+        if kept:
+            documents.append(kept)
+            tally.removed_sentences += removed
+        else:
+            tally.drop("held_out", [text])
+    encoded = iter(tokenizer.encode_normalized([sentence for document in documents for sentence in document]))
+    return [Ragged.of([part for document in documents for part in _joined(list(islice(encoded, len(document))))])]
 
 
 def _joined(sentences: Sequence[list[int]]) -> Iterator[list[int]]:
@@ -100,36 +109,53 @@ def _joined(sentences: Sequence[list[int]]) -> Iterator[list[int]]:
         yield example
 
 
+def _piece_counts(column: Ragged, tokenizer: Tokenizer) -> list[int]:
+    """Pieces, words, byte fallbacks and sentences."""
+    counts = np.bincount(column.tokens, minlength=len(tokenizer))
+    words, fallbacks = counts[tokenizer.follows_space].sum(), counts[tokenizer.is_byte].sum()
+    return [len(column.tokens) - counts[EOS], words, fallbacks, len(column) + counts[EOS]]
+
+
 def build_shard(task: ShardTask) -> None:
     if task.receipt.exists():
         return
-    tokenizer, tally = Tokenizer(task.tokenizer), Tally()
-    tokenize = _parallel_examples if len(task.spec.languages) > 1 else _monolingual_examples
+    tokenizer, tally, languages = Tokenizer(task.tokenizer), Tally(), task.corpus.languages
+    tokenize = _parallel_examples if len(languages) > 1 else _monolingual_examples
+    held_out, pieces = set(task.held_out_keys.tolist()), np.zeros((len(languages), 4), np.int64)
     histogram: Histogram = []
 
     def parts() -> Iterator[Examples]:
-        nonlocal histogram
-        for rows in _distinct_rows(task, tally):
-            examples = tokenize(rows, task, tokenizer, tally)
+        nonlocal histogram, pieces
+        for rows in _rows(task, tally):
+            examples = tokenize(rows, languages, held_out, tokenizer, tally)
             histogram = merge_histograms([histogram, histogram_of(examples)])
+            pieces += [_piece_counts(column, tokenizer) for column in examples]
             yield examples
 
-    shard = write_shard(task.path, parts())
-    write_json(task.receipt, {"format": 1, "shard": asdict(shard), "histogram": histogram, "tally": tally.to_json()})
+    shard = asdict(write_shard(task.path, parts()))
+    receipt = {"shard": shard, "histogram": histogram, "tally": tally.to_json(), "pieces": pieces.tolist()}
+    write_json(task.receipt, {"format": 1, **receipt})
 
 
 def gather_corpus(tasks: Sequence[ShardTask]) -> Corpus:
     """Describe a corpus whose shards have all been built."""
-    spec, tally = tasks[0].spec, Tally()
+    corpus, tally = tasks[0].corpus, Tally()
     receipts = [read_versioned(task.receipt, 1) for task in tasks]
     for part in [tasks[0].spill.tally, *(Tally.from_json(receipt["tally"]) for receipt in receipts)]:
         tally.add(part)
+    counts = np.sum([receipt["pieces"] for receipt in receipts], axis=0).tolist()
+    names = ("pieces", "words", "byte_fallbacks", "sentences")
     return Corpus(
         folder=tasks[0].path.parent,
-        name=spec.label,
-        kind="parallel" if len(spec.languages) > 1 else "monolingual",
-        languages=spec.languages,
+        name=corpus.name,
+        kind="parallel" if len(corpus.languages) > 1 else "monolingual",
+        languages=corpus.languages,
         shards=[Shard(**receipt["shard"]) for receipt in receipts if receipt["shard"]["examples"]],
         histogram=merge_histograms(receipt["histogram"] for receipt in receipts),
-        report=tally.to_json(),
+        report=tally.to_json()
+        | {
+            "unit": "documents" if corpus.has_blank_line_documents else "lines",
+            "findings": list(tally.findings.values()),
+            "text": [dict(zip(names, column, strict=True)) for column in counts],
+        },
     )

@@ -3,12 +3,16 @@
 import io
 import tarfile
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from fsspec.implementations.local import LocalFileSystem
 
+from polymt.corpus.download import file_system, remote_errors
 from polymt.corpus.ragged import Ragged
 from polymt.errors import PolymtError
 from polymt.files import checksum, flush_to_disk, write_bytes, written_aside
@@ -16,6 +20,7 @@ from polymt.files import checksum, flush_to_disk, write_bytes, written_aside
 BLOCK_EXAMPLES = 256
 BLOCK_TOKENS = 32768
 
+Folder = Path | str  # on disk, or a URL
 Examples = Sequence[Ragged]  # one per column, all of the same length
 RECORD = np.dtype([("examples", "<u4"), ("crc32", "<u4"), ("lengths_at", "<u8"), ("tokens_at", "<u8"), ("end", "<u8")])
 
@@ -71,30 +76,49 @@ def write_shard(path: Path, parts: Iterable[Examples]) -> Shard:
     return Shard(path.name, int(index["examples"].sum()), path.stat().st_size, checksum(path), zlib.crc32(index.data))
 
 
-def _damaged(path: Path, how: str) -> PolymtError:
-    return PolymtError(f"the shard {path} is damaged: {how}. Restore it, or prepare the data again.")
+def _damaged(folder: Folder, shard: Shard, how: str) -> PolymtError:
+    return PolymtError(f"the shard {folder}/{shard.file} is damaged: {how}. Restore it, or prepare the data again.")
 
 
-def check_size(folder: Path, shard: Shard) -> None:
-    path = folder / shard.file
-    if not path.exists():
-        raise _damaged(path, "it is missing")
-    if path.stat().st_size != shard.bytes:
-        raise _damaged(path, f"it has {path.stat().st_size:,} bytes, not {shard.bytes:,}")
+def check_sizes(folder: Folder, shards: Iterable[Shard]) -> None:
+    for shard in shards:
+        with _opened(folder, shard, shard.file) as (system, path):
+            if (size := system.size(path)) != shard.bytes:
+                raise _damaged(folder, shard, f"it has {size:,} bytes, not {shard.bytes:,}")
 
 
-def read_index(folder: Path, shard: Shard) -> np.ndarray:
-    content = _index_path(folder / shard.file).read_bytes()
+@contextmanager
+def _opened(folder: Folder, shard: Shard, name: str) -> Iterator[tuple[Any, str]]:
+    with remote_errors(f"read {folder}/{name}"):
+        try:
+            yield (
+                file_system(f"{folder}/{name}") if isinstance(folder, str) else (LocalFileSystem(), str(folder / name))
+            )
+        except FileNotFoundError as error:
+            if isinstance(error.__cause__, OSError):  # fsspec says "not found" of a server that it cannot reach
+                raise
+            raise _damaged(folder, shard, f"{name} is missing") from None
+
+
+def read_index(folder: Folder, shard: Shard) -> np.ndarray:
+    with _opened(folder, shard, _index_path(Path(shard.file)).name) as (system, path):
+        content = system.cat_file(path)
     if zlib.crc32(content) != shard.index_crc32:
-        raise _damaged(folder / shard.file, "its index has changed")
+        raise _damaged(folder, shard, "its index has changed")
     return np.frombuffer(content, RECORD)
 
 
-def read_block(path: Path, record: np.void) -> Examples:
-    _, crc, lengths_at, tokens_at, end = record.item()
-    with path.open("rb") as file:
-        file.seek(lengths_at)
-        content = file.read(end - lengths_at)
+def read_blocks(folder: Folder, shard: Shard, records: np.ndarray) -> list[Examples]:
+    """An object store is asked for all of them at once, which hides its latency."""
+    with _opened(folder, shard, shard.file) as (system, path):
+        contents = system.cat_ranges([path] * len(records), records["lengths_at"].tolist(), records["end"].tolist())
+        for failure in (content for content in contents if isinstance(content, Exception)):
+            raise failure
+    return [_block(content, record, folder, shard) for content, record in zip(contents, records, strict=True)]
+
+
+def _block(content: bytes, record: np.void, folder: Folder, shard: Shard) -> Examples:
+    _, crc, lengths_at, tokens_at, _ = record.item()
     try:
         members = io.BytesIO(content)
         lengths = np.load(members)
@@ -102,7 +126,7 @@ def read_block(path: Path, record: np.void) -> Examples:
     except Exception:  # NumPy reports a garbled header in many ways
         intact = False
     if not intact:
-        raise _damaged(path, f"the record at byte {lengths_at:,} has changed")
+        raise _damaged(folder, shard, f"the record at byte {lengths_at:,} has changed")
     members.seek(tokens_at - lengths_at)
     return columns_of(lengths.astype(np.int64), np.load(members).astype(np.int32))
 

@@ -16,6 +16,19 @@ def temperature_shares(sizes: Mapping[Key, float], temperature: float) -> dict[K
     return {key: weight / total for key, weight in weights.items()}
 
 
+def unimax_shares(sizes: Mapping[Key, float], budget: float, epochs: float) -> dict[Key, float]:
+    """Equal shares of the budget, except that none is repeated over `epochs` times (Chung et al. 2023).
+
+    Where all the text is too little for that, each key is repeated equally often.
+    """
+    amounts: dict[Key, float] = {}
+    for key in sorted(sizes, key=sizes.__getitem__):
+        amounts[key] = min(budget / (len(sizes) - len(amounts)), epochs * sizes[key])
+        budget -= amounts[key]
+    total = sum(amounts.values())
+    return {key: amounts[key] / total for key in sizes}
+
+
 def divide(total: int, sizes: Mapping[Key, float], temperature: float = 1.0) -> dict[Key, int]:
     """Whole numbers that follow the temperature shares and add up to `total`."""
     bounds = np.rint(np.cumsum([0, *temperature_shares(sizes, temperature).values()]) * total).astype(int)

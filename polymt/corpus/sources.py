@@ -1,67 +1,113 @@
 """Where a recipe's files are on this machine: as named, or downloaded into the cache."""
 
-import hashlib
-import os
-import shutil
+import glob
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
-import fsspec
+import regex
 
+from polymt.config.entries import TextSet
 from polymt.config.recipe import Recipe
-from polymt.console import say
+from polymt.corpus.download import cache_folder, cached_path, download, file_system, remote_errors
 from polymt.errors import PolymtError
-from polymt.files import fingerprint, written_aside
+from polymt.files import write_json
+
+Matches = dict[tuple[str, ...], str]  # by what the pattern's stars stood for, which pairs the files of a bitext
+_ARCHIVE = regex.compile(r"\.(zip|tgz|tar(\.(gz|xz|bz2|zst))?)$", regex.IGNORECASE)
 
 
-def file_names(recipe: Recipe) -> list[str]:
-    sets = [*recipe.corpora, *recipe.valid_sets, *recipe.test]
-    return sorted({name for text_set in sets for name in text_set.files.values()})
+def matching(pattern: str, names: Iterable[str]) -> Matches:
+    """`*` stands for any part of a name, and `**/` for any folders."""
+    stars = {"**/": "((?:.*/)?)", "*": "([^/]*)"}
+    compiled = regex.compile("".join(stars.get(p) or regex.escape(p) for p in regex.split(r"(\*\*/|\*)", pattern)))
+    return dict(sorted((match.groups(), name) for name in names if (match := compiled.fullmatch(name))))
 
 
-def _url(recipe: Recipe, name: str) -> str | None:
-    if "://" in name:
-        return name
-    return f"{recipe.root.rstrip('/')}/{name}" if "://" in recipe.root and not Path(name).is_absolute() else None
+@dataclass(frozen=True)
+class Address:
+    """A file, or a pattern of files. `ARCHIVE::MEMBER` names a member of an archive."""
+
+    root: str
+    name: str
+    member: str | None
+
+    @classmethod
+    def of(cls, root: str, written: str) -> Self:
+        name, _, member = written.partition("::")
+        if not member and _ARCHIVE.search(name):
+            raise PolymtError(f"{name} is an archive. Name what to read from it, as in {name}::FOLDER/FILE")
+        return cls(root, name, member.removeprefix("./") or None)
+
+    @property
+    def url(self) -> str | None:
+        if "://" in self.name:
+            return self.name
+        local = "://" not in self.root or Path(self.name).expanduser().is_absolute()
+        return None if local else f"{self.root.rstrip('/')}/{self.name}"
+
+    @property
+    def location(self) -> str:
+        return self.url or str(Path(self.root) / Path(self.name).expanduser())
+
+    @property
+    def _listing(self) -> Path:
+        return cache_folder(self.location) / "listing.json"
+
+    def matches(self) -> Matches:
+        """Paths or URLs. A server is asked only by `fetch`."""
+        if "*" not in self.name:
+            return {(): self.location}
+        if self.url:
+            return matching(self.url, json.loads(self._listing.read_bytes()) if self._listing.exists() else [])
+        found = glob.glob(glob.escape(self.location).replace("[*]", "*"), recursive=True)  # noqa: PTH207
+        return matching(self.location, (name for name in found if Path(name).is_file()))
+
+    def path(self, match: str) -> Path:
+        return cached_path(match) if self.url else Path(match)
+
+    def is_here(self) -> bool:
+        return bool(matches := self.matches()) and all(self.path(match).is_file() for match in matches.values())
+
+    def name_of(self, match: str) -> str:
+        """As `checksums` would name it."""
+        return self.name if "*" not in self.name else match.removeprefix(self.root.rstrip("/") + "/")
+
+    def fetch(self, checksums: dict[str, str]) -> None:
+        if self.url and not self.matches():
+            with remote_errors(f"list {self.url}"):
+                system, pattern = file_system(self.url)
+                found = [system.unstrip_protocol(path) for path in system.glob(pattern)]
+            write_json(self._listing, found)
+        for match in self.matches().values() if self.url else ():
+            if not cached_path(match).exists():
+                download(match, checksums.get(self.name_of(match)))
+
+    def require(self) -> None:
+        if not self.is_here():
+            raise PolymtError(
+                f"the recipe names {self.location}, which {'matches no' if '*' in self.name else 'is not a'} file"
+            )
 
 
-def local_path(recipe: Recipe, name: str) -> Path:
-    url = _url(recipe, name)
-    if url is None:
-        return Path(recipe.root) / Path(name).expanduser()
-    cache = Path(os.environ.get("POLYMT_CACHE") or Path.home() / ".cache" / "polymt")
-    return cache / fingerprint(url)[:16] / Path(url.partition("?")[0]).name
+def addresses(sets: Iterable[TextSet]) -> list[Address]:
+    return list(dict.fromkeys(Address.of(text_set.root, file) for text_set in sets for file in text_set.files))
 
 
-def missing_downloads(recipe: Recipe) -> list[str]:
-    return [name for name in file_names(recipe) if _url(recipe, name) and not local_path(recipe, name).exists()]
+def missing_downloads(recipe: Recipe) -> set[str]:
+    return {address.url for address in addresses(recipe.every_set) if address.url and not address.is_here()}
 
 
-def require_files(recipe: Recipe) -> None:
-    for name in file_names(recipe):
-        if not _url(recipe, name) and not local_path(recipe, name).is_file():
-            raise PolymtError(f"the recipe names {local_path(recipe, name)}, which is not a file")
+def require_local_files(sets: Iterable[TextSet]) -> None:
+    for address in addresses(sets):
+        if not address.url:
+            address.require()
 
 
-def verify(recipe: Recipe, name: str, path: Path) -> None:
-    if expected := recipe.checksums.get(name):
-        with path.open("rb") as file:
-            found = hashlib.file_digest(file, "sha256").hexdigest()
-        if found != expected.lower():
-            raise PolymtError(f"{name} under {recipe.root} has the SHA-256 {found}, and the recipe expects {expected}")
-
-
-def fetch(recipe: Recipe) -> None:
-    for name in missing_downloads(recipe):
-        url = _url(recipe, name)
-        say(f"Downloading {url}")
-        with written_aside(local_path(recipe, name)) as aside, aside.open("wb") as file:
-            try:
-                with fsspec.open(url, "rb", block_size=0) as remote:
-                    shutil.copyfileobj(remote, file)
-            except Exception as error:  # each protocol has errors of its own
-                raise PolymtError(
-                    f"cannot download {url}: {error.__cause__ or error!r}. "
-                    "To use files that you already have, set the recipe's `root` to their folder."
-                ) from None
-            file.flush()
-            verify(recipe, name, aside)
+def fetch(sets: list[TextSet], checksums: dict[str, str]) -> None:
+    require_local_files(sets)
+    for address in addresses(sets):
+        address.fetch(checksums)
+        address.require()

@@ -1,67 +1,153 @@
 """The first pass over a corpus: clean each chunk, and set it down sorted by content hash.
 
-Reading one range of hashes from every chunk then brings duplicates together and shuffles the corpus, with one
-temporary file per chunk and the same result for any number of workers.
+Reading one range of hashes from every chunk then brings duplicates together and shuffles the corpus, with the same
+result for any number of workers. Chunks are merged in groups as they come, which keeps files few and reads long.
 """
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, count, islice, pairwise
 from pathlib import Path
 
 import numpy as np
-import xxhash
+from xxhash import xxh3_64_intdigest
 
-from polymt.config.recipe import Cleaning
-from polymt.corpus.cleaning import Tally, broken_rule
-from polymt.files import flush_to_disk, read_versioned, write_json, written_aside
+from polymt.config.entries import Cleaning, TextSet
+from polymt.corpus.cleaning import Tally, broken_rule, normalized
+from polymt.corpus.diagnose import diagnose
+from polymt.corpus.formats.file import Row
+from polymt.corpus.rows import Run
+from polymt.files import flush_to_disk, read_versioned, remove, write_json, written_aside
 from polymt.taskmap import TaskMap
-from polymt.text.lines import normalize
 
 CHUNK_CHARACTERS = 16 << 20
 CHUNK_ROWS = 100_000
-BUCKETS = 1 << 16  # ranges of hashes; a chunk's file begins with the offset of each
+CHUNKS_PER_GROUP = 128
+BUCKETS = 1 << 16  # ranges of hashes; a file has the offset of each, then the rows, then its tally
+TEXT_IN_MEMORY = 64 << 20
 
-Row = Sequence[str]
 _SIDE_END, _ROW_END = "\0", b"\xff"  # neither occurs in text that the readers pass
-_TABLE_BYTES = 4 * (BUCKETS + 1)
+_TABLE_BYTES = 8 * (BUCKETS + 1)
+
+
+def sides_of(row: bytes) -> Row:
+    return row.decode().split(_SIDE_END)
+
+
+def divided(buckets: range, parts: float) -> list[range]:
+    bounds = np.linspace(buckets.start, buckets.stop, min(max(math.ceil(parts), 1), len(buckets)) + 1).astype(int)
+    return [range(*pair) for pair in pairwise(bounds.tolist())]
+
+
+def _in_hash_order(rows: list[bytes]) -> tuple[list[bytes], np.ndarray]:
+    hashes = np.fromiter(map(xxh3_64_intdigest, rows), np.uint64, len(rows))
+    order = np.argsort(hashes, kind="stable")
+    return [rows[index] for index in order.tolist()], hashes[order]
+
+
+def _write(path: Path, table: np.ndarray, parts: Iterable[list[bytes]], tally: Tally) -> None:
+    with written_aside(path) as aside:
+        with aside.open("wb") as file:
+            file.write(table.astype("<u8").tobytes())
+            file.writelines(_ROW_END.join([*rows, b""]) for rows in parts)
+            file.write(json.dumps(tally.to_json()).encode())
+        flush_to_disk(aside)
+
+
+def _totals(paths: Iterable[Path]) -> tuple[np.ndarray, Tally]:
+    total, tally = np.zeros(BUCKETS + 1, np.uint64), Tally()
+    for path in paths:
+        with path.open("rb") as file:
+            table = np.frombuffer(file.read(_TABLE_BYTES), "<u8")
+            file.seek(_TABLE_BYTES + int(table[-1]))
+            tally.add(Tally.from_json(json.load(file)))
+        total += table
+    return total, tally
+
+
+def _read(paths: Iterable[Path], buckets: range) -> list[bytes]:
+    rows: list[bytes] = []
+    for path in paths:
+        with path.open("rb") as file:
+            bounds = []
+            for bucket in (buckets.start, buckets.stop):
+                file.seek(8 * bucket)
+                bounds.append(int.from_bytes(file.read(8), "little"))
+            file.seek(_TABLE_BYTES + bounds[0])
+            rows += file.read(bounds[1] - bounds[0]).split(_ROW_END)[:-1]
+    return _in_hash_order(rows)[0]
 
 
 @dataclass(frozen=True)
 class _Chunk:
     path: Path
-    rows: list[Row]
+    runs: list[Run]
+    languages: list[str]
     rules: Cleaning
 
+    def do(self) -> None:
+        tally, kept = Tally(), []
+        for run in self.runs:
+            rows = [normalized(row, keep_lines=len(row) == 1) for row in run.rows]
+            tally.add(Tally(len(rows), findings=diagnose(Run(run.names, run.first_line, rows), self.languages)))
+            for sides in rows:
+                if rule := broken_rule(sides, self.languages, self.rules):
+                    tally.drop(rule, sides)
+                else:
+                    kept.append(_SIDE_END.join(sides).encode())
+        # Here too, so that a line repeated without end cannot fill one range of hashes.
+        if self.rules.duplicates and len(set(kept)) < len(kept):
+            kept = list(distinct(_in_hash_order(kept)[0], tally))
+        kept, hashes = _in_hash_order(kept)
+        ends = np.cumsum([0, *map(len, kept)]) + np.arange(len(kept) + 1)
+        table = ends[np.searchsorted(hashes >> np.uint64(48), np.arange(BUCKETS + 1, dtype=np.uint64))]
+        _write(self.path, table, [kept], tally)
 
-def _spill_chunk(chunk: _Chunk) -> None:
-    tally, kept = Tally(read=len(chunk.rows)), []
-    for row in chunk.rows:
-        sides = [normalize(side.strip()) for side in row]
-        if rule := broken_rule(sides, chunk.rules):
-            tally.drop(rule, sides)
+
+@dataclass(frozen=True)
+class _Merge:
+    path: Path
+    chunks: list[Path]
+
+    def do(self) -> None:
+        if not self.path.exists():
+            table, tally = _totals(self.chunks)
+            parts = divided(range(BUCKETS), table[-1] / TEXT_IN_MEMORY)
+            _write(self.path, table, (_read(self.chunks, buckets) for buckets in parts), tally)
+        remove(self.chunks[0].parent)
+
+
+def _do(task: _Chunk | _Merge) -> None:
+    task.do()
+
+
+def distinct(ordered_rows: Iterable[bytes], tally: Tally) -> Iterator[bytes]:
+    previous = None
+    for row in ordered_rows:
+        if row == previous:
+            tally.drop("duplicate", sides_of(row))
         else:
-            kept.append(_SIDE_END.join(sides).encode())
-    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, kept), np.uint64, len(kept))
-    order = np.argsort(hashes)
-    kept = [kept[index] for index in order.tolist()]
-    ends = np.cumsum([0, *map(len, kept)]) + np.arange(len(kept) + 1)
-    table = ends[np.searchsorted(hashes[order] >> np.uint64(48), np.arange(BUCKETS + 1, dtype=np.uint64))]
-    with written_aside(chunk.path) as aside:
-        text = _ROW_END.join([*kept, b""])
-        aside.write_bytes(table.astype("<u4").tobytes() + text + json.dumps(tally.to_json()).encode())
-        flush_to_disk(aside)
+            yield (previous := row)
 
 
-def _chunked(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    chunk: list[Row] = []
-    characters = 0
-    for row in rows:
-        chunk.append(row)
-        characters += sum(map(len, row))
-        if characters >= CHUNK_CHARACTERS or len(chunk) == CHUNK_ROWS:
-            yield chunk
-            chunk, characters = [], 0
+def _chunked(runs: Iterable[Run], advance: Callable[[int], None]) -> Iterator[list[Run]]:
+    chunk: list[Run] = []
+    characters = filled = 0
+    for run in runs:
+        rows: list[Row] = []
+        line = run.first_line
+        for row in run.rows:
+            rows.append(row)
+            characters += sum(map(len, row))
+            if characters >= CHUNK_CHARACTERS or filled + len(rows) == CHUNK_ROWS:
+                yield [*chunk, Run(run.names, line, rows)]
+                advance(filled + len(rows))
+                line += len(rows)
+                chunk, rows, characters, filled = [], [], 0, 0
+        chunk += [Run(run.names, line, rows)] * bool(rows)
+        filled += len(rows)
     if chunk:
         yield chunk
 
@@ -69,7 +155,7 @@ def _chunked(rows: Iterable[Row]) -> Iterator[list[Row]]:
 @dataclass(frozen=True)
 class Spill:
     folder: Path
-    chunks: int
+    files: Sequence[str]
     text_bytes: int
     tally: Tally
 
@@ -79,47 +165,48 @@ class Spill:
 
     def read(self, buckets: range) -> list[bytes]:
         """The rows in a range of hashes, in order of hash, so that equal ones are neighbours."""
-        rows: list[bytes] = []
-        for number in range(self.chunks):
-            with (self.folder / str(number)).open("rb", buffering=0) as file:
-                bounds = []
-                for bucket in (buckets.start, buckets.stop):
-                    file.seek(4 * bucket)
-                    bounds.append(int.from_bytes(file.read(4), "little"))
-                file.seek(_TABLE_BYTES + bounds[0])
-                rows += file.read(bounds[1] - bounds[0]).split(_ROW_END)[:-1]
-        hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, rows), np.uint64, len(rows))
-        return [rows[index] for index in np.argsort(hashes, kind="stable").tolist()]
+        return _read((self.folder / name for name in self.files), buckets)
 
-    def sample(self, count: int) -> list[Row]:
-        """Up to `count` distinct rows. Those of lowest hash are a uniform sample."""
-        step = max(1, min(BUCKETS, BUCKETS * count // max(self.rows, 1) // 2))
-        distinct: dict[bytes, None] = {}
-        for first in range(0, BUCKETS, step):
-            distinct |= dict.fromkeys(self.read(range(first, min(first + step, BUCKETS))))
-            if len(distinct) >= count:
+    def sample(self, wanted: int) -> list[Row]:
+        """Up to `wanted` distinct rows. Those of lowest hash are a uniform sample."""
+        rows: dict[bytes, None] = {}
+        for buckets in divided(range(BUCKETS), 2 * self.rows / wanted):
+            rows |= dict.fromkeys(self.read(buckets))
+            if len(rows) >= wanted:
                 break
-        return [sides_of(row) for row in list(distinct)[:count]]
+        return [sides_of(row) for row in islice(rows, wanted)]
 
 
-def sides_of(row: bytes) -> Row:
-    return row.decode().split(_SIDE_END)
+def _spill_chunks(chunks: Iterator[list[Run]], corpus: TextSet, folder: Path, task_map: TaskMap) -> list[Path]:
+    merges: list[_Merge] = []
+    paths: list[Path] = []
+
+    def unfinished(group: int) -> Iterator[_Chunk]:
+        for number, runs in enumerate(islice(chunks, CHUNKS_PER_GROUP)):
+            paths.append(folder / f"chunks-{group}" / str(number))
+            if not paths[-1].exists() and not (folder / f"group-{group}").exists():
+                yield _Chunk(paths[-1], runs, corpus.languages, corpus.clean)
+
+    for group in count():
+        tasks: Iterable[_Chunk | _Merge] = chain(merges[-1:], unfinished(group))  # the last group is merged meanwhile
+        for _ in task_map(_do, tasks):
+            pass
+        if len(paths) < CHUNKS_PER_GROUP:
+            break
+        merges.append(_Merge(folder / f"group-{group}", paths))
+        paths = []
+    return [merge.path for merge in merges] + paths
 
 
-def spill(rows: Iterable[Row], rules: Cleaning, folder: Path, task_map: TaskMap) -> Spill:
-    """Spill `rows` into `folder`, keeping the chunks that a killed attempt finished."""
+def spill(
+    runs: Iterable[Run], corpus: TextSet, folder: Path, task_map: TaskMap, advance: Callable[[int], None]
+) -> Spill:
+    """Spill `runs` into `folder`, keeping what a killed attempt finished."""
     summary = folder / "spill.json"
     if not summary.exists():
-        chunks = (_Chunk(folder / str(number), chunk, rules) for number, chunk in enumerate(_chunked(rows)))
-        for _ in task_map(_spill_chunk, (chunk for chunk in chunks if not chunk.path.exists())):
-            pass
-        tally, count, size = Tally(), 0, 0
-        while (folder / str(count)).exists():
-            with (folder / str(count)).open("rb") as file:
-                text_bytes = int.from_bytes(file.read(_TABLE_BYTES)[-4:], "little")
-                file.seek(_TABLE_BYTES + text_bytes)
-                tally.add(Tally.from_json(json.load(file)))
-            count, size = count + 1, size + text_bytes
-        write_json(summary, {"format": 1, "chunks": count, "bytes": size, "tally": tally.to_json()})
+        paths = _spill_chunks(_chunked(runs, advance), corpus, folder, task_map)
+        table, tally = _totals(paths)
+        files = [str(path.relative_to(folder)) for path in paths]
+        write_json(summary, {"format": 1, "files": files, "bytes": int(table[-1]), "tally": tally.to_json()})
     saved = read_versioned(summary, 1)
-    return Spill(folder, saved["chunks"], saved["bytes"], Tally.from_json(saved["tally"]))
+    return Spill(folder, saved["files"], saved["bytes"], Tally.from_json(saved["tally"]))

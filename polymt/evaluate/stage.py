@@ -12,11 +12,11 @@ from polymt.console import progress, warn
 from polymt.corpus.manifest import HeldOutSet
 from polymt.decode.decoder import shared_decoder
 from polymt.decode.lines import translate_lines
-from polymt.errors import PolymtError, suggest
+from polymt.errors import PolymtError
 from polymt.evaluate.table import SCORES
 from polymt.files import write_json, write_lines
 from polymt.model.store import SavedModel
-from polymt.stream.mixture import allowed_directions
+from polymt.stream.mixture import allowed_directions, names_matching
 from polymt.taskmap import TaskMap
 from polymt.text.lines import read_lines
 from polymt.text.metrics import score
@@ -73,13 +73,13 @@ def _translate_and_score(task: _Task) -> tuple[dict[str, Any] | None, int]:
 def direct_routes(stage: EvaluateStage, sets: Sequence[HeldOutSet], languages: Sequence[str]) -> list[Route]:
     """Here `corpora` names test sets."""
     names = [test.name for test in sets]
-    for name in set(stage.corpora or ()) - set(names):
-        raise PolymtError(f"there is no {stage.split} set '{name}'; {suggest(name, names)}")
+    if stage.corpora:
+        names = [name for pattern in stage.corpora for name in names_matching(pattern, names, f"{stage.split} set")]
     directions = allowed_directions(stage, languages)
     routes = [
         Route(test, *direction)
         for test in sets
-        if test.name in (stage.corpora or names)
+        if test.name in names
         for direction in permutations(test.languages, 2)
         if direction in directions
     ]
@@ -95,7 +95,8 @@ def evaluate(
     languages, supervised = model.tokenizer.languages, model.history.supervised
     for test in sets:
         if unknown := sorted(set(test.languages) - set(languages)):
-            warn(f"{test.name}: {', '.join(unknown)} cannot be scored; the model knows {', '.join(languages)}")
+            shown = ", ".join(unknown) if len(unknown) < 10 else f"{len(unknown)} of its languages"
+            warn(f"{test.name}: the model does not know {shown}, which cannot be scored")
     pivot = known_language(stage.pivot, languages) if stage.pivot else model.history.best_pivot()
     direct = direct_routes(stage, sets, languages)
     pivoted = [

@@ -36,7 +36,10 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> TensorFiles:
     try:
         save_file(tensors, path)
     except SafetensorError as error:
-        raise PolymtError(f"cannot write to {path.parent.parent}: {error}") from None
+        raise PolymtError(
+            f"cannot write to {path.parent.parent}: {str(error).rpartition('error: ')[2]}. "
+            "Once there is room, run it again to continue from the last checkpoint."
+        ) from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
     flush_to_disk(path)
     return {path.name: TensorFile(checksum(path), list(tensors))}

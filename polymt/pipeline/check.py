@@ -1,44 +1,73 @@
 """What a config would do, shown before it is run."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from rich.filesize import decimal
+
 from polymt.cluster.planning import count_parameters, memory_per_worker, producers_needed
-from polymt.config.recipe import Recipe, TextSet
+from polymt.config.recipe import Recipe
 from polymt.config.schema import Cluster, Config, TrainStage
 from polymt.console import print_table
-from polymt.corpus.estimate import estimated_corpora
-from polymt.corpus.manifest import HeldOutSet, PreparedData
-from polymt.corpus.prepare import load_prepared
-from polymt.corpus.sources import missing_downloads, require_files
+from polymt.corpus.estimate import can_be_sampled, corpus_sizes, estimated_corpus, preparing_cost
+from polymt.corpus.manifest import HeldOutSet
+from polymt.corpus.prepare import existing_data, is_complete
+from polymt.corpus.sources import missing_downloads, require_local_files
+from polymt.corpus.store import find_tokenizer, open_prepared
+from polymt.corpus.vocabulary import check_given_tokenizer
 from polymt.model.shape import Shape
 from polymt.pipeline.folder import refuse_changes
 from polymt.pipeline.preview import preview
 from polymt.stream.mixture import Stream
 
 
-def mixtures_of(config: Config) -> tuple[dict[str, list[Stream]] | None, int, str]:
-    """Check every stage against the data. Returns the mixtures if known, the vocabulary's size, and a caveat."""
+@dataclass(frozen=True)
+class Outlook:
+    mixtures: dict[str, list[Stream]]  # empty where the corpora's sizes are not known
+    vocab_size: int
+    remarks: tuple[str, ...] = ()
+
+
+def outlook_of(config: Config) -> Outlook:
+    """Check every stage against the data, or against a guess at it."""
     recipe = config.data
-    data = load_prepared(recipe, config.run_dir / "data") if isinstance(recipe, Recipe) else PreparedData.load(recipe)
-    if data:
+    data = existing_data(recipe, config.run_dir / "data") if isinstance(recipe, Recipe) else open_prepared(recipe)
+    if data and (not isinstance(recipe, Recipe) or is_complete(recipe, data)):
         held_out = {"valid": data.valid, "test": data.test}
-        return preview(config, data.corpora, data.tokenizer.languages, held_out), len(data.tokenizer), ""
+        return Outlook(preview(config, data.corpora, data.tokenizer.languages, held_out), len(data.tokenizer))
     assert isinstance(recipe, Recipe)
-    require_files(recipe)
+    require_local_files(recipe.every_set)
+    check_given_tokenizer(recipe)
+    corpora, sizes = recipe.sets["corpora"], corpus_sizes(recipe)
+    sets = recipe.sets | ({"valid": corpora} if recipe.holdout else {})
+    held_out = {split: [HeldOutSet(Path(s.name), s.languages) for s in sets[split]] for split in ("valid", "test")}
+    mixtures = preview(config, list(map(estimated_corpus, corpora, sizes)), recipe.languages, held_out)
+    vocab_size = len(find_tokenizer(recipe.tokenizer.path)) if recipe.tokenizer.path else recipe.tokenizer.vocab_size
+    if missing_downloads(recipe):
+        return Outlook({}, vocab_size, ("Run `polymt fetch` to see the mixture, and what preparing takes.",))
 
-    def expected(sets: Sequence[TextSet]) -> list[HeldOutSet]:
-        return [HeldOutSet(Path(text_set.label), text_set.languages) for text_set in sets]
+    cores = config.cluster.workers * (config.cluster.threads or 1)
+    cost = preparing_cost(corpora, sizes, vocab_size, cores)
+    remark = (
+        f"Preparing, estimated: {decimal(round(cost.text_bytes))} of text become {decimal(round(cost.shard_bytes))} "
+        f"in {cost.files:,} files. It needs {decimal(round(cost.peak_bytes))} and {cost.peak_files:,} files at its "
+        f"peak, and {cost.seconds / 3600:.2f} hours on {cores} core{'s' * (cores > 1)}, tokenizer training aside."
+    )
+    if all(map(can_be_sampled, corpora)):
+        return Outlook(mixtures, vocab_size, (remark, "The data is not prepared yet, so the mixture is estimated."))
+    return Outlook({}, vocab_size, (remark, "The mixture of text in archives is known once it is prepared."))
 
-    held_out = {
-        "valid": expected(recipe.valid if isinstance(recipe.valid, list) else recipe.corpora),
-        "test": expected(recipe.test),
-    }
-    readable = not missing_downloads(recipe)
-    mixtures = preview(config, estimated_corpora(recipe, readable), recipe.languages, held_out)
-    if not readable:
-        return None, recipe.tokenizer.vocab_size, "Run `polymt fetch` to see the mixture."
-    return mixtures, recipe.tokenizer.vocab_size, "The data is not prepared yet, so its sizes are estimated."
+
+def _print_languages(recipe: Recipe) -> None:
+    written: dict[str, dict[str, None]] = {}
+    for text_set in recipe.every_set:
+        for column in text_set.columns:
+            written.setdefault(column.language, {})[column.written] = None
+    names = [
+        language + ("" if list(codes) == [language] else f" (written {', '.join(codes)})")
+        for language, codes in sorted(written.items())
+    ]
+    print(f"Languages: {', '.join(names)}")
 
 
 def _print_mixture(name: str, stage: TrainStage, streams: list[Stream]) -> None:
@@ -82,15 +111,17 @@ def _print_memory(config: Config, shape: Shape, device: str) -> None:
 
 def check(config: Config) -> None:
     refuse_changes(config)
-    mixtures, vocab_size, caveat = mixtures_of(config)
+    outlook = outlook_of(config)
+    if isinstance(config.data, Recipe):
+        _print_languages(config.data)
     for name, stage in config.stages.items():
-        if mixtures and isinstance(stage, TrainStage):
-            _print_mixture(name, stage, mixtures[name])
-    shape, device = Shape.of(config.model, vocab_size), "cpu" if config.cluster.device == "cpu" else "cuda"
+        if outlook.mixtures and isinstance(stage, TrainStage):
+            _print_mixture(name, stage, outlook.mixtures[name])
+    shape, device = Shape.of(config.model, outlook.vocab_size), "cpu" if config.cluster.device == "cpu" else "cuda"
     print(
         f"\nModel: {count_parameters(shape):,} parameters; {shape.encoder_layers}+{shape.decoder_layers} layers of "
-        f"width {shape.width}, vocabulary {vocab_size:,}"
+        f"width {shape.width}, vocabulary {shape.vocab_size:,}"
     )
     _print_memory(config, shape, device)
     print(f"\nProducers needed: {producers_needed(shape, config.cluster.workers, device)}")
-    print(f"The config is valid. {caveat}".strip())
+    print(*outlook.remarks, "The config is valid.", sep="\n")

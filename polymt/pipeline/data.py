@@ -5,31 +5,39 @@ from pathlib import Path
 from polymt.cluster.workers import Workers, workers_for
 from polymt.config.recipe import Recipe
 from polymt.config.schema import Cluster, Config
+from polymt.corpus.download import cache_folder
 from polymt.corpus.manifest import PreparedData
-from polymt.corpus.prepare import load_prepared, prepare
+from polymt.corpus.prepare import existing_data, is_complete, prepare
 from polymt.corpus.report import print_report
+from polymt.corpus.store import copy_from_store, is_url, open_prepared, upload
+from polymt.files import remove
 from polymt.pipeline.folder import exclusive
 from polymt.stopping import stop_at_once
 
 
-def _prepare(recipe: Recipe, folder: Path, workers: Workers) -> PreparedData:
-    with workers.for_data() as task_map:
-        data = prepare(recipe, folder, task_map)
+def _prepare(recipe: Recipe, folder: Path, workers: Workers, shards_at: str | None = None) -> PreparedData:
+    data = existing_data(recipe, folder, shards_at)
+    if data is None or not is_complete(recipe, data):
+        with workers.for_data() as task_map:
+            data = prepare(recipe, folder, task_map, shards_at)
     print_report(data)
     return data
 
 
-def prepare_folder(recipe: Recipe, folder: Path, workers: int) -> None:
+def prepare_folder(recipe: Recipe, place: str, workers: int) -> None:
+    """Data for an object store is prepared in the cache, and then moved there."""
+    url = place.rstrip("/") if is_url(place) else None
+    folder = cache_folder(url) / "staging" if url else Path(place).expanduser().resolve()
     with stop_at_once(), exclusive(folder), workers_for(Cluster(workers=workers, threads=1, device="cpu")) as team:
-        if data := load_prepared(recipe, folder):
-            print_report(data)
-        else:
-            _prepare(recipe, folder, team)
+        stored = url and copy_from_store(url, folder)
+        data = _prepare(recipe, folder, team, url if stored else None)
+        if url:
+            upload(data, url)
+            remove(folder)
 
 
 def data_of_run(config: Config, workers: Workers) -> PreparedData:
     if not isinstance(config.data, Recipe):
-        return PreparedData.load(config.data)
-    return load_prepared(config.data, config.run_dir / "data") or _prepare(
-        config.data, config.run_dir / "data", workers
-    )
+        return open_prepared(config.data)
+    data = existing_data(config.data, config.run_dir / "data")
+    return data if data and is_complete(config.data, data) else _prepare(config.data, config.run_dir / "data", workers)

@@ -9,7 +9,8 @@ from polymt.config.differences import differences
 from polymt.config.languages import known_language
 from polymt.config.load import check_values
 from polymt.config.schema import Cluster, EvaluateStage, Search
-from polymt.corpus.prepare import save_held_out
+from polymt.corpus.held_out import save_held_out
+from polymt.corpus.rows import Run
 from polymt.errors import PolymtError
 from polymt.evaluate.stage import evaluate
 from polymt.evaluate.table import SCORES, print_scores
@@ -46,7 +47,7 @@ def evaluate_files(
             raise PolymtError(f"{out / taken[0]} exists, and would be overwritten. Use another --out.")
         sweep(out)
         write_json(out / _RECORD, identity)
-        test = save_held_out(out / "references" / "test", list(paths), rows, "the test set")
+        test = save_held_out(out / "references" / "test", list(paths), [Run(list(map(str, paths.values())), 1, rows)])
         stage = EvaluateStage(kind="evaluate", search=Search(beam=beam))
         with workers.for_model() as task_map:
             print_scores(str(model_path), evaluate(stage, out, model, [test], workers.device, task_map))

@@ -135,10 +135,10 @@ class RunFolder:
         write_json(self.path / RUN_RECORD, saved | {"format": RUN_FORMAT, "stages": list(config.stages)})
         self._accept_longer_budgets()
 
-    def save_config(self) -> None:
+    def save_config(self, data: Path) -> None:
         """Prepared data that is kept elsewhere appears as a link."""
-        link, data = self.path / "data", self.config.data
-        if isinstance(data, Path) and link.resolve() != data.resolve() and (link.is_symlink() or not link.exists()):
+        link = self.path / "data"
+        if link.resolve() != data.resolve() and (link.is_symlink() or not link.exists()):
             link.unlink(missing_ok=True)
             link.symlink_to(data)
         write_bytes(self.path / CONFIG, to_yaml(self.config.resolved()).encode())
@@ -167,6 +167,8 @@ class RunFolder:
         if record is None:
             settings, steps = _settings_of(self.config, name)
             return StageRecord(settings, inputs, steps)
-        if changed := [what for what in inputs if record.inputs.get(what) != inputs[what]]:
-            raise _changed(self.path / name, [f"it had other {what}" for what in changed])
+        if changed := [what for what in record.inputs if record.inputs[what] != inputs.get(what)]:
+            raise _changed(self.path / name, [f"it had another {what}" for what in changed[:5]])
+        if self.config.stages[name].kind == "evaluate" and inputs != record.inputs:
+            return replace(record, inputs=inputs, result=None)  # only the added sets are translated
         return record

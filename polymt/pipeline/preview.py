@@ -11,7 +11,7 @@ from polymt.corpus.manifest import Corpus, HeldOutSet
 from polymt.corpus.shards import Shard
 from polymt.errors import PolymtError
 from polymt.evaluate.stage import direct_routes
-from polymt.stream.mixture import Stream, plan_mixture
+from polymt.stream.mixture import Stream, names_matching, plan_mixture
 from polymt.text.tokenizer import Tokenizer
 
 
@@ -62,4 +62,8 @@ def preview(
                 corpora += _expected_corpora(name, plan_chunks(stage, corpora, languages))
         except PolymtError as error:
             raise PolymtError(f"stages.{name}: {error}") from None
+    for name, stage in config.stages.items():
+        # `train.weights` may name a synthetic corpus that only later stages have.
+        for pattern in stage.weights if isinstance(stage, TrainStage) else ():
+            names_matching(pattern, {corpus.name for corpus in corpora}, f"corpus for stages.{name}.weights called")
     return mixtures

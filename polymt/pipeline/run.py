@@ -46,7 +46,7 @@ def run_config(config: Config, only: str | None = None) -> None:
         preview(config, data.corpora, data.tokenizer.languages, {"valid": data.valid, "test": data.test})
         start, first = Start(config, data, data.corpora), next(iter(config.stages))
         folder.record(first, start.inputs(first))  # other data is refused before the saved config is replaced
-        folder.save_config()
+        folder.save_config(data.folder)
         if only != PREPARE:
             with wandb_mirror(config, folder.id) as mirror:
                 _run_stages(folder, start, only, workers, MetricsLog(folder.path, mirror))
@@ -55,11 +55,12 @@ def run_config(config: Config, only: str | None = None) -> None:
 def _run_stages(folder: RunFolder, start: Start, only: str | None, workers: Workers, log: MetricsLog) -> None:
     for name in folder.config.stages:
         record = folder.record(name, start.inputs(name))
+        own = start.as_begun(name, record.inputs)
         if record.result is not None:
             say(f"{name}: already finished")
         elif only in (None, name):
             record.write(folder.path / name)
-            record = replace(record, result=run_stage(name, start, workers, log))
+            record = replace(record, result=run_stage(name, own, workers, log))
             record.write(folder.path / name)
         elif folder.config.stages[name].kind != "evaluate":  # nothing depends on an evaluation
             raise PolymtError(f"the stage '{only}' cannot run before '{name}' has finished")

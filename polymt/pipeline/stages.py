@@ -1,5 +1,6 @@
 """Each kind of stage: what it depends on, how it is run, and what it leaves for the next."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from polymt.cluster.workers import Workers
 from polymt.config.schema import BacktranslateStage, Config, EvaluateStage, TrainStage
 from polymt.console import say, warn
 from polymt.corpus.manifest import Corpus, PreparedData, fingerprint_of
+from polymt.corpus.report import warn_of_overlap
 from polymt.errors import PolymtError, WorkersLost
 from polymt.evaluate.stage import evaluate
 from polymt.evaluate.table import print_scores
@@ -36,17 +38,21 @@ class Start:
     def inputs(self, name: str) -> dict[str, str | None]:
         stage = self.config.stages[name]
         inputs = {
-            "tokenizer pieces": self.data.tokenizer.fingerprint,
-            "starting weights": self.model.fingerprint if self.model else None,
+            "tokenizer": self.data.tokenizer.fingerprint,
+            "starting model": self.model.fingerprint if self.model else None,
         }
-        if not isinstance(stage, EvaluateStage):
-            return inputs | {"training data": fingerprint_of(self.corpora)}
-        texts = [
-            (held.name, code, checksum(held.path(code)))
-            for held in getattr(self.data, stage.split)
-            for code in held.languages
-        ]
-        return inputs | {f"{stage.split} sets": fingerprint(texts)}
+        if isinstance(stage, EvaluateStage):
+            sets = getattr(self.data, stage.split)
+            return inputs | {s.title: fingerprint([(x, checksum(s.path(x))) for x in s.languages]) for s in sets}
+        inputs["synthetic corpus"] = fingerprint_of(corpus for corpus in self.corpora if corpus.kind == "synthetic")
+        return inputs | {f"corpus '{corpus.name}'": fingerprint_of([corpus]) for corpus in self.data.corpora}
+
+    def as_begun(self, name: str, inputs: Collection[str]) -> "Start":
+        """A stage keeps to the corpora that it began with, so that adding one to shared data disturbs no run."""
+        added = [c.name for c in self.data.corpora if f"corpus '{c.name}'" not in inputs]
+        if added and not isinstance(self.config.stages[name], EvaluateStage):
+            warn(f"{name} began before {', '.join(added)} joined the data, and so does without")
+        return replace(self, corpora=[corpus for corpus in self.corpora if corpus.name not in added])
 
     def after(self, name: str, result: dict[str, Any]) -> "Start":
         folder = self.config.run_dir / name
@@ -104,6 +110,11 @@ def run_stage(name: str, start: Start, workers: Workers, log: MetricsLog) -> dic
         job = train_job(name, stage, start)
         for corpus_name, count in {s.corpus.name: s.too_long for s in job.plan.streams if s.too_long}.items():
             warn(f"{name}: skipping {count:,} pairs of '{corpus_name}' that are longer than model.max_length")
+        epochs = max(s.share * stage.total_steps * stage.batch_tokens / s.tokens for s in job.plan.streams)
+        if stage.unimax and epochs > 1.01 * stage.unimax:
+            warn(
+                f"{name}: its budget and weights repeat some text {epochs:.1f} times, though unimax is {stage.unimax:g}"
+            )
         say(f"{name}: training for {stage.total_steps:,} steps of {stage.batch_tokens:,} tokens", style="bold")
         _train_through_failures(job, folder, workers, log, config.cluster.max_restarts)
         return {"model": str(_trained_model(stage, folder).folder.relative_to(folder))}
@@ -115,5 +126,7 @@ def run_stage(name: str, start: Start, workers: Workers, log: MetricsLog) -> dic
             back_translate(stage, folder, start.model, start.corpora, config.seed, workers.device, task_map)
         else:
             sets = getattr(start.data, stage.split)
+            for held_out in sets:
+                warn_of_overlap(start.data, held_out)
             print_scores(name, evaluate(stage, folder, start.model, sets, workers.device, task_map))
     return {}

@@ -8,12 +8,12 @@ from polymt.config.recipe import Recipe
 from polymt.config.schema import Config
 from polymt.config.site import Resources, Site
 from polymt.console import say
-from polymt.corpus.manifest import MANIFEST
+from polymt.corpus.prepare import existing_data, is_complete
 from polymt.corpus.sources import missing_downloads
 from polymt.errors import PolymtError, suggest
 from polymt.files import write_bytes, write_json
 from polymt.layout import RUN_FORMAT
-from polymt.pipeline.check import mixtures_of
+from polymt.pipeline.check import outlook_of
 from polymt.pipeline.folder import CONFIG, exclusive, refuse_changes, unfinished_stages
 from polymt.pipeline.run import PREPARE
 from polymt.pipeline.status import JOBS, submitted_jobs
@@ -42,7 +42,9 @@ def _layout(config: Config, name: str, kind: str, resources: Resources) -> list[
 
 def _scripts(config: Config, site: Site, folder: Path) -> dict[str, str]:
     kinds: dict[str, str] = {name: config.stages[name].kind for name in unfinished_stages(config)}
-    if isinstance(config.data, Recipe) and not (config.run_dir / "data" / MANIFEST).exists():
+    if isinstance(config.data, Recipe) and not is_complete(
+        config.data, existing_data(config.data, config.run_dir / "data")
+    ):
         if missing := missing_downloads(config.data):
             raise PolymtError(
                 f"{len(missing)} files are missing, and compute nodes download nothing. Run `polymt fetch` first."
@@ -67,7 +69,7 @@ def submit(config: Config, site_file: Path, dry_run: bool) -> None:
             f"{config.run_dir} already has jobs in the queue. To replace them: scancel {' '.join(active)}"
         )
     refuse_changes(config)
-    mixtures_of(config)
+    outlook_of(config)
     scripts = _scripts(config, site, folder)
 
     with exclusive(config.run_dir):

@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from itertools import permutations
 
 from polymt.config.languages import Direction, known_language, match_directions
 from polymt.config.schema import DataFilter, TrainStage
 from polymt.corpus.manifest import Corpus
-from polymt.corpus.shares import temperature_shares
+from polymt.corpus.shares import temperature_shares, unimax_shares
 from polymt.errors import PolymtError, suggest
 
 
@@ -43,12 +44,22 @@ def allowed_directions(stage: DataFilter, languages: Collection[str]) -> set[Dir
     return match_directions(stage.directions, allowed_languages(stage, languages))
 
 
+def names_matching(pattern: str, names: Collection[str], what: str = "corpus") -> set[str]:
+    if matched := {name for name in names if fnmatchcase(name, pattern)}:
+        return matched
+    raise PolymtError(f"there is no {what} '{pattern}'; {suggest(pattern, names)}")
+
+
 def allowed_corpora(stage: DataFilter, corpora: Sequence[Corpus]) -> list[Corpus]:
     """A back-translation stage's corpora all carry that stage's name."""
     names = {corpus.name for corpus in corpora}
-    for name in set(stage.corpora or ()) - names:
-        raise PolymtError(f"there is no corpus '{name}'; {suggest(name, names)}")
-    return [corpus for corpus in corpora if stage.corpora is None or corpus.name in stage.corpora]
+    allowed = set().union(*(names_matching(pattern, names) for pattern in stage.corpora or ["*"]))
+    return [corpus for corpus in corpora if corpus.name in allowed]
+
+
+def _weight(stage: TrainStage, corpus: Corpus) -> float:
+    """The last pattern that matches counts."""
+    return next((w for pattern, w in reversed(stage.weights.items()) if fnmatchcase(corpus.name, pattern)), 1.0)
 
 
 def _translation_streams(corpora: Sequence[Corpus], directions: set[Direction], longest: int) -> Iterator[Stream]:
@@ -74,11 +85,13 @@ def _monolingual_streams(task: str, corpora: Sequence[Corpus], languages: list[s
 def plan_mixture(
     stage: TrainStage, corpora: Sequence[Corpus], languages: Collection[str], longest: int
 ) -> list[Stream]:
-    """Tasks share by weight; a task's directions or languages by temperature; and their corpora by size.
+    """Tasks share by weight; a task's directions or languages by temperature or UniMax; and their corpora by size.
+
+    A corpus's weight then multiplies its share within the task.
 
     `longest` is the most tokens that a side of a pair may have.
     """
-    corpora = allowed_corpora(stage, corpora)
+    corpora = [corpus for corpus in allowed_corpora(stage, corpora) if _weight(stage, corpus)]
     mixture = []
     for task, weight in stage.tasks.items():
         if task == "translate":
@@ -94,7 +107,12 @@ def plan_mixture(
         sizes: Counter[str] = Counter()
         for stream in streams:
             sizes[stream.label] += stream.tokens
-        shares = temperature_shares(sizes, stage.temperature)
         task_share = weight / sum(stage.tasks.values())
-        mixture += [replace(s, share=task_share * shares[s.label] * s.tokens / sizes[s.label]) for s in streams]
+        if stage.unimax:
+            shares = unimax_shares(sizes, task_share * stage.total_steps * stage.batch_tokens, stage.unimax)
+        else:
+            shares = temperature_shares(sizes, stage.temperature)
+        parts = [shares[s.label] * s.tokens / sizes[s.label] * _weight(stage, s.corpus) for s in streams]
+        scale = task_share / sum(parts)
+        mixture += [replace(stream, share=part * scale) for stream, part in zip(streams, parts, strict=True)]
     return mixture

@@ -15,8 +15,11 @@ def _full_identifier() -> LanguageIdentifier:
     return LanguageIdentifier.from_model_file(MODEL_FILE)
 
 
+@cache
 def label_of(language: str) -> str | None:
     """The identifier's name for a language, or None if it does not know it."""
+    if len(language.partition("-")[2].partition("-")[0]) == 4 and base_language(language) != "zh":
+        return None  # it knows each language in its usual script
     label = _LABELS.get(base_language(language), base_language(language))
     return label if label in _full_identifier().labels else None
 

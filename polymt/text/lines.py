@@ -2,18 +2,23 @@
 
 import io
 import lzma
+import tarfile
 import unicodedata
+import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 from pathlib import Path
 from typing import IO
 
 import fsspec
+from backports.zstd import ZstdError
 from fsspec.utils import infer_compression
 
 from polymt.errors import PolymtError
 
+DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, ZstdError, tarfile.TarError, zipfile.BadZipFile)
 MAX_LINE_CHARACTERS = 1 << 24
 
 
@@ -23,9 +28,9 @@ def normalize(text: str) -> str:
     return " ".join(filter(None, text.split(" "))) if "  " in text else text.strip(" ")
 
 
-def decode_lines(stream: IO[bytes], name: str) -> Iterator[str]:
+def decode_lines(stream: IO[bytes], name: str, encoding: str = "utf-8") -> Iterator[str]:
     """Lines without their ends. Only LF ends one: any other break would shift one side of a bitext."""
-    text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape", newline="\n")
+    text = io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape", newline="\n")
     number = 0
     try:
         while line := text.readline(MAX_LINE_CHARACTERS):
@@ -35,11 +40,18 @@ def decode_lines(stream: IO[bytes], name: str) -> Iterator[str]:
             if "\0" in line:
                 raise UnicodeError  # binary data, or UTF-16
             line.encode()  # fails on the bytes that decoding set aside, now that their line is known
-            yield line.rstrip("\r\n")
+            if line := line.lstrip("\ufeff"):  # files that were joined have byte order marks inside, too
+                yield line.rstrip("\r\n")
     except UnicodeError:
-        raise PolymtError(f"{name}:{number}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        raise PolymtError(
+            f"{name}:{max(number, 1)}: this is not {encoding.upper()} text. Save the file as UTF-8, or name its "
+            "`encoding` in the recipe."
+        ) from None
+    except DAMAGE as error:
         raise PolymtError(f"{name}:{number + 1}: cannot read on, the file is damaged or cut short: {error}") from None
+    finally:
+        if not text.closed:
+            text.detach()  # the stream is the caller's to close
 
 
 def _check_unended(line: str, name: str, number: int) -> None:
@@ -49,11 +61,15 @@ def _check_unended(line: str, name: str, number: int) -> None:
         raise PolymtError(f"{name}:{number}: the line has over {MAX_LINE_CHARACTERS:,} characters")
 
 
+def decompressed(file: IO[bytes], name: str) -> IO[bytes]:
+    return fsspec.compression.compr[infer_compression(name.lower())](file, mode="rb")
+
+
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """Open a file, decompressing it if its name says so."""
     with path.open("rb") as file:
-        yield fsspec.compression.compr[infer_compression(path.name.lower())](file, mode="rb")
+        yield decompressed(file, path.name)
 
 
 def read_lines(path: Path) -> Iterator[str]:
@@ -61,19 +77,20 @@ def read_lines(path: Path) -> Iterator[str]:
         yield from decode_lines(stream, str(path))
 
 
-def read_aligned(paths: list[Path]) -> Iterator[tuple[str, ...]]:
-    """The files' lines side by side. Blank lines after the end of the shortest file are no misalignment."""
-    readers = [read_lines(path) for path in paths]
+def side_by_side(names: Sequence[str], readers: Sequence[Iterator[str]]) -> Iterator[tuple[str, ...]]:
+    """Blank lines after the end of the shortest file are no misalignment."""
     shared = 0
-    while None not in (row := tuple([next(reader, None) for reader in readers])):
-        shared += 1
-        yield row  # type: ignore[misc]
-    counts = []
-    for first, reader in zip(row, readers, strict=True):
-        count = shared + bool(first and first.strip())
-        for number, line in enumerate(reader, shared + 2):
-            count = number if line.strip() else count
-        counts.append(count)
-    if max(counts) > shared:
-        sizes = ", ".join(f"{path} has {count:,}" for path, count in zip(paths, counts, strict=True))
+    counts: dict[int, int] = {}
+    for number, row in enumerate(zip_longest(*readers), 1):
+        if None in row:
+            counts |= {index: number for index, line in enumerate(row) if line and line.strip()}
+        else:
+            shared = number
+            yield row
+    if counts:
+        sizes = ", ".join(f"{name} has {counts.get(index, shared):,}" for index, name in enumerate(names))
         raise PolymtError(f"aligned files must have the same number of lines, but {sizes}")
+
+
+def read_aligned(paths: Sequence[Path]) -> Iterator[tuple[str, ...]]:
+    return side_by_side(list(map(str, paths)), list(map(read_lines, paths)))

@@ -5,12 +5,12 @@ import sentencex
 
 from polymt.config.languages import base_language
 
-_INNER_STOP = regex.compile(r"\p{Sentence_Terminal}.*\w")
+_INNER_STOP = regex.compile(r"\P{Sentence_Terminal}*+.\W*+\w", regex.DOTALL)
 
 
 def split_sentences(text: str, language: str) -> list[str]:
     """Sentences with the spaces that follow them: joined, they are `text` again."""
-    if not _INNER_STOP.search(text):
+    if not _INNER_STOP.match(text):
         return [text]
     sentences = sentencex.segment(base_language(language), text)
     return sentences if "".join(sentences) == text else [text]

@@ -59,10 +59,16 @@ class Tokenizer:
         return Frame(before_source=(self.tags[target],), after_source=(EOS,), forced=(self.tags[target],))
 
     def encode(self, lines: Iterable[str]) -> list[list[int]]:
-        return self._pieces.encode([normalize(line) for line in lines], num_threads=1)
+        return self.encode_normalized([normalize(line) for line in lines])
+
+    def encode_normalized(self, lines: list[str]) -> list[list[int]]:
+        return self._pieces.encode(lines, num_threads=1)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._pieces.decode(list(ids))
+
+    def decode_all(self, texts: list[list[int]]) -> list[str]:
+        return self._pieces.decode(texts, num_threads=1) if texts else []
 
     def pieces(self) -> list[str]:
         return self._pieces.id_to_piece(list(range(len(self))))
@@ -70,6 +76,14 @@ class Tokenizer:
     @cached_property
     def starts_word(self) -> np.ndarray:
         return np.array([bool(_WORD_START.match(piece)) for piece in self.pieces()])
+
+    @cached_property
+    def follows_space(self) -> np.ndarray:
+        return np.array([piece.startswith("\u2581") for piece in self.pieces()])
+
+    @cached_property
+    def is_byte(self) -> np.ndarray:
+        return np.array(self._pieces.is_byte(list(range(len(self)))))
 
     @cached_property
     def never_generated(self) -> list[int]:

@@ -1,6 +1,6 @@
 import pytest
 
-from polymt.config.load import load_config, load_recipe, load_site, read_config, to_yaml
+from polymt.config.load import load_config, load_site, read_config, to_yaml
 from polymt.config.schema import Config
 from polymt.config.section import current_defaults
 from polymt.errors import PolymtError
@@ -28,9 +28,7 @@ def config(tmp_path):
     return tmp_path / "job.yaml"
 
 
-@pytest.mark.parametrize(
-    ("load", "folder"), [(load_config, "configs"), (load_recipe, "data_recipes"), (load_site, "slurm")]
-)
+@pytest.mark.parametrize(("load", "folder"), [(load_config, "configs"), (load_site, "slurm")])
 def test_every_shipped_file_loads(load, folder):
     assert [load(path) for path in (ROOT / folder).glob("*.yaml")]
 
@@ -56,7 +54,7 @@ def test_overrides_reach_any_entry(config):
     loaded = load_config(config, overrides)
     assert list(loaded.stages) == ["first"]
     assert (loaded.stages["first"].total_steps, loaded.stages["first"].lr) == (3, 0.5)
-    assert loaded.data.corpora[0].line_range == (1, 9)
+    assert loaded.data.sets["corpora"][0].line_range == (1, 9)
 
 
 def test_extends_merges_settings_but_replaces_tasks(config):

@@ -1,9 +1,7 @@
-import functools
 import gzip
-import hashlib
-import http.server
 import io
-import threading
+import itertools
+import json
 
 import numpy as np
 import pytest
@@ -11,8 +9,9 @@ import webdataset
 
 from polymt.config.recipe import Recipe
 from polymt.corpus import sharding, spill
-from polymt.corpus.prepare import load_prepared, prepare
+from polymt.corpus.prepare import existing_data, prepare
 from polymt.corpus.reader import CorpusReader
+from polymt.corpus.report import print_report
 from polymt.errors import PolymtError
 from tests.support import examples_of, polymt, prepare_files
 
@@ -22,8 +21,8 @@ PAIR = [{"files": {"en": "en", "de": "de"}}]
 
 
 def files_of(folder):
-    paths = (path for path in folder.rglob("*") if path.is_file() and path.name not in (".lock", "inputs.json"))
-    return {path.relative_to(folder): path.read_bytes() for path in paths}
+    files = {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file() and p.name != ".lock"}
+    return files | {"manifest.json": json.loads(files["manifest.json"]) | {"inputs": None}}
 
 
 def test_pairs_stay_together_and_every_drop_is_counted(tmp_path):
@@ -61,20 +60,21 @@ def test_ray_workers_give_the_same_bytes(toy_recipe, toy_folder, tmp_path):
 
 def test_many_chunks_and_shards_hold_each_example_once_and_resume_after_a_failure(tmp_path, monkeypatch):
     monkeypatch.setattr(spill, "CHUNK_ROWS", 100)
+    monkeypatch.setattr(spill, "CHUNKS_PER_GROUP", 3)
     monkeypatch.setattr(sharding, "_MIN_SHARD_TEXT", 10_000)
     whole = prepare_files(tmp_path, {"en": EN * 2, "de": DE * 2}, corpora=PAIR)
     assert len(whole.corpora[0].shards) > 4
     assert examples_of(whole.corpora[0], whole.tokenizer) == sorted(zip(DE, EN, strict=True))
 
     def failing_map(function, chunks):
-        for number, chunk in enumerate(chunks):
-            if number == 3 and function not in failed:
-                failed.add(function)
+        for chunk in chunks:
+            if next(calls) in (2, 6, 14, 24):
                 raise InterruptedError
             yield function(chunk)
+            assert len(list((tmp_path / "again/work").glob("spill/*/chunks-*/*"))) <= 6
 
-    failed, recipe = set(), Recipe(root=str(tmp_path), corpora=PAIR, tokenizer={"vocab_size": 600})
-    for _ in range(2):
+    calls, recipe = itertools.count(), Recipe(root=str(tmp_path), corpora=PAIR, tokenizer={"vocab_size": 600})
+    for _ in range(4):
         with pytest.raises(InterruptedError):
             prepare(recipe, tmp_path / "again", failing_map)
     assert files_of(prepare(recipe, tmp_path / "again", failing_map).folder) == files_of(whole.folder)
@@ -137,12 +137,12 @@ def test_changed_text_or_settings_are_named_but_a_touched_or_deleted_file_is_no_
     recipe = {"root": str(tmp_path), "corpora": PAIR, "tokenizer": {"vocab_size": 600}}
     (tmp_path / "en").touch()
     (tmp_path / "de").unlink()
-    assert load_prepared(Recipe(**recipe), folder)
+    assert existing_data(Recipe(**recipe), folder)
     with pytest.raises(PolymtError, match=r"tokenizer.vocab_size was 600 and is now 700"):
-        load_prepared(Recipe(**recipe | {"tokenizer": {"vocab_size": 700}}), folder)
+        existing_data(Recipe(**recipe | {"tokenizer": {"vocab_size": 700}}), folder)
     (tmp_path / "en").write_text("other\n")
     with pytest.raises(PolymtError, match=r"the content of .*en has changed"):
-        load_prepared(Recipe(**recipe), folder)
+        existing_data(Recipe(**recipe), folder)
 
 
 def test_a_folder_of_the_users_is_not_overwritten(tmp_path):
@@ -151,20 +151,32 @@ def test_a_folder_of_the_users_is_not_overwritten(tmp_path):
         prepare_files(tmp_path, {"en": EN, "de": DE}, corpora=PAIR)
 
 
-def test_downloads_are_checked_and_cached(tmp_path, monkeypatch):
-    monkeypatch.setenv("POLYMT_CACHE", str(tmp_path / "cache"))
-    content = gzip.compress("\n".join(EN).encode())
-    (tmp_path / "en.gz").write_bytes(content)
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever).start()
-        try:
-            recipe = {"root": f"http://127.0.0.1:{server.server_port}", "corpora": [{"files": {"en": "en.gz"}}]}
-            with pytest.raises(PolymtError, match="the recipe expects 00"):
-                prepare_files(tmp_path / "a", {}, **recipe, checksums={"en.gz": "00"})
-            with pytest.raises(PolymtError, match=r"cannot download .*absent"):
-                prepare_files(tmp_path / "a", {}, **recipe | {"corpora": [{"files": {"en": "absent"}}]})
-            prepare_files(tmp_path / "a", {}, **recipe, checksums={"en.gz": hashlib.sha256(content).hexdigest()})
-        finally:
-            server.shutdown()
-    assert prepare_files(tmp_path / "b", {}, **recipe).corpora[0].examples == 700
+def test_a_corpus_is_added_when_the_tokenizer_is_given_and_nothing_else_is_touched(tmp_path):
+    first = prepare_files(tmp_path, {"en": EN, "de": DE, "more": ["Noch ein Satz."]}, corpora=PAIR)
+    shard = first.corpora[0].folder / "00000.tar"
+    written, corpora = shard.stat().st_mtime_ns, [*PAIR, {"files": {"de": "more"}}]
+    (tmp_path / "en").unlink()
+    with pytest.raises(PolymtError, match=f"without 'de'.*tokenizer.path={first.folder}"):
+        prepare_files(tmp_path, {}, corpora=corpora)
+    given = {"path": str(first.folder)}
+    with pytest.raises(PolymtError, match="no tag for fr"):
+        prepare_files(tmp_path, {}, corpora=[*PAIR, {"files": {"fr": "more"}}], tokenizer=given)
+    data = prepare_files(tmp_path, {}, corpora=corpora, tokenizer=given)
+    assert examples_of(data.corpora[1], data.tokenizer) == [("Noch ein Satz.",)]
+    assert (data.corpora[0], shard.stat().st_mtime_ns) == (first.corpora[0], written)
+    elsewhere = prepare_files(tmp_path / "b", {"more": ["Noch ein Satz."]}, corpora=corpora[1:], tokenizer=given)
+    assert elsewhere.corpora[0].shards == data.corpora[1].shards
+
+
+def test_a_later_test_set_and_an_uncleaned_corpus_are_searched_for_overlap(tmp_path, capsys):
+    files = {"en": EN, "de": DE, "t.en": [EN[3].upper(), "new", "newer"], "t.de": ["neu", DE[9], "neuer"]}
+    test = [{"name": "late", "files": "t.{lang}", "languages": ["en", "de"]}]
+    before = prepare_files(tmp_path, files, corpora=PAIR)
+    later = prepare_files(tmp_path, {}, corpora=PAIR, test=test)
+    uncleaned = prepare_files(tmp_path / "b", files, corpora=[PAIR[0] | {"clean": False}], test=test)
+    for data in (later, uncleaned):
+        assert data.overlap(data.test[0]) == {"en-de": 2}
+        assert data.corpora[0].examples == 700
+    assert later.corpora[0].shards == before.corpora[0].shards
+    print_report(later)
+    assert "test set 'late' occur in the training data" in capsys.readouterr().err

@@ -44,6 +44,7 @@ def test_greedy_search_equals_transformers_generate(norm):
         source,
         attention_mask=source != PAD,
         decoder_input_ids=opening,
+        decoder_start_token_id=EOS,
         suppress_tokens=[0, 1, 3],
         min_new_tokens=1,
         max_new_tokens=42,

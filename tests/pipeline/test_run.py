@@ -1,11 +1,14 @@
 import json
+import re
 import shutil
 
 import pytest
 
 import polymt as api
 from polymt import PolymtError
-from tests.support import metrics, polymt, small_job
+from polymt.config.load import load_recipe
+from polymt.evaluate.table import saved_scores
+from tests.support import metrics, polymt, saved_as, small_job
 
 SCORES = {"scores": {"kind": "evaluate", "directions": ["en-de"], "search": {"beam": 1}}}
 
@@ -48,11 +51,11 @@ def test_a_changed_setting_is_named_and_nothing_is_overwritten(job, tmp_path, ov
 
 def test_other_data_or_starting_weights_are_named(job, toy_recipe, tmp_path):
     polymt("prepare", toy_recipe, tmp_path / "other", "corpora.0.lines=1-2000")
-    with pytest.raises(PolymtError, match="other tokenizer pieces; it had other training data"):
+    with pytest.raises(PolymtError, match="another tokenizer; it had another corpus 'en-de'"):
         api.run(job, [f"data={tmp_path / 'other'}"])
     assert (tmp_path / "run/data").resolve() != tmp_path / "other"
     shutil.rmtree(tmp_path / "run/main")
-    with pytest.raises(PolymtError, match=r"'scores' has changed .* other starting weights"):
+    with pytest.raises(PolymtError, match=r"'scores' has changed .* another starting model"):
         api.run(job, ["train.lr=0.1"])
 
 
@@ -85,3 +88,16 @@ def test_files_of_the_user_or_of_a_newer_polymt_are_left_alone(toy_folder, tmp_p
     (tmp_path / "run.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(PolymtError, match="Upgrade polymt"):
         api.run(small_job(toy_folder, tmp_path))
+
+
+def test_a_run_keeps_its_corpora_when_shared_data_grows_and_scores_a_new_test_set(toy_recipe, tmp_path, capsys):
+    data, recipe = tmp_path / "data", load_recipe(toy_recipe).model_dump()
+    polymt("prepare", toy_recipe, data)
+    job = small_job(data, tmp_path / "run", stages=SCORES)
+    before = stamps(api.run(job) / "main")
+    recipe["corpora"].append({"name": "more", "files": {"de": "mono.de"}, "lines": "2001-2100"})
+    recipe["test"].append({"name": "late", "files": {"en": "en-de.en", "de": "en-de.de"}, "lines": "1-5"})
+    polymt("prepare", saved_as(tmp_path / "more.yaml", recipe), data, f"tokenizer.path={data}")
+    assert stamps(api.run(job) / "main") == before
+    assert {row["test"] for row in saved_scores(tmp_path / "run/scores")} == {"cldr", "late"}
+    assert re.search("main began before more joined.*flatters its scores: 5 in 'en-de'", capsys.readouterr().err, re.S)

@@ -1,0 +1,159 @@
+"""A recipe's entries as people write them, and the sets of text that each stands for."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+import regex
+from pydantic import AfterValidator, Discriminator, Field, PositiveInt, Tag, field_validator, model_validator
+
+from polymt.config.languages import WrittenLanguage, canonical, sides_of_pair
+from polymt.config.section import Name, Section
+
+Format = Literal["text", "tsv", "csv", "jsonl", "parquet", "tmx", "seg", "iwslt"]
+
+
+class Cleaning(Section):
+    """An example with an empty side is always dropped."""
+
+    max_characters: PositiveInt | None = 2000
+    max_ratio: Annotated[float, Field(gt=1)] | None = 3.0
+    copies: bool = True
+    duplicates: bool = True
+    held_out: bool = True
+    language: bool = False
+    malformed: bool = False  # without it, a malformed row is an error
+
+
+NO_CLEANING = {"max_characters": None, "max_ratio": None, "copies": False, "duplicates": False, "held_out": False}
+
+
+@dataclass(frozen=True)
+class Column:
+    language: str
+    written: str
+    file: str
+    key: str | int | None  # its name or number in the file, unless the file itself is to say
+
+
+@dataclass(frozen=True)
+class TextSet:
+    """One corpus, validation set or test set."""
+
+    name: str
+    root: str
+    columns: list[Column]  # in order of language
+    in_one_file: bool
+    entry: "Entry"
+
+    @property
+    def languages(self) -> list[str]:
+        return [column.language for column in self.columns]
+
+    @property
+    def files(self) -> list[str]:
+        return [column.file for column in self.columns[: 1 if self.in_one_file else None]]
+
+    @property
+    def clean(self) -> Cleaning:
+        return getattr(self.entry, "clean", Cleaning())
+
+    @property
+    def has_blank_line_documents(self) -> bool:
+        return getattr(self.entry, "documents", None) == "blank_lines"
+
+    @property
+    def line_range(self) -> tuple[int, int | None]:
+        """The first and last line, counted from 1."""
+        first, _, last = (self.entry.lines or "1-").partition("-")
+        return int(first), int(last) if last else None
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f"'{name}' is no text encoding; try utf-8, utf-16, cp1252 or latin-1") from None
+    return name
+
+
+class Entry(Section):
+    name: Name | None = None
+    root: str | None = None
+    files: (
+        Annotated[
+            Annotated[dict[WrittenLanguage, str], Field(min_length=1), Tag("(mapping)")]
+            | Annotated[str, Tag("(pattern)")],
+            Discriminator(lambda given: "(pattern)" if isinstance(given, str) else "(mapping)"),
+        ]
+        | None
+    ) = None
+    file: str | None = None
+    languages: Annotated[list[WrittenLanguage], Field(min_length=1)] | None = None
+    each_language: Annotated[list[WrittenLanguage], Field(min_length=1)] | None = None
+    each_pair: Annotated[list[str], Field(min_length=1)] | None = None
+    columns: dict[WrittenLanguage, Annotated[int, Field(ge=1, strict=True)] | str] = {}
+    format: Format | None = None
+    encoding: Annotated[str, AfterValidator(_text_encoding)] = "utf-8"
+    delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
+    lines: str | None = None
+
+    @field_validator("lines", mode="before")
+    @classmethod
+    def _a_range(cls, lines: Any) -> Any:
+        match = regex.fullmatch(r"([1-9]\d*)-(\d*)", str(lines))
+        if lines is not None and (not match or int(match[2] or match[1]) < int(match[1])):
+            raise ValueError(f"'{lines}' is not a range of lines such as 1-16000, or 16001- for the rest")
+        return lines
+
+    @model_validator(mode="after")
+    def _says_where_each_language_is(self) -> Self:
+        if (self.files is None) == (self.file is None):
+            raise ValueError("give either `files`, one for each language, or one `file` that holds them all")
+        lists = [self.languages, self.each_language, self.each_pair, isinstance(self.files, dict)]
+        if (count := sum(map(bool, lists))) > 1 or not (count or self.columns):
+            raise ValueError(
+                "name the languages once: as the keys of `files` or `columns`, or in `languages`, `each_language` "
+                "or `each_pair`"
+            )
+        for text_set in self.sets("."):
+            if len(set(text_set.languages)) < len(text_set.columns):
+                raise ValueError(f"two of {', '.join(c.written for c in text_set.columns)} are the same language")
+            if len({(column.file, column.key) for column in text_set.columns}) < len(text_set.files):
+                raise ValueError("two languages have the same file. Put {lang} in its name, or use `file` for a table")
+            if text_set.has_blank_line_documents and len(text_set.columns) > 1:
+                raise ValueError("`documents` is for text in one language")
+        used = {language for text_set in self.sets(".") for language in text_set.languages}
+        for code in self.columns:
+            if canonical(code) not in used:
+                raise ValueError(f"`columns` names {code}, which is none of this entry's languages")
+        return self
+
+    def sets(self, root: str) -> list[TextSet]:
+        def named(item: str) -> str:
+            return f"{self.name}.{item}" if self.name else item
+
+        if self.each_pair:
+            return [self._set(named(pair), sides_of_pair(pair), root, pair) for pair in self.each_pair]
+        if self.each_language:
+            return [self._set(named(canonical(code)), [code], root) for code in self.each_language]
+        codes = list(self.files if isinstance(self.files, dict) else self.languages or self.columns)
+        return [self._set(self.name or "-".join(map(canonical, codes))[:100], codes, root)]
+
+    def _set(self, name: str, codes: list[str], root: str, pair: str = "") -> TextSet:
+        keys = {canonical(code): key for code, key in self.columns.items()}
+        columns = []
+        for code in sorted(codes, key=canonical):
+            file = self.files[code] if isinstance(self.files, dict) else str(self.files or self.file)
+            file = file.replace("{pair}", pair).replace("{lang}", code)
+            columns.append(Column(canonical(code), code, file, keys.get(canonical(code))))
+        return TextSet(name, self.root or root, columns, self.file is not None, self)
+
+
+class CorpusEntry(Entry):
+    documents: Literal["lines", "blank_lines"] = "lines"
+    clean: Cleaning = Field(default={}, validate_default=True)
+
+    @field_validator("clean", mode="before")
+    @classmethod
+    def _all_or_nothing(cls, given: Any) -> Any:
+        return {} if given is True else NO_CLEANING if given is False else given

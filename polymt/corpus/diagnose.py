@@ -1,0 +1,85 @@
+"""Signs that a file is not what the recipe says: another language, or a bitext that has slipped."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from polymt.corpus.cleaning import MIN_TELLING_SIZE, text_size
+from polymt.corpus.formats.file import Row
+from polymt.corpus.rows import Run
+from polymt.text.identify import identify, label_of
+
+Findings = dict[str, str]  # messages, by a key that is the same for repeats of one finding
+
+_SAMPLE_LINES, _MIN_SAMPLE_LINES = 40, 8
+_WINDOW, _WINDOWS_IN_A_ROW = 50, 3
+_ALIGNED, _UNRELATED = 0.6, 0.3  # correlations of the two sides' lengths within a window
+_MAX_SHIFT = 10
+
+
+def diagnose(run: Run, languages: Sequence[str]) -> Findings:
+    rows = list(run.rows)
+    return _wrong_languages(rows, run.names, languages) | _slips(rows, run, languages)
+
+
+def _looks_like(lines: Sequence[str], language: str) -> str | None:
+    """The other language that most of the lines are in."""
+    telling = [line[:300] for line in lines if text_size(line) >= MIN_TELLING_SIZE][:_SAMPLE_LINES]
+    if len(telling) < _MIN_SAMPLE_LINES or label_of(language) is None:
+        return None
+    ((label, count),) = Counter(identify(telling)).most_common(1)
+    return label if label != label_of(language) and 2 * count > len(telling) else None
+
+
+def _wrong_languages(rows: list[Row], names: Sequence[str], languages: Sequence[str]) -> Findings:
+    sample = rows[:: max(1, len(rows) // _SAMPLE_LINES)]
+    found = [_looks_like([row[at] for row in sample], language) for at, language in enumerate(languages)]
+    findings = {}
+    for name, language, label in zip(names, languages, found, strict=True):
+        swapped = (label, label_of(language)) in zip(map(label_of, languages), found, strict=True)
+        if label:
+            hint = " The two seem to be swapped." * swapped
+            findings[f"language {language} {name}"] = f"{name} is given as {language}, but looks like {label}.{hint}"
+    return findings
+
+
+def _correlations(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Within each whole window. It is NaN, which proves nothing, where lengths hardly vary."""
+    a, b = (side[: len(side) // _WINDOW * _WINDOW].reshape(-1, _WINDOW) for side in (a, b))
+    spread = a.std(1) * b.std(1)
+    return ((a * b).mean(1) - a.mean(1) * b.mean(1)) / np.where(spread > 0.01, spread, np.nan)
+
+
+def _slip(a: np.ndarray, b: np.ndarray) -> int | None:
+    """The row from which two sides' log lengths stop following each other."""
+    correlations = _correlations(a, b)
+    low = np.convolve(correlations < _UNRELATED, np.ones(_WINDOWS_IN_A_ROW), "valid") == _WINDOWS_IN_A_ROW
+    for window in np.flatnonzero(np.diff(low.astype(int), prepend=0) == 1).tolist():
+        start, stop = window * _WINDOW, (window + _WINDOWS_IN_A_ROW) * _WINDOW
+        before = correlations[max(window - 2 * _WINDOWS_IN_A_ROW, 0) : window]
+        shifts = (np.roll(b[start:stop], shift) for shift in range(-_MAX_SHIFT, _MAX_SHIFT + 1))
+        if (before > _ALIGNED).sum() >= _WINDOWS_IN_A_ROW or any(
+            _correlations(a[start:stop], shifted).mean() > _ALIGNED for shifted in shifts
+        ):
+            first = max(start - 3 * _WINDOW, 0)
+            gaps = np.abs((a - b)[first:stop] - np.median(a - b))
+            return int(first + np.argmin(np.cumsum(gaps - gaps.mean())) + 1) if window else 0
+    return None
+
+
+def _slips(rows: list[Row], run: Run, languages: Sequence[str]) -> Findings:
+    if len(languages) < 2 or len(rows) < _WINDOW * _WINDOWS_IN_A_ROW:
+        return {}
+    lengths = np.log1p([np.fromiter(map(len, side), float, len(rows)) for side in zip(*rows, strict=True)])
+    lengths -= lengths.mean(axis=1, keepdims=True)
+    findings = {}
+    for at in range(len(languages) if len(languages) > 2 else 1):
+        others = np.delete(lengths, at, axis=0)
+        if (row := _slip(lengths[at], others[0] if len(others) == 1 else np.median(others, axis=0))) is not None:
+            files = " and ".join(dict.fromkeys(run.names)) if len(others) == 1 else f"{run.names[at]} ({languages[at]})"
+            findings[f"slip {files}"] = (
+                f"{files}: the sides seem to be out of alignment from about line {run.first_line + row:,}, "
+                "where their lengths stop following each other."
+            )
+    return findings

@@ -1,0 +1,94 @@
+"""Validation and test sets, and recognising their sentences in training text."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from polymt.console import warn
+from polymt.corpus.cleaning import MIN_TELLING_SIZE, normalized, text_size
+from polymt.corpus.diagnose import diagnose
+from polymt.corpus.manifest import Corpus, HeldOutSet
+from polymt.corpus.rows import Run
+from polymt.corpus.shards import Shard, read_blocks, read_index
+from polymt.errors import PolymtError
+from polymt.files import write_lines
+from polymt.taskmap import TaskMap
+from polymt.text.sentences import split_sentences
+from polymt.text.tokenizer import EOS, Tokenizer
+
+MAX_LINES = 1_000_000  # a set is held in memory
+
+
+def save_held_out(folder: Path, languages: list[str], runs: Iterable[Run]) -> HeldOutSet:
+    title = f"the held-out set '{folder.name}'"
+    every: list[list[str]] = []
+    for run in runs:
+        rows = [normalized(row) for row in islice(run.rows, MAX_LINES + 1)]
+        if len(every) + len(rows) > MAX_LINES:
+            raise PolymtError(f"{title} has over {MAX_LINES:,} lines. Take part of it with `lines`.")
+        for message in diagnose(Run(run.names, run.first_line, rows), languages).values():
+            warn(message)
+        every += rows
+    kept = [row for row in every if any(row)]
+    if not kept:
+        raise PolymtError(f"{title} is empty")
+    if len(kept) < len(every):
+        warn(f"{title}: left out {len(every) - len(kept):,} lines that are blank in every language")
+    held_out = HeldOutSet(folder, languages)
+    for language, lines in zip(languages, zip(*kept, strict=True), strict=True):
+        write_lines(held_out.path(language), lines)
+    return held_out
+
+
+def key_of(text: str) -> int:
+    return xxh3_64_intdigest(text.strip().lower().encode())
+
+
+def keys_of(line: str, language: str) -> list[int]:
+    """A line is recognised whole, or by any sentence in it that is too long to recur by chance."""
+    sentences = split_sentences(line, language)
+    if len(sentences) == 1:
+        return [key_of(line)]
+    return [key_of(line), *(key_of(sentence) for sentence in sentences if is_telling(sentence))]
+
+
+def is_telling(sentence: str) -> bool:
+    return text_size(sentence.strip()) >= MIN_TELLING_SIZE
+
+
+def _keys_by_line(held_out: HeldOutSet) -> Iterator[list[int]]:
+    for row in zip(*map(held_out.lines, held_out.languages), strict=True):
+        yield [key for line, code in zip(row, held_out.languages, strict=True) if line for key in keys_of(line, code)]
+
+
+def held_out_keys(sets: Iterable[HeldOutSet]) -> np.ndarray:
+    return np.unique(np.array([key for each in sets for keys in _keys_by_line(each) for key in keys], np.uint64))
+
+
+@dataclass(frozen=True)
+class _Scan:
+    corpus: Corpus
+    shard: Shard
+    tokenizer: Path
+    keys: np.ndarray
+
+
+def _keys_in_shard(scan: _Scan) -> set[int]:
+    tokenizer, wanted, found = Tokenizer(scan.tokenizer), set(scan.keys.tolist()), set()
+    folder = scan.corpus.folder
+    for record in read_index(folder, scan.shard)[:, None]:
+        for column, language in zip(*read_blocks(folder, scan.shard, record), scan.corpus.languages, strict=True):
+            for text in tokenizer.decode_all(column.split_at(EOS)[0].tolist()):
+                found |= wanted.intersection(keys_of(text, language))
+    return found
+
+
+def count_overlap(corpus: Corpus, sets: Sequence[HeldOutSet], tokenizer: Path, task_map: TaskMap) -> dict[str, int]:
+    """For each set, its lines with a side that occurs in the corpus's shards."""
+    keys = held_out_keys(sets)
+    found = set().union(*task_map(_keys_in_shard, (_Scan(corpus, shard, tokenizer, keys) for shard in corpus.shards)))
+    return {each.title: sum(not found.isdisjoint(keys) for keys in _keys_by_line(each)) for each in sets}

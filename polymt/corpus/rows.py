@@ -1,0 +1,100 @@
+"""A set's rows, file after file."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain, islice
+from pathlib import Path
+
+from polymt.config.entries import Column, TextSet
+from polymt.corpus.archives import unpack
+from polymt.corpus.formats import read_rows
+from polymt.corpus.formats.file import Row, TextFile, format_of
+from polymt.corpus.sources import Address, addresses, matching
+from polymt.errors import PolymtError
+
+_MAX_DOCUMENT_CHARACTERS = 1 << 20  # a longer one is read in parts, as is a file that has no blank lines after all
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive rows of the same files."""
+
+    names: list[str]  # of each column's file
+    first_line: int
+    rows: Iterable[Row]
+
+
+def text_file(text_set: TextSet, columns: list[Column], path: Path, name: str) -> TextFile:
+    entry = text_set.entry
+    kind = entry.format or format_of(Path(name.rpartition("::")[2].partition("?")[0]).name)
+    return TextFile(path, name, kind, columns, entry.encoding, entry.delimiter, text_set.clean.malformed)
+
+
+def columns_by_file(text_set: TextSet) -> list[list[Column]]:
+    return [text_set.columns] if text_set.in_one_file else [[column] for column in text_set.columns]
+
+
+def _documents(lines: Iterable[Row]) -> Iterator[Row]:
+    document: list[str] = []
+    characters = 0
+    for (line,) in chain(lines, [("",)]):
+        if document and (characters > _MAX_DOCUMENT_CHARACTERS or not line.strip()):
+            yield ("\n".join(document),)
+            document, characters = [], 0
+        if line.strip():
+            document.append(line)
+            characters += len(line)
+
+
+class Reader:
+    """Reads any of `sets`, whose files must have been fetched. Archives are unpacked into `work`."""
+
+    def __init__(self, sets: Iterable[TextSet], work: Path) -> None:
+        patterns: dict[Path, set[str]] = defaultdict(set)
+        for address in addresses(sets):
+            for match in address.matches().values() if address.member else ():
+                patterns[address.path(match)].add(str(address.member))
+        self._members = cache(lambda archive: unpack(archive, patterns[archive], work))
+
+    def _files(self, text_set: TextSet, columns: list[Column]) -> dict[tuple[str, ...], TextFile]:
+        address, files = Address.of(text_set.root, columns[0].file), {}
+        for key, match in address.matches().items():
+            if not address.member:
+                files[key] = text_file(text_set, columns, address.path(match), match)
+                continue
+            members = self._members(address.path(match))
+            for inner, name in matching(address.member, members).items():
+                files[key + inner] = text_file(text_set, columns, members[name], f"{match}::{name}")
+        return files
+
+    def _aligned_files(self, text_set: TextSet) -> list[list[TextFile]]:
+        sides = [self._files(text_set, columns) for columns in columns_by_file(text_set)]
+        for side in sides:
+            for other, pattern in zip(sides, text_set.files, strict=True):
+                for key in sorted(side.keys() - other.keys()):
+                    raise PolymtError(f"{side[key].name} has no counterpart that matches {pattern}")
+        return [[side[key] for side in sides] for key in sides[0]]
+
+    def runs(self, text_set: TextSet) -> Iterator[Run]:
+        """Use up each run before asking for the next."""
+        groups = self._aligned_files(text_set)
+        if text_set.entry.lines and len(groups) > 1:
+            raise PolymtError(f"'{text_set.name}' has several files for each language, so `lines` is ambiguous")
+        for files in groups:
+            rows = _in_range(read_rows(files), text_set, files[0].name) if text_set.entry.lines else read_rows(files)
+            names = [file.name for file in files for _ in file.columns]
+            yield Run(names, text_set.line_range[0], _documents(rows) if text_set.has_blank_line_documents else rows)
+
+
+def _in_range(rows: Iterator[Row], text_set: TextSet, name: str) -> Iterator[Row]:
+    """The files are read to their ends, because unequal lengths put any range in doubt."""
+    (first, last), number = text_set.line_range, 0
+    for number, row in enumerate(islice(rows, last), 1):
+        if number >= first:
+            yield row
+    if number < (last or first):
+        raise PolymtError(f"'{text_set.name}' asks for lines {text_set.entry.lines}, but {name} has {number:,}")
+    for _ in rows:
+        pass

@@ -1,0 +1,61 @@
+"""A prepared folder's tokenizer: the one that the recipe names, or one trained on a balanced sample."""
+
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from polymt.config.entries import TextSet
+from polymt.config.recipe import Recipe, TokenizerSpec
+from polymt.console import say
+from polymt.corpus.held_out import key_of
+from polymt.corpus.shares import divide
+from polymt.corpus.spill import Spill
+from polymt.corpus.store import find_tokenizer
+from polymt.errors import PolymtError
+from polymt.files import written_aside
+from polymt.text.tokenizer import Tokenizer
+
+_BYTES_PER_LINE = 500  # a longer line, or a document, counts as several
+
+
+def check_given_tokenizer(recipe: Recipe) -> None:
+    if recipe.tokenizer.path:
+        known = find_tokenizer(recipe.tokenizer.path).languages
+        if unknown := sorted(set(recipe.languages) - set(known)):
+            raise PolymtError(
+                f"the tokenizer in {recipe.tokenizer.path} has no tag for {', '.join(unknown)}, only for "
+                f"{', '.join(known)}. Leave out tokenizer.path to train a new one."
+            )
+
+
+def make_tokenizer(recipe: Recipe, spills: Sequence[tuple[TextSet, Spill]], held_out: set[int], folder: Path) -> None:
+    if recipe.tokenizer.path:
+        with written_aside(folder) as aside:
+            shutil.copytree(find_tokenizer(recipe.tokenizer.path).folder, aside)
+        return
+    sample = balanced_sample(recipe.tokenizer, spills, held_out)
+    lines = [line for lines in sample.values() for line in lines]
+    say(f"Training a {recipe.tokenizer.type} tokenizer on {len(lines):,} lines")
+    Tokenizer.train(lines, recipe.languages, recipe.tokenizer, folder)
+
+
+def balanced_sample(
+    spec: TokenizerSpec, spills: Sequence[tuple[TextSet, Spill]], held_out: set[int]
+) -> dict[str, list[str]]:
+    """Lines shared among languages by temperature. A language with too few for its share repeats them."""
+    available: Counter[str] = Counter()
+    for corpus, spilled in spills:
+        size = max(spilled.rows, spilled.text_bytes // len(corpus.languages) // _BYTES_PER_LINE)
+        available.update(dict.fromkeys(corpus.languages, size))
+    quota = divide(min(spec.sample_lines, available.total()), available, spec.temperature)
+    sample: dict[str, list[str]] = {language: [] for language in available}
+    for corpus, spilled in spills:
+        wanted = {language: -(-quota[language] * spilled.rows // available[language]) for language in corpus.languages}
+        columns = zip(*spilled.sample(max(1, *wanted.values())), strict=True)
+        for (language, count), column in zip(wanted.items(), columns, strict=True):
+            texts = [lines for text in column if (lines := [x for x in text.split("\n") if key_of(x) not in held_out])]
+            sample[language] += (line for index in range(count if texts else 0) for line in texts[index % len(texts)])
+    if not any(sample.values()):
+        raise PolymtError("every training line is also in a validation or test set")
+    return sample
