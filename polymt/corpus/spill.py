@@ -97,8 +97,8 @@ class _Chunk:
                     tally.drop(rule, sides)
                 else:
                     kept.append(_SIDE_END.join(sides).encode())
-        # Here too, so that a line repeated without end cannot fill one range of hashes.
-        if self.rules.duplicates and len(set(kept)) < len(kept):
+        # A few duplicates can wait for the second pass. Many could fill one range of hashes, and so the memory.
+        if self.rules.duplicates and len(set(kept)) < 0.99 * len(kept):
             kept = list(distinct(_in_hash_order(kept)[0], tally))
         kept, hashes = _in_hash_order(kept)
         ends = np.cumsum([0, *map(len, kept)]) + np.arange(len(kept) + 1)

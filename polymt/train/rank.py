@@ -45,7 +45,7 @@ class Rank:
             key=(job.seed, job.name, number, self._data_rank),
             dropout=job.dropout_at(number),
             loss_factor=self._split.ranks / max(step.tokens, 1),  # engines average over the data ranks
-            loss_scale=self._optimization.loss_scale,
+            loss_scale=self._optimization.loss_scale / self._split.ranks,  # so that it suits any layout
         )
         grad_norm = self._engine.train(len(step.micro_batches), learning_rate(job.stage, number))
         self._optimization = self._optimization.after(math.isfinite(grad_norm), learner.scales_loss)

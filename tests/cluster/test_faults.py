@@ -47,7 +47,7 @@ def alive(processes):
 def test_a_run_outlives_a_killed_producer_a_killed_rank_and_a_hung_rank(toy_folder, tmp_path, start):
     (tmp_path / "whole").mkdir()
     polymt("run", job(toy_folder, tmp_path / "whole"))
-    process, run = start("run", job(toy_folder, tmp_path, timeout=25, max_restarts=1)), tmp_path / "run"
+    process, run = start("run", job(toy_folder, tmp_path, timeout=25, max_restarts=1, producers=1)), tmp_path / "run"
 
     reached(run, 1)
     (producer,) = descendants(process.pid, "ray::Windows")

@@ -76,7 +76,8 @@ def test_fp16_skips_overflows_like_one_process(layout, toy_folder, tmp_path):
     alone, together = runs
     assert 0 < together[-1]["skipped_steps"] < STEPS
     assert [row["skipped_steps"] for row in together] == [row["skipped_steps"] for row in alone]
-    assert [row["grad_norm"] for row in together] == pytest.approx([row["grad_norm"] for row in alone], rel=0.02)
+    norms, expected = ([row["grad_norm"] or 0 for row in rows] for rows in (together, alone))
+    assert norms == pytest.approx(expected, rel=0.02)
 
 
 def test_ray_workers_back_translate_and_score_like_one_process(trained_run, tmp_path):
