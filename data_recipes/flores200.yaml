@@ -1,5 +1,5 @@
 # FLORES-200's devtest (NLLB Team 2022), CC BY-SA 4.0. To use it, put `include: [flores200.yaml]` in a recipe.
-# Left out are Twi, whose code means the same as Akan's, and Santali, whose file name differs between sources.
+# Left out is Santali, whose file name differs between sources.
 # This download has never been run.
 root: https://dl.fbaipublicfiles.com/nllb
 test:
@@ -22,6 +22,7 @@ test:
       por_Latn, prs_Arab, quy_Latn, ron_Latn, run_Latn, rus_Cyrl, sag_Latn, san_Deva, scn_Latn, shn_Mymr, sin_Sinh,
       slk_Latn, slv_Latn, smo_Latn, sna_Latn, snd_Arab, som_Latn, sot_Latn, spa_Latn, srd_Latn, srp_Cyrl, ssw_Latn,
       sun_Latn, swe_Latn, swh_Latn, szl_Latn, tam_Taml, taq_Latn, taq_Tfng, tat_Cyrl, tel_Telu, tgk_Cyrl, tgl_Latn,
-      tha_Thai, tir_Ethi, tpi_Latn, tsn_Latn, tso_Latn, tuk_Latn, tum_Latn, tur_Latn, tzm_Tfng, uig_Arab, ukr_Cyrl,
+      tha_Thai, tir_Ethi, tpi_Latn, tsn_Latn, tso_Latn, tuk_Latn, tum_Latn, tur_Latn,
+      twi_Latn, tzm_Tfng, uig_Arab, ukr_Cyrl,
       umb_Latn, urd_Arab, uzn_Latn, vec_Latn, vie_Latn, war_Latn, wol_Latn, xho_Latn, ydd_Hebr, yor_Latn, yue_Hant,
       zho_Hans, zho_Hant, zsm_Latn, zul_Latn]

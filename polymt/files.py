@@ -93,3 +93,8 @@ def checksum(path: Path) -> str:
 
 def fingerprint(content: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
+
+
+def require_free(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise PolymtError(f"{folder} exists, and would be overwritten. Delete it, or name another folder.")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 RUN_FORMAT = 1
 RUN_RECORD, STAGE_RECORD = "run.json", "stage.json"
+INITIAL_MODEL = "initial.model"  # no stage can have a dot in its name
 
 
 def checkpoint_folder(stage_folder: Path, step: int) -> Path:

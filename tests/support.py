@@ -1,11 +1,13 @@
 """Helpers that tests share."""
 
 import json
+import os
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import huggingface_hub
 import psutil
 import pytest
 import torch
@@ -24,6 +26,9 @@ POLYMT = [sys.executable, "-m", "polymt"]
 
 # Odd sizes, so that ranks do not divide every tensor.
 SMALL_MODEL = {"encoder_layers": 2, "decoder_layers": 2, "width": 30, "feed_forward": 37, "heads": 2, "max_length": 48}
+
+
+long_test = pytest.mark.skipif(os.environ.get("POLYMT_LONG_TESTS") != "1", reason="set POLYMT_LONG_TESTS=1")
 
 
 def shared(relative):
@@ -126,3 +131,15 @@ def examples_of(corpus, tokenizer):
     """Every example, as a tuple of texts."""
     columns = CorpusReader(corpus, ()).read(0, corpus.examples)
     return sorted(zip(*([tokenizer.decode(ids) for ids in column.tolist()] for column in columns), strict=True))
+
+
+def card_example(folder):
+    return (folder / "README.md").read_text().split("```python\n")[1].split("```")[0]
+
+
+def from_the_hub(name, *files):
+    """Long tests use real models, which must have been downloaded: tests reach no network."""
+    try:
+        return Path(huggingface_hub.try_to_load_from_cache(name, files[0] if files else "config.json")).parent
+    except TypeError:
+        pytest.skip(f"first run: hf download {name} {' '.join(files)}")

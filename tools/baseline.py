@@ -27,7 +27,8 @@ from polymt.pipeline.stages import Start, train_job
 from polymt.stream.batch import Split
 from polymt.stream.feed import local_feed
 from polymt.text.metrics import score
-from polymt.text.tokenizer import PAD, Tokenizer
+from polymt.text.pieces import PAD
+from polymt.text.tokenizer import Tokenizer
 
 
 def train(peer: Peer) -> None:
@@ -38,14 +39,14 @@ def train(peer: Peer) -> None:
 
 
 def translate(peer: Peer, tokenizer: Tokenizer, lines: list[str], to: str) -> list[str]:
-    frame, texts = tokenizer.frame(to), Ragged.of(tokenizer.encode(lines))
+    frame, texts = tokenizer.frame(None, to), Ragged.of(tokenizer.encode(lines))
     outputs = {}
     for rows in np.array_split(np.argsort(texts.lengths), -(-len(texts) // 50)):
         source = padded(texts.take(rows).framed(frame.before_source, frame.after_source), PAD)
         generated = peer.model.eval().generate(
             source,
             attention_mask=source != PAD,
-            forced_bos_token_id=frame.forced[0],
+            forced_bos_token_id=tokenizer.tags[to],
             num_beams=4,
             early_stopping=True,
             max_length=min(2 * source.shape[1] + 16, peer.job.shape.max_length),

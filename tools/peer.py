@@ -7,7 +7,7 @@ from transformers import MBartConfig, MBartForConditionalGeneration
 
 from polymt.corpus.ragged import Ragged
 from polymt.stream.batch import NO_LABEL, Step, cut_evenly
-from polymt.text.tokenizer import BOS, EOS, PAD
+from polymt.text.pieces import BOS, EOS, PAD
 from polymt.train.engine import adamw_settings
 from polymt.train.job import TrainJob
 from polymt.train.schedule import learning_rate

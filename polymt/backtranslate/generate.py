@@ -1,6 +1,7 @@
 """One chunk of back-translation, as a worker does it."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from polymt.decode.decoder import Decoder, shared_decoder
 from polymt.files import flush_to_disk, written_aside
 from polymt.model.store import SavedModel
 from polymt.seeds import generator
-from polymt.text.tokenizer import EOS
+from polymt.text.pieces import EOS
 
 DROP_RULES = ("too_long", "cut_off")
 
@@ -36,13 +37,12 @@ def _one_sentence_each(documents: Ragged, rng: np.random.Generator) -> Ragged:
     return sentences.take(starts_of(counts) + rng.integers(counts))
 
 
-def _translate(decoder: Decoder, texts: Ragged, to: str, task: ChunkTask) -> Ragged:
+def _translate(decoder: Decoder, texts: Ragged, source: str, to: str, task: ChunkTask) -> Ragged:
     """A text that is empty, or whose translation fails, comes out empty."""
     rows = np.flatnonzero(texts.lengths)
     outputs = [""] * len(texts)
-    for row, hypothesis in zip(
-        rows, decoder.translate(texts.take(rows), to, task.search, (*task.key, task.chunk.name, to)), strict=True
-    ):
+    found = decoder.translate(texts.take(rows), source, to, task.search, (*task.key, task.chunk.name, to))
+    for row, (hypothesis, *_) in zip(rows, found, strict=True):
         outputs[row] = "" if hypothesis.cut_off else decoder.tokenizer.decode(hypothesis.tokens)
     # Tokenized anew, because a model may spell a word in pieces that real input never has.
     return Ragged.of([ids if len(ids) <= decoder.longest else [] for ids in decoder.tokenizer.encode(outputs)])
@@ -62,11 +62,11 @@ def back_translate_chunk(task: ChunkTask) -> None:
     for index in np.unique(drawn):
         source, target = chunk.sources[index], real[chunk.target].take(drawn == index)
         text = target
-        for language in route(chunk.target, source, task.model.history, task.pivot):
-            # A bitext's own pivot side is better than any translation into it.
-            text = (
-                real[language].take(drawn == index) if language in real else _translate(decoder, text, language, task)
-            )
+        for before, language in pairwise([chunk.target, *route(chunk.target, source, task.model.history, task.pivot)]):
+            if language in real:  # a bitext's own pivot side is better than any translation into it
+                text = real[language].take(drawn == index)
+            else:
+                text = _translate(decoder, text, before, language, task)
         sources.append(text.take(text.lengths > 0))
         targets.append(target.take(text.lengths > 0))
         tags += [[decoder.tokenizer.tags[source]]] * len(sources[-1])

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from polymt.config.languages import is_task
 from polymt.config.schema import BacktranslateStage
 from polymt.corpus.manifest import Corpus
 from polymt.corpus.shares import divide, divide_within
@@ -31,14 +32,14 @@ class Chunk:
 
 def route(target: str, source: str, history: History, pivot: str | None) -> list[str]:
     """The languages that text in `target` passes through to become `source`. Without bitext, the pivot is one."""
-    if pivot is None or (target, source) in history.supervised:
-        return [source]
-    return [pivot, source] if {(target, pivot), (pivot, source)} <= history.supervised else [source]
+    return [str(pivot), source] if history.goes_through(pivot, target, source) else [source]
 
 
 def plan_chunks(stage: BacktranslateStage, corpora: Sequence[Corpus], languages: Collection[str]) -> list[Chunk]:
     """Monolingual text and each side of a bitext serve alike, but a line never gets a source that it already has."""
-    directions = allowed_directions(stage, languages)
+    if not (stage.languages or stage.directions):  # an imported model may know hundreds more
+        languages = {language for corpus in corpora for language in corpus.languages}
+    directions = {(source, target) for source, target in allowed_directions(stage, languages) if not is_task(target)}
     pools = [
         Chunk(corpus, target, sources, 0, corpus.sentences // corpus.examples * corpus.examples)  # a sentence a pass
         for corpus in allowed_corpora(stage, corpora)

@@ -20,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (*jobs.COMMANDS, *models.COMMANDS):
-    app.command()(command)
+    app.command(command.__name__.rstrip("_"))(command)
 app.command(hidden=True)(jobs.slurm_task)
 
 

@@ -67,14 +67,18 @@ def check(config: Path, overrides: Overrides = None) -> None:
 
 
 def fetch(config: Path, overrides: Overrides = None) -> None:
-    """Download a config's corpora, for nodes without internet."""
+    """Download a config's corpora and model, for nodes without internet."""
     from polymt.config.recipe import Recipe
     from polymt.corpus.sources import fetch
 
-    recipe = _config(config, overrides).data
-    if isinstance(recipe, Recipe):
-        with _resumable():
-            fetch(recipe.every_set, recipe.checksums)
+    checked = _config(config, overrides)
+    with _resumable():
+        if isinstance(checked.data, Recipe):
+            fetch(checked.data.every_set, checked.data.checksums)
+        if checked.model.init:
+            from polymt.pipeline.initial import starting_model
+
+            starting_model(checked)
     say("Everything that the config needs is here.")
 
 
@@ -89,7 +93,12 @@ def prepare(
     from polymt.pipeline.data import prepare_folder
 
     with _resumable():
-        prepare_folder(load_recipe(recipe, overrides or ()), out, workers)
+        checked = load_recipe(recipe, overrides or ())
+        if checked.tokenizer.adapt:
+            from polymt.pipeline.initial import named_model
+
+            checked = checked.adapting(named_model(checked.tokenizer.adapt).folder)
+        prepare_folder(checked, out, workers)
 
 
 def run(config: Path, overrides: Overrides = None, only: Only = None) -> None:

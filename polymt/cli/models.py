@@ -2,33 +2,48 @@
 
 import json
 import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from polymt.errors import PolymtError
 
-Model = Annotated[Path, typer.Argument(help="A run folder, a stage's folder or a checkpoint.")]
+Model = Annotated[Path, typer.Argument(help="A run folder, a stage's folder, a checkpoint or an imported model.")]
 Beam = Annotated[int, typer.Option(min=1, max=256, metavar="N", help="Beam size; 1 is greedy search.")]
 Device = Annotated[str, typer.Option(help="auto, cpu or cuda.")]
 
-_LINES_AT_ONCE = 2048
+_LINES_AT_ONCE, _CHARACTERS_AT_ONCE = 2048, 1 << 20
+
+
+def _in_parts(lines: Iterable[str], most_lines: int) -> Iterator[list[str]]:
+    part, characters = [], 0
+    for line in lines:
+        part.append(line)
+        characters += len(line)
+        if len(part) == most_lines or characters >= _CHARACTERS_AT_ONCE:
+            yield part
+            part, characters = [], 0
+    yield part
 
 
 def translate(
     model: Model,
-    to: Annotated[str, typer.Option(metavar="LANG", help="The language to translate into.")],
+    to: Annotated[str, typer.Option(metavar="LANG", help="The language, or a task such as en-x-summary.")],
     source: Annotated[str | None, typer.Option("--from", metavar="LANG", help="The input's language.")] = None,
-    beam: Beam = 4,
+    beam: Annotated[int | None, typer.Option(metavar="N", help="1 is greedy search [default: 4, or --n-best].")] = None,
     length_penalty: Annotated[float, typer.Option(help="Higher favours longer translations.")] = 1.0,
     sample: Annotated[bool, typer.Option("--sample", help="Draw translations at random.")] = False,
     temperature: Annotated[float, typer.Option(help="For --sample.")] = 1.0,
     top_k: Annotated[int | None, typer.Option(help="For --sample.")] = None,
     top_p: Annotated[float, typer.Option(help="For --sample.")] = 1.0,
     seed: Annotated[int, typer.Option(help="For --sample.")] = 1,
+    no_repeat_ngram: Annotated[int | None, typer.Option(metavar="N", help="No N tokens in a row occur twice.")] = None,
+    split: Annotated[bool, typer.Option(help="Translate a line's sentences one by one.")] = True,
+    jsonl: Annotated[bool, typer.Option("--jsonl", help="Print a JSON object, with a score, for each line.")] = False,
+    n_best: Annotated[int | None, typer.Option(min=1, metavar="N", help="As --jsonl, with the N best.")] = None,
     device: Device = "auto",
 ) -> None:
     """Translate stdin to stdout, line for line."""
@@ -38,26 +53,26 @@ def translate(
 
     translator = Translator.load(model, device=device)
 
+    options: dict[str, Any] = {"source": source, "split": split, "no_repeat_ngram": no_repeat_ngram}
+    options |= {"beam": max(n_best or 1, 4) if beam is None else beam, "length_penalty": length_penalty}
+    options |= {"sample": sample, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+
     def translated(lines: list[str], first: int) -> list[str]:
-        return translator.translate(
-            lines,
-            to,
-            source=source,
-            beam=beam,
-            length_penalty=length_penalty,
-            sample=sample,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            seed=derive_seed(seed, first) if first else seed,
-        )
+        options["seed"] = derive_seed(seed, first) if first else seed
+        if not (jsonl or n_best):
+            return translator.translate(lines, to, **options)
+        records = []
+        for line, candidates in zip(lines, translator.n_best(lines, to, n_best or 1, **options), strict=True):
+            listed = [{"translation": text, "score": score} for text, score in candidates]
+            records.append({"source": line, **listed[0], **({"n_best": listed} if n_best else {})})
+        return [json.dumps(record, ensure_ascii=False) for record in records]
 
     translated([], 0)  # so that a wrong option is refused before anything is typed
-    lines, done = decode_lines(sys.stdin.buffer, "stdin"), 0
-    while some := list(islice(lines, 1 if sys.stdin.isatty() else _LINES_AT_ONCE)):
-        sys.stdout.buffer.write("".join(f"{line}\n" for line in translated(some, done)).encode())
+    done = 0
+    for part in _in_parts(decode_lines(sys.stdin.buffer, "stdin"), 1 if sys.stdin.isatty() else _LINES_AT_ONCE):
+        sys.stdout.buffer.write("".join(f"{line}\n" for line in translated(part, done)).encode())
         sys.stdout.buffer.flush()
-        done += len(some)
+        done += len(part)
 
 
 def evaluate(
@@ -106,4 +121,33 @@ def score(
     print("off-target  " + ("unknown" if result.off_target is None else f"{result.off_target:6.2f}%"))
 
 
-COMMANDS = (translate, evaluate, score)
+def export(
+    model: Model,
+    out: Path,
+    format_: Annotated[str, typer.Option("--format", metavar="hf|ctranslate2")] = "hf",
+    quantization: Annotated[str, typer.Option(metavar="float32|int8", help="For ctranslate2.")] = "float32",
+) -> None:
+    """Write a model for transformers or CTranslate2, and check it against polymt."""
+    from polymt.config.load import check_values
+    from polymt.config.schema import ExportStage
+    from polymt.files import require_free
+
+    check_values(ExportStage, "export", {"kind": "export", "formats": [format_], "quantization": quantization})
+    require_free(out)
+    from polymt.model.find import find_model
+    from polymt.pipeline.export import export
+
+    export(find_model(model), out.resolve(), format_, quantization)
+
+
+def import_(name: Annotated[str, typer.Argument(metavar="NAME_OR_DIR")], out: Path) -> None:
+    """Bring in transformers' MBart, M2M100, NLLB or Bart, from a folder or the Hugging Face hub."""
+    from polymt.convert.from_transformers import import_model
+    from polymt.files import require_free
+
+    require_free(out)
+    languages = import_model(name, out.resolve()).tokenizer.languages
+    print(f"Imported to {out}. Its languages: {', '.join(languages)}")
+
+
+COMMANDS = (translate, evaluate, score, export, import_)

@@ -43,7 +43,7 @@ def deepspeed_engine(job: TrainJob, cluster: Cluster, device: torch.device) -> E
 class _DeepSpeedEngine:
     def __init__(self, job: TrainJob, cluster: Cluster, zero: int, learner: Learner, module: nn.Module) -> None:
         self.learner, self._zero, self._data_ranks = learner, zero, cluster.data_ranks
-        parameters = list(learner.parameters())
+        parameters = list(learner.trained.values())
         # Under ZeRO-0, DeepSpeed neither reports the gradient's norm nor skips a step that is not finite.
         self._adam: Any = (
             torch.optim.AdamW(parameters, **adamw_settings(job.stage)) if zero else ClippingAdamW(parameters, job.stage)
@@ -60,13 +60,13 @@ class _DeepSpeedEngine:
 
     def _restore_adam(self, job: TrainJob) -> None:
         if not self._zero:
-            restore_adam(self._adam, self.learner.model, job)
+            restore_adam(self._adam, self.learner, job)
             return
         internals.create_adam_state(self._engine.optimizer, self._zero, job.optimization.updates)
         if not job.resume:
             return
         moments = job.resume.moments
-        for name, parameter in self.learner.model.named_parameters():
+        for name, parameter in self.learner.trained.items():
             for moment in MOMENTS:
                 whole = moments(f"{name}/{moment}")
                 if self._zero == 3:
@@ -88,7 +88,10 @@ class _DeepSpeedEngine:
         """Each tensor is gathered on all of a stage's ranks in turn, and kept by the one that holds least so far."""
         held = [0] * self._data_ranks
         for name, parameter in internals.not_replicas(self.learner.model.named_parameters()):
-            if self._zero:
+            if not parameter.requires_grad:
+                with deepspeed.zero.GatheredParameters(parameter):
+                    weight, moments = parameter.detach().clone(), []
+            elif self._zero:
                 weight = safe_get_full_fp32_param(parameter)
                 moments = [safe_get_full_optimizer_state(parameter, moment) for moment in MOMENTS]
             else:

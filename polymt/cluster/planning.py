@@ -8,7 +8,7 @@ from polymt.cluster.stages import cut_into_stages
 from polymt.config.schema import Cluster, TrainSettings
 from polymt.model.loss import chunk_rows
 from polymt.model.shape import Shape
-from polymt.model.transformer import EMBEDDING, Layer, layers_of, parameter_sizes
+from polymt.model.transformer import EMBEDDING, Layer, frozen_parameters, layers_of, parameter_sizes
 from polymt.stream.batch import Split
 
 BUCKET_ELEMENTS = 50_000_000  # of the buffer in which DeepSpeed reduces gradients
@@ -64,9 +64,12 @@ def _stage_memory(
     half = settings.precision in ("bf16", "fp16") or (settings.precision == "auto" and device == "cuda")
     split, parameters = split_for(settings, cluster), count_parameters(shape, layers)
     zero = max(cluster.zero, cluster.pipeline_stages > 1) if cluster.workers > 1 else 0
-    whole, share = 4 * parameters, 4 * parameters / split.ranks
+    frozen = frozen_parameters(shape, settings.freeze)
+    fixed = sum(size.numel() for name, size in parameter_sizes(shape, layers).items() if name in frozen)
+    whole, share = 4 * (parameters - fixed), 4 * (parameters - fixed) / split.ranks
     # Under ZeRO, a rank has its share of the moments, of a master copy, and of the reduced gradient.
     state = [4 * whole, 2 * whole + 4 * share, whole + 4 * share, 5 * share][zero]
+    state += 4 * fixed / (split.ranks if zero == 3 else 1)
 
     per_rank = settings.batch_tokens / split.ranks
     micro_batches = max(split.min_micro_batches, math.ceil(per_rank / split.micro_batch_tokens))

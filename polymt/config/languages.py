@@ -15,15 +15,25 @@ Direction = tuple[str, str]
 
 # Here the likeliest region is a variety of its own, which corpora set beside the plain code.
 _REGION_ALWAYS_COUNTS = {"pt"}
+_TASK = "-x-"  # en-x-summary is a task's output, in English
 
 
 @lru_cache(maxsize=4096)
 def _shortest_tag(code: str) -> str:
+    if task := regex.fullmatch(rf"(.+?){_TASK}([a-z0-9_]+)", code.strip().lower()):
+        return f"{_shortest_tag(task[1])}{_TASK}{task[2]}"
+    if regex.fullmatch(r"twi?([-_]latn)?", code.strip().lower()):
+        return "tw"  # CLDR merges Twi into Akan, and NLLB and FLORES keep them apart
     try:
         written = langcodes.Language.get(code.strip())
     except ValueError:
         written = None
-    if written is None or not written.language or not langcodes.Language.make(written.language).is_valid():
+    if (
+        written is None
+        or not written.language
+        or written.private
+        or not langcodes.Language.make(written.language).is_valid()
+    ):
         raise ValueError(
             f"'{code}' is not a language code. Use ISO 639 (de, deu, zh-Hant), or qaa to qtz for a language without one"
         )
@@ -68,6 +78,14 @@ def base_language(language: str) -> str:
     return language.partition("-")[0]
 
 
+def without_task(language: str) -> str:
+    return language.partition(_TASK)[0]
+
+
+def is_task(language: str) -> bool:
+    return _TASK in language
+
+
 def known_language(code: str, known: Collection[str]) -> str:
     language = language_if_any(code) or code
     if language not in known:
@@ -77,7 +95,7 @@ def known_language(code: str, known: Collection[str]) -> str:
 
 def match_directions(patterns: Collection[str] | None, languages: Collection[str]) -> set[Direction]:
     """The directions that patterns such as `cs-en`, `en-*` and `zh-Hant-en` name. No patterns name them all."""
-    every = set(permutations(languages, 2))
+    every = {(source, target) for source, target in permutations(languages, 2) if not is_task(source)}
     if patterns is None:
         return every
 

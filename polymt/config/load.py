@@ -97,7 +97,8 @@ class Settings:
         return ": ".join(filter(None, [origin, ".".join(key), problem]))
 
 
-_PATH_KEYS = {"run_dir", "data", "data.root", "root", "data.tokenizer.path", "tokenizer.path"}
+_PATH_KEYS = {"run_dir", "data", "model.init"}
+_PATH_KEYS |= {under + key for under in ("", "data.") for key in ("root", "tokenizer.path", "tokenizer.adapt")}
 
 
 def _with_value(node: Any, key: Key, value: Any, override: str) -> Any:
@@ -117,6 +118,13 @@ def _absolute(path: str, base: Path) -> str:
     return path if "://" in path else str((base / Path(path).expanduser()).resolve())
 
 
+def _anchor_model(section: Any, key: str, base: Path) -> None:
+    """A name that is no folder may be one on the Hugging Face hub."""
+    if isinstance(section, dict) and isinstance(section.get(key), str) and section[key]:
+        path = _absolute(section[key], base)
+        section[key] = path if Path(path).exists() or section[key].startswith((".", "~")) else section[key]
+
+
 def _entries(recipe: dict[str, Any]) -> list[dict[str, Any]]:
     lists = [recipe[split] for split in SPLITS if isinstance(recipe.get(split), list)]
     return [entry for entries in lists for entry in entries if isinstance(entry, dict)]
@@ -129,6 +137,7 @@ def _anchor_recipe(settings: Settings, recipe: dict[str, Any], base: Path, under
     for section, key in places:
         if isinstance(section, dict) and isinstance(section.get(key), str):
             section[key] = _absolute(section[key], base)
+    _anchor_model(recipe.get("tokenizer"), "adapt", base)
     names = recipe.pop("include", [])
     for name in names if isinstance(names, list) else [names]:
         _include(settings, recipe, base / str(name), under)
@@ -158,6 +167,7 @@ def _include(settings: Settings, recipe: dict[str, Any], path: Path, under: Key)
 
 def _anchor_config(settings: Settings, config: dict[str, Any], base: Path) -> None:
     """Make paths absolute, and put a recipe file's content in place of its name."""
+    _anchor_model(config.get("model"), "init", base)
     if isinstance(config.get("data"), str) and "://" not in config["data"]:
         path = Path(_absolute(config["data"], base))
         if path.suffix.lower() in (".yaml", ".yml") or path.is_file():

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Discriminator, Field, PositiveInt, Tag, model_validator
@@ -18,6 +19,8 @@ class Holdout(Section):
 
 class TokenizerSpec(Section):
     path: str | None = None  # an existing tokenizer; the other keys are then not used
+    adapt: str | None = None  # a model, whose tokenizer is fitted to this text instead of training one
+    trim: bool = False
     type: Literal["bpe", "unigram", "character"] = "bpe"
     vocab_size: PositiveInt = 32000
     sample_lines: PositiveInt = 2_000_000
@@ -61,3 +64,8 @@ class Recipe(Section):
     @property
     def languages(self) -> list[str]:
         return sorted({language for corpus in self.sets["corpora"] for language in corpus.languages})
+
+    def adapting(self, model: Path | None) -> Self:
+        """With `tokenizer.adapt` set to a model's own folder."""
+        tokenizer = self.tokenizer.model_copy(update={"adapt": str(model)})
+        return self.model_copy(update={"tokenizer": tokenizer}) if model else self

@@ -33,23 +33,34 @@ PRESETS = {
 
 
 class ModelSpec(Section):
-    preset: Literal["tiny", "small", "base", "large"] = "base"
+    init: str | None = None  # with it, the sizes are that model's, and `max_length` only bounds training
+    preset: Literal["tiny", "small", "base", "large"] | None = "base"
     encoder_layers: PositiveInt | None = None
     decoder_layers: PositiveInt | None = None
     width: PositiveInt | None = None
     feed_forward: PositiveInt | None = None
     heads: PositiveInt | None = None
-    norm: Literal["pre", "post"] = "pre"
-    max_length: Annotated[int, Field(ge=8, le=16384)] = 256
+    norm: Literal["pre", "post"] | None = "pre"
+    max_length: Annotated[int, Field(ge=8, le=16384)] | None = 256
     dropout: Share = 0.1
 
     @property
-    def sizes(self) -> dict[str, int]:
-        return {key: getattr(self, key) or size for key, size in zip(SIZE_KEYS, PRESETS[self.preset], strict=True)}
+    def sizes(self) -> dict[str, Any]:
+        """With `init`, only those that were given."""
+        sizes = dict(zip(SIZE_KEYS, PRESETS[self.preset], strict=True)) if self.preset else {}
+        return sizes | {key: value for key in (*SIZE_KEYS, "norm", "max_length") if (value := getattr(self, key))}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_defaults_beside_init(cls, given: Any) -> Any:
+        has_init = isinstance(given, dict) and given.get("init")
+        return dict.fromkeys(["preset", "norm", "max_length"]) | given if has_init else given
 
     @model_validator(mode="after")
-    def _heads_divide_width(self) -> Self:
-        if self.sizes["width"] % self.sizes["heads"]:
+    def _can_be_built(self) -> Self:
+        if not self.init and not (self.preset and self.norm and self.max_length):
+            raise ValueError("preset, norm and max_length can be null only beside `init`")
+        if not self.init and self.sizes["width"] % self.sizes["heads"]:
             raise ValueError(f"{self.sizes['heads']} heads do not divide the width of {self.sizes['width']}")
         return self
 
@@ -77,6 +88,7 @@ class TrainSettings(Section):
     unimax: PositiveFloat | None = None  # the most epochs of any language or direction; replaces `temperature`
     weights: dict[str, NonNegativeFloat] = {}  # by a corpus's name, or a pattern of names
     noise: Noise = Field(default={}, validate_default=True)
+    freeze: list[str] = []  # embeddings, encoder, decoder, or patterns of layers' names
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     activation_checkpointing: bool = False
     log_every: PositiveInt = 10
@@ -125,6 +137,7 @@ class Search(Section):
 
     beam: Annotated[int, Field(ge=1, le=256)] = 4
     length_penalty: float = 1.0
+    no_repeat_ngram: Annotated[int, Field(ge=2)] | None = None
     sample: bool = False
     temperature: PositiveFloat = 1.0
     top_k: PositiveInt | None = None
@@ -152,7 +165,19 @@ class EvaluateStage(DataFilter):
     search: Search = Field(default={}, validate_default=True)
 
 
-Stage = TrainStage | BacktranslateStage | EvaluateStage
+class ExportStage(Section):
+    kind: Literal["export"]
+    formats: Annotated[list[Literal["hf", "ctranslate2"]], Field(min_length=1)] = ["hf"]
+    quantization: Literal["float32", "int8"] = "float32"
+
+    @model_validator(mode="after")
+    def _only_ctranslate2_is_quantized(self) -> Self:
+        if self.quantization != "float32" and "ctranslate2" not in self.formats:
+            raise ValueError("quantization only applies to the format ctranslate2")
+        return self
+
+
+Stage = TrainStage | BacktranslateStage | EvaluateStage | ExportStage
 
 
 class Cluster(Section):
@@ -169,6 +194,10 @@ class Cluster(Section):
     @property
     def data_ranks(self) -> int:
         return self.workers // self.pipeline_stages
+
+    def check_layers(self, layers: int) -> None:
+        if self.pipeline_stages > layers:
+            raise ValueError(f"{layers} layers cannot fill {self.pipeline_stages} pipeline stages")
 
     @model_validator(mode="after")
     def _workable_layout(self) -> Self:
@@ -233,11 +262,12 @@ class Config(Section):
     @model_validator(mode="after")
     def _stages_can_run(self) -> Self:
         first_name, first = next(iter(self.stages.items()))
-        if not isinstance(first, TrainStage):
-            raise ValueError(f"the stage '{first_name}' needs a model, so a train stage must come before it")
-        layers = self.model.sizes["encoder_layers"] + self.model.sizes["decoder_layers"]
-        if self.cluster.pipeline_stages > layers:
-            raise ValueError(f"{layers} layers cannot fill {self.cluster.pipeline_stages} pipeline stages")
+        if not isinstance(first, TrainStage) and not self.model.init:
+            raise ValueError(f"the stage '{first_name}' needs a model: put a train stage before it, or set model.init")
+        if self.cluster.pipeline_stages > 1 and any(getattr(stage, "freeze", None) for stage in self.stages.values()):
+            raise ValueError("`freeze` does not work in a pipeline; use ZeRO instead")
+        if not self.model.init:
+            self.cluster.check_layers(self.model.sizes["encoder_layers"] + self.model.sizes["decoder_layers"])
         return self
 
     def resolved(self) -> dict[str, Any]:

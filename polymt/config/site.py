@@ -62,6 +62,6 @@ class Site(Resources):
         return given | {"stages": stages}
 
     def resources(self, name: str, kind: str) -> Resources:
-        """Preparing takes one node and no GPU, unless the site file has an entry for it."""
-        default = self.model_copy(update={"nodes": 1, "gpus": 0}) if kind == "data" else self
+        """Preparing and exporting take one node and no GPU, unless the site file has an entry for them."""
+        default = self.model_copy(update={"nodes": 1, "gpus": 0}) if kind in ("data", "export") else self
         return self.stages.get(name) or self.stages.get(kind) or default

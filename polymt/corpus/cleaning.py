@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Self
 
 import regex
 
 from polymt.config.entries import Cleaning
+from polymt.config.languages import is_task
 from polymt.corpus.formats.file import MALFORMED, Row
 from polymt.text.identify import identify, label_of
 from polymt.text.lines import normalize
@@ -65,13 +67,19 @@ def _lines_joined(text: str, keep_lines: bool) -> str:
     return ("\n" if keep_lines else " ").join(filter(None, lines))
 
 
+@cache
+def _has_task(*languages: str) -> bool:
+    """A summary may be of any length, and a correction the same as its source."""
+    return any(map(is_task, languages))
+
+
 def broken_rule(sides: Sequence[str], languages: Sequence[str], rules: Cleaning) -> str | None:
     """The first rule that a normalized example breaks. Long monolingual text is split later, not dropped."""
     if rules.malformed and any(side.startswith(MALFORMED) for side in sides):
         return "malformed"
     if not all(sides):
         return "empty"
-    if len(sides) > 1:
+    if len(sides) > 1 and not _has_task(*languages):
         lengths = list(map(len, sides))
         if rules.max_characters and max(lengths) > rules.max_characters:
             return "too_long"

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from polymt.config.languages import is_task
 from polymt.console import warn
 from polymt.corpus.cleaning import MIN_TELLING_SIZE, normalized, text_size
 from polymt.corpus.diagnose import diagnose
@@ -17,8 +18,9 @@ from polymt.corpus.shards import Shard, read_blocks, read_index
 from polymt.errors import PolymtError
 from polymt.files import write_lines
 from polymt.taskmap import TaskMap
+from polymt.text.pieces import EOS
 from polymt.text.sentences import split_sentences
-from polymt.text.tokenizer import EOS, Tokenizer
+from polymt.text.tokenizer import Tokenizer
 
 MAX_LINES = 1_000_000  # a set is held in memory
 
@@ -61,8 +63,10 @@ def is_telling(sentence: str) -> bool:
 
 
 def _keys_by_line(held_out: HeldOutSet) -> Iterator[list[int]]:
-    for row in zip(*map(held_out.lines, held_out.languages), strict=True):
-        yield [key for line, code in zip(row, held_out.languages, strict=True) if line for key in keys_of(line, code)]
+    """A task's outputs do not count, because many inputs may rightly share one."""
+    languages = [language for language in held_out.languages if not is_task(language)]
+    for row in zip(*map(held_out.lines, languages), strict=True):
+        yield [key for line, code in zip(row, languages, strict=True) if line for key in keys_of(line, code)]
 
 
 def held_out_keys(sets: Iterable[HeldOutSet]) -> np.ndarray:

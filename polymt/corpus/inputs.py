@@ -46,7 +46,9 @@ def _checksum(path: Path, stamp: tuple[int, int], sha256: str | None = None) -> 
 def tokenizer_input(recipe: Recipe) -> dict[str, Any]:
     if recipe.tokenizer.path:
         return {"checksum": find_tokenizer(recipe.tokenizer.path).fingerprint}
-    return recipe.tokenizer.model_dump(mode="json", exclude={"path"})
+    if recipe.tokenizer.adapt:  # the tokenizer itself records from which
+        return {"adapted": True, "trim": recipe.tokenizer.trim, "sample_lines": recipe.tokenizer.sample_lines}
+    return recipe.tokenizer.model_dump(mode="json", exclude={"path", "adapt", "trim"})
 
 
 def record_inputs(recipe: Recipe, sets: dict[str, list[TextSet]]) -> Inputs:

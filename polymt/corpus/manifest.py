@@ -63,6 +63,10 @@ class Corpus:
     def sentences(self) -> int:
         return self.report["text"][0]["sentences"] if "text" in self.report else self.examples
 
+    @property
+    def summary(self) -> str:
+        return f"{self.name}: {self.examples:,} {self.kind} examples in {', '.join(self.languages)}"
+
     def count(self, column: int, longest: float = np.inf) -> tuple[int, int]:
         """The examples with no side over `longest` tokens, and their tokens in `column`."""
         rows = [row for row in self.histogram if row[0] <= longest]

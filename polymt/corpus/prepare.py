@@ -14,6 +14,7 @@ from polymt.corpus.rows import Reader, Run
 from polymt.corpus.sharding import build_shard, gather_corpus, shard_tasks
 from polymt.corpus.sources import fetch
 from polymt.corpus.spill import Spill, spill
+from polymt.corpus.store import find_tokenizer
 from polymt.corpus.vocabulary import check_given_tokenizer, make_tokenizer
 from polymt.errors import PolymtError
 from polymt.files import read_versioned, remove, sweep, write_json
@@ -28,6 +29,9 @@ def existing_data(recipe: Recipe, folder: Path, shards_at: str | None = None) ->
         return None
     data = PreparedData.load(folder, shards_at)
     changes = list(changed_inputs(recipe, data.inputs, data.tokenizer.fingerprint))
+    model = None if recipe.tokenizer.path else recipe.tokenizer.adapt
+    if model and not data.tokenizer.derives_from(find_tokenizer(model)):
+        changes.append(f"its tokenizer does not come from that of {model}")
     if changes:
         raise PolymtError(
             f"{shards_at or folder} was prepared from other data: {'; '.join(changes[:5])}. "

@@ -43,7 +43,12 @@ def _print_languages(data: PreparedData) -> None:
         for language, counts in zip(corpus.languages, corpus.report["text"], strict=True):
             totals[language].update(counts)
     rows = [
-        [code, f"{n['pieces']:,}", f"{n['pieces'] / n['words']:.2f}", f"{n['byte_fallbacks'] / n['pieces']:.2%}"]
+        [
+            code,
+            f"{n['pieces']:,}",
+            f"{n['pieces'] / max(n['words'], 1):.2f}",
+            f"{n['byte_fallbacks'] / n['pieces']:.2%}",
+        ]
         for code, n in sorted(totals.items())
     ]
     title = f"Tokens, with a vocabulary of {len(data.tokenizer):,}; a word is what lies between spaces"

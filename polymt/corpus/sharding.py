@@ -16,8 +16,9 @@ from polymt.corpus.ragged import Ragged
 from polymt.corpus.shards import Examples, Shard, write_shard
 from polymt.corpus.spill import BUCKETS, TEXT_IN_MEMORY, Spill, distinct, divided, sides_of
 from polymt.files import read_versioned, write_json
+from polymt.text.pieces import EOS
 from polymt.text.sentences import split_sentences
-from polymt.text.tokenizer import EOS, Tokenizer
+from polymt.text.tokenizer import Tokenizer
 
 _MIN_SHARD_TEXT, MAX_SHARD_TEXT = 16 << 20, 1 << 30
 _SHARDS_BEFORE_GROWING = 64

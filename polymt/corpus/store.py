@@ -1,6 +1,7 @@
 """Prepared data on an object store. Shards are read where they are; the small files are copied into the cache."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 from polymt.console import progress
@@ -8,16 +9,18 @@ from polymt.corpus.download import cache_folder, file_system, remote_errors
 from polymt.corpus.manifest import MANIFEST, PreparedData
 from polymt.errors import PolymtError
 from polymt.files import fingerprint, write_bytes
-from polymt.text.tokenizer import MODEL_FILE, SCHEME_FILE, Tokenizer
+from polymt.text.tokenizer import SCHEME_FILE, Tokenizer
 
 
 def is_url(place: str) -> bool:
     return "://" in place
 
 
-def _small_files(data: PreparedData) -> list[Path]:
-    texts = [held_out.path(language) for held_out in data.valid + data.test for language in held_out.languages]
-    return [data.folder / "tokenizer" / MODEL_FILE, data.folder / "tokenizer" / SCHEME_FILE, *texts]
+def _small_files(data: PreparedData) -> Iterator[Path]:
+    """The scheme comes first, because it names the tokenizer's other file."""
+    yield (scheme := data.folder / "tokenizer" / SCHEME_FILE)
+    yield scheme.with_name(json.loads(scheme.read_bytes())["file"])
+    yield from (held_out.path(language) for held_out in data.valid + data.test for language in held_out.languages)
 
 
 def copy_from_store(url: str, folder: Path | None = None) -> PreparedData | None:

@@ -1,4 +1,4 @@
-"""A prepared folder's tokenizer: the one that the recipe names, or one trained on a balanced sample."""
+"""A prepared folder's tokenizer: the one that the recipe names, a model's adapted, or one trained on a sample."""
 
 import shutil
 from collections import Counter
@@ -14,18 +14,21 @@ from polymt.corpus.spill import Spill
 from polymt.corpus.store import find_tokenizer
 from polymt.errors import PolymtError
 from polymt.files import written_aside
+from polymt.text.adapt import adapt
 from polymt.text.tokenizer import Tokenizer
 
 _BYTES_PER_LINE = 500  # a longer line, or a document, counts as several
 
 
 def check_given_tokenizer(recipe: Recipe) -> None:
+    if recipe.tokenizer.trim and not (recipe.tokenizer.adapt or recipe.tokenizer.path):
+        raise PolymtError("tokenizer.trim needs a model to trim: set model.init, or tokenizer.adapt in a recipe")
     if recipe.tokenizer.path:
         known = find_tokenizer(recipe.tokenizer.path).languages
         if unknown := sorted(set(recipe.languages) - set(known)):
             raise PolymtError(
                 f"the tokenizer in {recipe.tokenizer.path} has no tag for {', '.join(unknown)}, only for "
-                f"{', '.join(known)}. Leave out tokenizer.path to train a new one."
+                f"{', '.join(known)}. Leave out tokenizer.path to train a new one, or use tokenizer.adapt."
             )
 
 
@@ -33,6 +36,11 @@ def make_tokenizer(recipe: Recipe, spills: Sequence[tuple[TextSet, Spill]], held
     if recipe.tokenizer.path:
         with written_aside(folder) as aside:
             shutil.copytree(find_tokenizer(recipe.tokenizer.path).folder, aside)
+        return
+    if recipe.tokenizer.adapt:
+        # Balancing would leave out lines of the larger languages, and trimming their pieces.
+        sample = balanced_sample(recipe.tokenizer.model_copy(update={"temperature": 1}), spills, held_out)
+        adapt(find_tokenizer(recipe.tokenizer.adapt), sample, recipe.tokenizer.trim, folder)
         return
     sample = balanced_sample(recipe.tokenizer, spills, held_out)
     lines = [line for lines in sample.values() for line in lines]

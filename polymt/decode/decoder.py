@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from polymt.config.languages import is_task
 from polymt.config.schema import Search
 from polymt.corpus.ragged import Ragged
 from polymt.decode.search import Hypothesis, Rules, beam_search, single_path
@@ -30,21 +31,33 @@ class Decoder:
         self._banned = torch.tensor(self.tokenizer.never_generated, device=self._device)
 
     @torch.inference_mode()
-    def translate(self, texts: Ragged, to: str, search: Search, key: tuple[int | str, ...] = ()) -> list[Hypothesis]:
-        """No text may be empty or have over `longest` tokens. `key` seeds the sampling."""
-        frame = self.tokenizer.frame(to)
+    def translate(
+        self,
+        texts: Ragged,
+        source: str | None,
+        to: str,
+        search: Search,
+        key: tuple[int | str, ...] = (),
+        scored: bool = False,
+    ) -> list[list[Hypothesis]]:
+        """Each text's hypotheses, best first. No text may be empty or have over `longest` tokens.
+
+        `key` seeds the sampling.
+        """
+        frame = self.tokenizer.frame(source, to)
         generator = torch.Generator(self._device).manual_seed(derive_seed(*key))
         hypotheses_each = 1 if search.sample else search.beam
-        found: dict[int, Hypothesis] = {}
+        ratio = self.longest if is_task(to) else _LIMIT_RATIO
+        found: dict[int, list[Hypothesis]] = {}
         for rows in self._batches(texts.lengths, hypotheses_each):
-            limits = np.minimum(texts.lengths[rows] * _LIMIT_RATIO + _LIMIT_SLACK, self.longest)
-            rules = Rules(frame.forced, self._banned, torch.from_numpy(limits).to(self._device))
+            limits = np.minimum(texts.lengths[rows] * ratio + _LIMIT_SLACK, self.longest)
+            rules = Rules(frame.opening, self._banned, torch.from_numpy(limits).to(self._device), scored)
             with autocast(self._device, pick_dtype("auto", self._device)):
                 stepper = Stepper(self._model, texts.take(rows).framed(frame.before_source, frame.after_source))
                 if hypotheses_each > 1:
                     hypotheses = beam_search(stepper, rules, search)
                 else:
-                    hypotheses = single_path(stepper, rules, search, generator)
+                    hypotheses = [[only] for only in single_path(stepper, rules, search, generator)]
             found.update(zip(rows.tolist(), hypotheses, strict=True))
         return [found[row] for row in range(len(texts))]
 

@@ -8,31 +8,38 @@ from torch import Tensor
 
 from polymt.config.schema import Search
 from polymt.decode.stepper import Stepper
-from polymt.text.tokenizer import EOS
+from polymt.text.pieces import EOS
 
 
 @dataclass(frozen=True)
 class Hypothesis:
-    tokens: list[int]  # without the forced tokens and `</s>`
+    tokens: list[int]  # without the opening and `</s>`
     cut_off: bool  # it reached its length limit
+    score: float  # its log-probability over length ** length_penalty
 
 
 @dataclass(frozen=True)
 class Rules:
-    forced: Sequence[int]  # what follows the decoder's opening `</s>`
+    opening: Sequence[int]
     banned: Tensor  # ids
     limits: Tensor  # [sentences], the most tokens that each may have
+    scored: bool = False  # scores would slow greedy search and sampling, so theirs are otherwise 0
 
 
 def _first_logits(stepper: Stepper, rules: Rules) -> Tensor:
-    for token in (EOS, *rules.forced):
+    for token in rules.opening:
         logits = stepper.step(torch.full_like(rules.limits, token))
     return logits
 
 
-def _constrain(scores: Tensor, rules: Rules, length: int) -> Tensor:
+def _constrain(scores: Tensor, rules: Rules, search: Search, prefixes: Tensor) -> Tensor:
+    length, size = prefixes.shape[1], search.no_repeat_ngram
     if length == 0:
         scores[:, EOS] = -torch.inf  # text never translates to nothing
+    if size and length >= size:
+        ngrams = prefixes.unfold(1, size, 1)  # [rows, places, size]
+        rows, places = (ngrams[:, :, :-1] == prefixes[:, None, 1 - size :]).all(2).nonzero(as_tuple=True)
+        scores[rows, ngrams[rows, places, -1]] = -torch.inf
     return scores.index_fill_(1, rules.banned, -torch.inf)
 
 
@@ -54,12 +61,17 @@ def single_path(stepper: Stepper, rules: Rules, search: Search, generator: torch
     limits, sentences = rules.limits, torch.arange(len(rules.limits), device=stepper.device)
     tokens = torch.full((len(limits), int(limits.max()) + 1), EOS, device=stepper.device)
     cut_off = torch.zeros_like(limits, dtype=torch.bool)
+    totals = torch.zeros(len(limits), device=stepper.device)
     logits = _first_logits(stepper, rules)
     for length in range(tokens.shape[1]):
-        logits = _constrain(logits, rules, length)
+        logits = _constrain(
+            logits.log_softmax(1) if rules.scored else logits, rules, search, tokens[sentences, :length]
+        )
         chosen = _draw(logits, search, generator) if search.sample else _best_of_each_row(logits, 1)[1][:, 0]
         cut_off[sentences] = (limits[sentences] == length) & (chosen != EOS)
         tokens[sentences, length] = chosen = chosen.masked_fill(cut_off[sentences], EOS)
+        if rules.scored:
+            totals[sentences] += logits.gather(1, chosen[:, None])[:, 0]
         going = (chosen != EOS).nonzero()[:, 0]
         if not len(going):
             break
@@ -67,7 +79,9 @@ def single_path(stepper: Stepper, rules: Rules, search: Search, generator: torch
             sentences, chosen = sentences[going], chosen[going]
             stepper.keep(going, going)
         logits = stepper.step(chosen)
-    return [Hypothesis(row[: row.index(EOS)], cut) for row, cut in zip(tokens.tolist(), cut_off.tolist(), strict=True)]
+    scores = totals / ((tokens != EOS).sum(1) + 1) ** search.length_penalty
+    found = zip(tokens.tolist(), cut_off.tolist(), scores.tolist(), strict=True)
+    return [Hypothesis(row[: row.index(EOS)], cut, score) for row, cut, score in found]
 
 
 def _best_of_each_row(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -84,8 +98,8 @@ def _best_of_each_row(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return best, ids.gather(1, places)
 
 
-def beam_search(stepper: Stepper, rules: Rules, search: Search) -> list[Hypothesis]:
-    """A finished hypothesis scores its log-probability over length ** length_penalty.
+def beam_search(stepper: Stepper, rules: Rules, search: Search) -> list[list[Hypothesis]]:
+    """For each sentence, its finished hypotheses, best first.
 
     A sentence is done once `beam` hypotheses have finished and no open one, scored as it stands, beats the best.
     """
@@ -94,10 +108,10 @@ def beam_search(stepper: Stepper, rules: Rules, search: Search) -> list[Hypothes
     totals = torch.zeros(count, 1, device=device)  # [sentences, hypotheses]
     prefixes = torch.zeros(count, 0, dtype=torch.long, device=device)  # [rows, length]
     best_scores, finished = torch.full((count,), -torch.inf, device=device), torch.zeros_like(limits)
-    results = [Hypothesis([], cut_off=True)] * count
+    results: list[list[Hypothesis]] = [[] for _ in range(count)]
     logits = _first_logits(stepper, rules)
     for length in range(int(limits.max()) + 1):
-        scores = _constrain(logits.log_softmax(1), rules, length)
+        scores = _constrain(logits.log_softmax(1), rules, search, prefixes)
         penalty, at_limit = (length + 1) ** search.length_penalty, limits == length
         ending = totals + scores[:, EOS].view_as(totals)
         scores[:, EOS] = -torch.inf
@@ -109,13 +123,14 @@ def beam_search(stepper: Stepper, rules: Rules, search: Search) -> list[Hypothes
         threshold = torch.cat([continuing, ending], dim=1).topk(continuing.shape[1]).values[:, -1:]
         ends = (ending >= threshold) & ending.isfinite()
         cut_off = at_limit & ~ends.any(1) & (finished == 0)
-        end_scores, end_places = (ending.masked_fill(~(ends | cut_off[:, None]), -torch.inf) / penalty).max(1)
+        ends |= cut_off[:, None] & ending.isfinite()
+        end_scores = ending.masked_fill(~ends, -torch.inf) / penalty
         first_rows = torch.arange(len(totals), device=device) * totals.shape[1]
-        better = end_scores > best_scores
-        improved = (sentences[better], prefixes[(first_rows + end_places)[better]], cut_off[better])
-        for sentence, tokens, cut in zip(*(values.tolist() for values in improved), strict=True):
-            results[sentence] = Hypothesis(tokens, cut)
-        best_scores, finished = torch.maximum(best_scores, end_scores), finished + ends.sum(1)
+        owners = ends.nonzero()[:, 0]
+        ended = (sentences[owners], prefixes[ends.flatten()], cut_off[owners], end_scores[ends])
+        for sentence, *hypothesis in zip(*(values.tolist() for values in ended), strict=True):
+            results[sentence].append(Hypothesis(*hypothesis))
+        best_scores, finished = torch.maximum(best_scores, end_scores.amax(1)), finished + ends.sum(1)
 
         done = at_limit | ((finished >= beam) & (continuing[:, 0] / penalty <= best_scores))
         going = (~done).nonzero()[:, 0]
@@ -127,4 +142,5 @@ def beam_search(stepper: Stepper, rules: Rules, search: Search) -> list[Hypothes
         prefixes, totals = torch.cat([prefixes[rows], chosen[:, None]], dim=1), continuing[going]
         sentences, limits, best_scores, finished = sentences[going], limits[going], best_scores[going], finished[going]
         logits = stepper.step(chosen)
-    return results
+    nothing = [Hypothesis([], cut_off=True, score=-torch.inf)]  # what a model with broken weights gives
+    return [sorted(own, key=lambda hypothesis: -hypothesis.score) or nothing for own in results]

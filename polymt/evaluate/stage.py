@@ -1,5 +1,6 @@
 """Translate and score each direction, directly and, where it has no bitext, through the pivot."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import permutations
@@ -43,9 +44,9 @@ class _Task:
     search: Search
 
 
-def _translate_and_score(task: _Task) -> tuple[dict[str, Any] | None, int]:
-    """The route's row, unless it only feeds the pivot; and how many of its translations were cut off."""
-    route, cut_off = task.route, 0
+def _translate_and_score(task: _Task) -> tuple[dict[str, Any] | None, Counter[str]]:
+    """The route's row, unless it only feeds the pivot; and what its lines lost."""
+    route, losses = task.route, Counter[str]()
     path = route.path(task.folder)
     if not path.exists():
         source = (
@@ -56,9 +57,9 @@ def _translate_and_score(task: _Task) -> tuple[dict[str, Any] | None, int]:
         decoder, lines = shared_decoder(task.model, task.device), list(read_lines(source))
         done = translate_lines(decoder, lines, route.pivot or route.source, route.target, task.search, (path.name,))
         write_lines(path, done.lines)
-        cut_off = done.cut_off
+        losses = done.losses
     if route.target not in route.test.languages:
-        return None, cut_off
+        return None, losses
     scores = score(
         list(read_lines(path)), [route.test.lines(route.target)], route.target, task.model.tokenizer.languages
     )
@@ -67,7 +68,7 @@ def _translate_and_score(task: _Task) -> tuple[dict[str, Any] | None, int]:
         "method": "pivot" if route.pivot else "direct",
         "kind": task.model.history.kind((route.source, route.target)),
     }
-    return row | asdict(scores) | {"pivot": route.pivot}, cut_off
+    return row | asdict(scores) | {"pivot": route.pivot}, losses
 
 
 def direct_routes(stage: EvaluateStage, sets: Sequence[HeldOutSet], languages: Sequence[str]) -> list[Route]:
@@ -92,7 +93,7 @@ def evaluate(
     stage: EvaluateStage, folder: Path, model: SavedModel, sets: Sequence[HeldOutSet], device: str, task_map: TaskMap
 ) -> list[dict[str, Any]]:
     """Translations that are already in `folder` are kept."""
-    languages, supervised = model.tokenizer.languages, model.history.supervised
+    languages = model.tokenizer.languages
     for test in sets:
         if unknown := sorted(set(test.languages) - set(languages)):
             shown = ", ".join(unknown) if len(unknown) < 10 else f"{len(unknown)} of its languages"
@@ -102,24 +103,23 @@ def evaluate(
     pivoted = [
         Route(route.test, route.source, route.target, pivot)
         for route in direct
-        if (route.source, route.target) not in supervised
-        and {(route.source, pivot), (pivot, route.target)} <= supervised
+        if model.history.goes_through(pivot, route.source, route.target)
     ]
     # Each source is translated into the pivot once, for all its targets.
     first_legs = [Route(route.test, route.source, str(pivot)) for route in pivoted]
     first = list({route.path(folder): route for route in direct + first_legs}.values())
     wanted = {route.path(folder) for route in direct + pivoted}
 
-    rows, cut_off = [], 0
+    rows, losses = [], Counter[str]()
     with progress(folder.name, len(first) + len(pivoted)) as advance:
         for routes in (first, pivoted):
             tasks = [_Task(route, folder, model, device, stage.search) for route in routes]
-            for route, (row, its_cut_off) in zip(routes, task_map(_translate_and_score, tasks), strict=True):
+            for route, (row, its_losses) in zip(routes, task_map(_translate_and_score, tasks), strict=True):
                 rows += [row] if row and route.path(folder) in wanted else []
-                cut_off += its_cut_off
+                losses += its_losses
                 advance()
-    if cut_off:
-        warn(f"{cut_off:,} translations reached the length limit, and are scored as they were cut off")
+    for loss, count in losses.items():
+        warn(f"{count:,} of the scored lines {loss}")
     rows.sort(key=lambda row: (row["test"], row["source"], row["target"], row["method"]))
     write_json(folder / SCORES, rows)
     return rows

@@ -11,7 +11,7 @@ from polymt.console import print_table
 
 Row = dict[str, Any]
 SCORES = "scores.json"
-KINDS = ("supervised", "synthetic", "zero-shot")
+KINDS = ("supervised", "synthetic", "zero-shot", "unknown")
 
 
 def saved_scores(folder: Path) -> list[Row]:

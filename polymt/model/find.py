@@ -4,7 +4,7 @@ from pathlib import Path
 
 from polymt.errors import PolymtError
 from polymt.files import read_versioned
-from polymt.layout import RUN_FORMAT, RUN_RECORD, STAGE_RECORD, checkpoint_folders
+from polymt.layout import INITIAL_MODEL, RUN_FORMAT, RUN_RECORD, STAGE_RECORD, checkpoint_folders
 from polymt.model.store import DESCRIPTION, SavedModel
 
 
@@ -24,7 +24,10 @@ def find_model(path: Path) -> SavedModel:
     elif (path / STAGE_RECORD).is_file():
         stages = [path]
     else:
-        raise PolymtError(f"{path} is not a run folder, a stage's folder or a checkpoint")
+        hint = ". It looks like a transformers model: `polymt import` it" * (path / "config.json").is_file()
+        raise PolymtError(f"{path} is not a run folder, a stage's folder, a checkpoint or an imported model{hint}")
     for folder in filter(None, map(_weights_of_stage, reversed(stages))):
         return SavedModel.open(folder)
+    if (path / INITIAL_MODEL).exists():
+        return SavedModel.open(path / INITIAL_MODEL)
     raise PolymtError(f"{path} has no checkpoint yet")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 import torch
@@ -52,7 +53,7 @@ class Embedding(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(shape.vocab_size, shape.width))
-        self.scale = math.sqrt(shape.width)
+        self.scale = math.sqrt(shape.width) if shape.scale_embedding else 1.0
 
     def look_up(self, tokens: Tensor) -> Tensor:
         return functional.embedding(tokens, self.weight) * self.scale
@@ -65,14 +66,26 @@ class Embedding(nn.Module):
         return *state, self.look_up(getattr(batch, role).tokens)
 
 
+@lru_cache(maxsize=2)
+def fixed_positions(shape: Shape, device: torch.device) -> Tensor:
+    """M2M100's table, whose positions count from 2."""
+    half = shape.width // 2
+    rates = torch.exp(torch.arange(half, device=device) * (-math.log(10_000) / (half - 1)))
+    angles = torch.arange(2, shape.max_length + 2, device=device)[:, None] * rates
+    return functional.pad(torch.cat([angles.sin(), angles.cos()], dim=1), (0, shape.width % 2))
+
+
 class Positions(nn.Module):
     def __init__(self, shape: Shape, name: str, role: Literal["source", "target"]) -> None:
         super().__init__()
-        self.name, self.role = name, role
-        self.table = nn.Parameter(torch.empty(shape.max_length, shape.width))
-        self.norm = nn.LayerNorm(shape.width)
+        self.name, self.role, self._shape = name, role, shape
+        if shape.positions == "learned":
+            self.table = nn.Parameter(torch.empty(shape.max_length, shape.width))
+            self.norm = nn.LayerNorm(shape.width)
 
     def add(self, x: Tensor, positions: Tensor) -> Tensor:
+        if self._shape.positions == "sinusoidal":
+            return x + fixed_positions(self._shape, x.device)[positions]
         return self.norm(x + functional.embedding(positions, self.table))
 
     def forward(self, state: State, run: Pass) -> State:
@@ -94,6 +107,7 @@ class _Block(nn.Module):
     def __init__(self, shape: Shape, name: str) -> None:
         super().__init__()
         self.name, self.pre_norm = name, shape.norm == "pre"
+        self.activation = getattr(functional, shape.activation)
         self.head_shape = (-1, shape.heads, shape.width // shape.heads)
         self.self_norm = nn.LayerNorm(shape.width)
         self.self_qkv = Linear(shape.width, 3 * shape.width)
@@ -112,7 +126,7 @@ class _Block(nn.Module):
         return self.residual(x, self.self_norm, lambda h: self.self_out(attend(self.heads(self.self_qkv(h)))), dropout)
 
     def feed_forward(self, x: Tensor, dropout: Dropout) -> Tensor:
-        return self.residual(x, self.feed_norm, lambda h: self.feed_out(functional.gelu(self.feed_in(h))), dropout)
+        return self.residual(x, self.feed_norm, lambda h: self.feed_out(self.activation(self.feed_in(h))), dropout)
 
 
 class EncoderLayer(_Block):

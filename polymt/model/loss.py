@@ -41,7 +41,8 @@ class _ChunkedLoss(torch.autograd.Function):
                 probabilities.scatter_(1, label, probabilities.gather(1, label) - (1 - smoothing))
                 logit_gradient = probabilities.to(dtype)
                 hidden_gradient[rows] = times_transposed(logit_gradient, table.T)
-                embedding_gradient += weight_gradient(logit_gradient, weighted[rows].to(dtype))
+                if ctx.needs_input_grad[1]:
+                    embedding_gradient += weight_gradient(logit_gradient, weighted[rows].to(dtype))
         losses = (losses - smoothing * (hidden * mean_row).sum(1)) * weights
         if training:
             ctx.save_for_backward((hidden_gradient - smoothing * mean_row) * weights[:, None], embedding_gradient)

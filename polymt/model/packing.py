@@ -10,7 +10,7 @@ from torch import Tensor
 from polymt.corpus.ragged import Ragged, ranges
 from polymt.model.matmul import ROW_MULTIPLE
 from polymt.stream.batch import NO_LABEL, Batch
-from polymt.text.tokenizer import PAD
+from polymt.text.pieces import PAD
 
 _GROUP_GROWTH = 1.3  # a length group's longest sequence over its shortest
 _MIN_GROUP_LENGTH = 16  # one vector register: softmax is several times slower on shorter rows

@@ -16,7 +16,11 @@ class Shape:
     heads: int
     norm: Literal["pre", "post"]  # transformers' MBart, or its Bart
     max_length: int
+    # Only imported models differ in these.
+    activation: Literal["gelu", "relu"] = "gelu"
+    scale_embedding: bool = True
+    positions: Literal["learned", "sinusoidal"] = "learned"  # M2M100's are fixed, and no norm follows them
 
     @classmethod
     def of(cls, spec: ModelSpec, vocab_size: int) -> Self:
-        return cls(vocab_size=vocab_size, norm=spec.norm, max_length=spec.max_length, **spec.sizes)
+        return cls(vocab_size=vocab_size, **spec.sizes)

@@ -1,11 +1,11 @@
 """A model's folder: `model.json`, `tokenizer/` and safetensors files of weights by name. Nothing is unpickled."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -56,6 +56,9 @@ class TensorReader:
         with safe_open(self._folder / self._file_of[name], "pt") as file:
             return file.get_tensor(name)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._file_of
+
     def verify(self) -> None:
         for name, content in self._files.items():
             path = self._folder / name
@@ -65,23 +68,46 @@ class TensorReader:
 
 @dataclass(frozen=True)
 class History:
-    """The directions that a model has really been trained on."""
+    """What a model has really been trained on."""
 
     supervised: frozenset[Direction] = frozenset()
     synthetic: frozenset[Direction] = frozenset()
+    corpora: tuple[str, ...] = ()  # a line about each, for the model card
+    imported: str | None = None  # the name of the model that it started from, whose training is not known
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "History":
+        directions = (map(tuple, saved[kind]) for kind in ("supervised", "synthetic"))
+        return cls(imported=saved["imported"]).plus(*directions, corpora=saved["corpora"])  # type: ignore[misc]
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"supervised": sorted(self.supervised), "synthetic": sorted(self.synthetic)}
 
     def kind(self, direction: Direction) -> str:
         if direction in self.supervised:
             return "supervised"
-        return "synthetic" if direction in self.synthetic else "zero-shot"
+        return "synthetic" if direction in self.synthetic else "unknown" if self.imported else "zero-shot"
 
-    def plus(self, supervised: Iterable[Direction], synthetic: Iterable[Direction]) -> "History":
-        return History(self.supervised.union(supervised), self.synthetic.union(synthetic))
+    def plus(
+        self, supervised: Iterable[Direction], synthetic: Iterable[Direction], corpora: Iterable[str] = ()
+    ) -> "History":
+        described = tuple(dict.fromkeys([*self.corpora, *corpora]))
+        return History(self.supervised.union(supervised), self.synthetic.union(synthetic), described, self.imported)
+
+    def among(self, languages: Collection[str]) -> "History":
+        kept = ([pair for pair in own if set(pair) <= set(languages)] for own in (self.supervised, self.synthetic))
+        return History(corpora=self.corpora, imported=self.imported).plus(*kept)  # type: ignore[arg-type]
 
     def best_pivot(self) -> str | None:
         """The language with the most supervised directions. English wins a tie."""
-        ends = sorted(language for direction in self.supervised for language in direction)
+        ends = [] if self.imported else sorted(language for direction in self.supervised for language in direction)
         return max(dict.fromkeys(ends), key=lambda language: (ends.count(language), language == "en"), default=None)
+
+    def goes_through(self, pivot: str | None, source: str, target: str) -> bool:
+        """Whether a direction has no bitext, and both its legs through the pivot do, or may have had."""
+        if pivot in (None, source, target) or (source, target) in self.supervised:
+            return False
+        return bool(self.imported) or {(source, pivot), (pivot, target)} <= self.supervised
 
 
 @dataclass(frozen=True)
@@ -94,7 +120,7 @@ class SavedModel:
     @classmethod
     def open(cls, folder: Path) -> Self:
         saved = read_versioned(folder / DESCRIPTION, FORMAT)
-        history = History().plus(*(map(tuple, saved["trained_on"][kind]) for kind in ("supervised", "synthetic")))
+        history = History.from_json(saved["trained_on"])
         return cls(folder, Shape(**saved["shape"]), history, {k: TensorFile(**v) for k, v in saved["files"].items()})
 
     def describe(self, tokenizer: Path) -> None:
@@ -103,7 +129,7 @@ class SavedModel:
         description = {
             "format": FORMAT,
             "shape": asdict(self.shape),
-            "trained_on": {"supervised": sorted(self.history.supervised), "synthetic": sorted(self.history.synthetic)},
+            "trained_on": self.history.to_json(),
             "files": {name: asdict(file) for name, file in self.files.items()},
         }
         write_json(self.folder / DESCRIPTION, description)

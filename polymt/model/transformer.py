@@ -3,17 +3,20 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from polymt.errors import PolymtError, suggest
 from polymt.model.layers import DecoderLayer, Embedding, EncoderLayer, FinalNorm, Pass, Positions, State
 from polymt.model.shape import Shape
 from polymt.seeds import derive_seed
 
 EMBEDDING = "embedding"
+_FREEZE_GROUPS = {"embeddings": [EMBEDDING, "*_positions"], "encoder": ["encoder_*"], "decoder": ["decoder_*"]}
 
 WeightSource = Callable[[str, torch.Size], Tensor]  # a parameter's value, from its name and size
 
@@ -82,6 +85,22 @@ class Transformer(nn.Module):
 def parameter_sizes(shape: Shape, layers: Sequence[Layer] | None = None) -> dict[str, torch.Size]:
     with torch.device("meta"):
         return {name: parameter.shape for name, parameter in Transformer(shape, layers).named_parameters()}
+
+
+def frozen_parameters(shape: Shape, patterns: Sequence[str]) -> set[str]:
+    """Patterns match layers' names, such as encoder_0."""
+    if not patterns:
+        return set()
+    names = list(parameter_sizes(shape))
+    layers, frozen = {name.partition(".")[0] for name in names}, set()
+    for pattern in patterns:
+        meanings = _FREEZE_GROUPS.get(pattern, [pattern])
+        if not (matched := {layer for layer in layers if any(fnmatchcase(layer, each) for each in meanings)}):
+            raise PolymtError(f"freeze: there is no layer '{pattern}'; {suggest(pattern, [*_FREEZE_GROUPS, *layers])}")
+        frozen |= matched
+    if frozen == layers:
+        raise PolymtError("freeze leaves nothing to train")
+    return {name for name in names if name.partition(".")[0] in frozen}
 
 
 def initial_weight(seed: int, name: str, size: torch.Size) -> Tensor:

@@ -1,6 +1,6 @@
 """What a config would do, shown before it is run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rich.filesize import decimal
@@ -17,6 +17,7 @@ from polymt.corpus.store import find_tokenizer, open_prepared
 from polymt.corpus.vocabulary import check_given_tokenizer
 from polymt.model.shape import Shape
 from polymt.pipeline.folder import refuse_changes
+from polymt.pipeline.initial import check_tokenizer, needs_download, starting_model, tokenizer_source
 from polymt.pipeline.preview import preview
 from polymt.stream.mixture import Stream
 
@@ -24,38 +25,50 @@ from polymt.stream.mixture import Stream
 @dataclass(frozen=True)
 class Outlook:
     mixtures: dict[str, list[Stream]]  # empty where the corpora's sizes are not known
-    vocab_size: int
+    shape: Shape
     remarks: tuple[str, ...] = ()
 
 
 def outlook_of(config: Config) -> Outlook:
     """Check every stage against the data, or against a guess at it."""
-    recipe = config.data
+    model, recipe = starting_model(config), config.data
+    if isinstance(recipe, Recipe):
+        recipe = recipe.adapting(tokenizer_source(config, model))
     data = existing_data(recipe, config.run_dir / "data") if isinstance(recipe, Recipe) else open_prepared(recipe)
+
+    def shape_with(vocab_size: int) -> Shape:
+        return replace(model.shape, vocab_size=vocab_size) if model else Shape.of(config.model, vocab_size)
+
     if data and (not isinstance(recipe, Recipe) or is_complete(recipe, data)):
+        if model:
+            check_tokenizer(data.tokenizer, model, config)
         held_out = {"valid": data.valid, "test": data.test}
-        return Outlook(preview(config, data.corpora, data.tokenizer.languages, held_out), len(data.tokenizer))
+        mixtures = preview(config, model, data.corpora, data.tokenizer.languages, held_out)
+        return Outlook(mixtures, shape_with(len(data.tokenizer)))
     assert isinstance(recipe, Recipe)
     require_local_files(recipe.every_set)
     check_given_tokenizer(recipe)
     corpora, sizes = recipe.sets["corpora"], corpus_sizes(recipe)
     sets = recipe.sets | ({"valid": corpora} if recipe.holdout else {})
     held_out = {split: [HeldOutSet(Path(s.name), s.languages) for s in sets[split]] for split in ("valid", "test")}
-    mixtures = preview(config, list(map(estimated_corpus, corpora, sizes)), recipe.languages, held_out)
-    vocab_size = len(find_tokenizer(recipe.tokenizer.path)) if recipe.tokenizer.path else recipe.tokenizer.vocab_size
+    given = (place := recipe.tokenizer.path or recipe.tokenizer.adapt) and find_tokenizer(place)
+    languages = {*recipe.languages, *(given.languages if given and not recipe.tokenizer.trim else ())}
+    mixtures = preview(config, model, list(map(estimated_corpus, corpora, sizes)), languages, held_out)
+    shape = shape_with(len(given) if given else recipe.tokenizer.vocab_size)
+    caveats = ("The vocabulary is counted before trimming, which preparing does.",) * recipe.tokenizer.trim
     if missing_downloads(recipe):
-        return Outlook({}, vocab_size, ("Run `polymt fetch` to see the mixture, and what preparing takes.",))
+        return Outlook({}, shape, (*caveats, "Run `polymt fetch` to see the mixture, and what preparing takes."))
 
     cores = config.cluster.workers * (config.cluster.threads or 1)
-    cost = preparing_cost(corpora, sizes, vocab_size, cores)
+    cost = preparing_cost(corpora, sizes, shape.vocab_size, cores)
     remark = (
         f"Preparing, estimated: {decimal(round(cost.text_bytes))} of text become {decimal(round(cost.shard_bytes))} "
         f"in {cost.files:,} files. It needs {decimal(round(cost.peak_bytes))} and {cost.peak_files:,} files at its "
         f"peak, and {cost.seconds / 3600:.2f} hours on {cores} core{'s' * (cores > 1)}, tokenizer training aside."
     )
     if all(map(can_be_sampled, corpora)):
-        return Outlook(mixtures, vocab_size, (remark, "The data is not prepared yet, so the mixture is estimated."))
-    return Outlook({}, vocab_size, (remark, "The mixture of text in archives is known once it is prepared."))
+        return Outlook(mixtures, shape, (*caveats, remark, "The mixture is estimated, until the data is prepared."))
+    return Outlook({}, shape, (*caveats, remark, "The mixture of text in archives is known once it is prepared."))
 
 
 def _print_languages(recipe: Recipe) -> None:
@@ -111,17 +124,21 @@ def _print_memory(config: Config, shape: Shape, device: str) -> None:
 
 def check(config: Config) -> None:
     refuse_changes(config)
+    if needs_download(config):
+        print(f"The keys are valid. To check the rest, run `polymt fetch`, which downloads {config.model.init}.")
+        return
     outlook = outlook_of(config)
     if isinstance(config.data, Recipe):
         _print_languages(config.data)
     for name, stage in config.stages.items():
         if outlook.mixtures and isinstance(stage, TrainStage):
             _print_mixture(name, stage, outlook.mixtures[name])
-    shape, device = Shape.of(config.model, outlook.vocab_size), "cpu" if config.cluster.device == "cpu" else "cuda"
+    shape, device = outlook.shape, "cpu" if config.cluster.device == "cpu" else "cuda"
     print(
         f"\nModel: {count_parameters(shape):,} parameters; {shape.encoder_layers}+{shape.decoder_layers} layers of "
         f"width {shape.width}, vocabulary {shape.vocab_size:,}"
     )
-    _print_memory(config, shape, device)
+    if any(isinstance(stage, TrainStage) for stage in config.stages.values()):
+        _print_memory(config, shape, device)
     print(f"\nProducers needed: {producers_needed(shape, config.cluster.workers, device)}")
     print(*outlook.remarks, "The config is valid.", sep="\n")

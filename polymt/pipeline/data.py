@@ -36,8 +36,9 @@ def prepare_folder(recipe: Recipe, place: str, workers: int) -> None:
             remove(folder)
 
 
-def data_of_run(config: Config, workers: Workers) -> PreparedData:
+def data_of_run(config: Config, workers: Workers, model: Path | None = None) -> PreparedData:
     if not isinstance(config.data, Recipe):
         return open_prepared(config.data)
-    data = existing_data(config.data, config.run_dir / "data")
-    return data if data and is_complete(config.data, data) else _prepare(config.data, config.run_dir / "data", workers)
+    recipe, folder = config.data.adapting(model), config.run_dir / "data"
+    data = existing_data(recipe, folder)
+    return data if data and is_complete(recipe, data) else _prepare(recipe, folder, workers)

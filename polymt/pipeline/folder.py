@@ -17,9 +17,10 @@ from polymt.config.section import current_defaults
 from polymt.console import warn
 from polymt.errors import PolymtError
 from polymt.files import read_versioned, sweep, write_bytes, write_json
-from polymt.layout import RUN_FORMAT, RUN_RECORD, STAGE_RECORD
+from polymt.layout import INITIAL_MODEL, RUN_FORMAT, RUN_RECORD, STAGE_RECORD
 
 CONFIG = "config.yaml"
+STARTING_MODEL = "starting model"  # among a stage's inputs
 _LOCK = ".lock"
 
 # These change how a stage is computed or watched, but not what it computes.
@@ -84,7 +85,7 @@ def _settings_of(config: Config, name: str) -> tuple[dict[str, Any], int | None]
     settings = {"seed": config.seed, **stage.model_dump(mode="json", exclude=_FREE_TO_CHANGE | {"tokens", "steps"})}
     if not isinstance(stage, TrainStage):
         return settings, None
-    model = config.model.model_dump(mode="json", exclude={"preset"}) | config.model.sizes
+    model = {"dropout": config.model.dropout} | config.model.sizes
     return settings | {"model": model}, stage.total_steps
 
 
@@ -98,7 +99,7 @@ def _changed(folder: Path, changes: list[str]) -> PolymtError:
 def refuse_changes(config: Config) -> None:
     """Stages that have begun must have the settings that they began with, or a longer budget."""
     if not (config.run_dir / RUN_RECORD).exists():
-        for name in (CONFIG, "metrics.jsonl", *config.stages):
+        for name in (CONFIG, "metrics.jsonl", INITIAL_MODEL, *config.stages):
             if (config.run_dir / name).exists():
                 raise PolymtError(f"{config.run_dir / name} exists, and polymt did not make it. Use another run_dir.")
     for name in config.stages:

@@ -6,11 +6,16 @@ from pathlib import Path
 
 from polymt.backtranslate.plan import Chunk, plan_chunks
 from polymt.config.languages import known_language
-from polymt.config.schema import BacktranslateStage, Config, TrainStage
+from polymt.config.schema import BacktranslateStage, Config, ExportStage, TrainStage
+from polymt.convert import require
 from polymt.corpus.manifest import Corpus, HeldOutSet
 from polymt.corpus.shards import Shard
 from polymt.errors import PolymtError
 from polymt.evaluate.stage import direct_routes
+from polymt.model.shape import Shape
+from polymt.model.store import SavedModel
+from polymt.model.transformer import frozen_parameters
+from polymt.pipeline.export import PACKAGES
 from polymt.stream.mixture import Stream, names_matching, plan_mixture
 from polymt.text.tokenizer import Tokenizer
 
@@ -38,14 +43,25 @@ def _expected_corpora(name: str, chunks: Sequence[Chunk]) -> list[Corpus]:
 
 
 def preview(
-    config: Config, corpora: Sequence[Corpus], languages: Collection[str], held_out: dict[str, list[HeldOutSet]]
+    config: Config,
+    model: SavedModel | None,
+    corpora: Sequence[Corpus],
+    languages: Collection[str],
+    held_out: dict[str, list[HeldOutSet]],
 ) -> dict[str, list[Stream]]:
     """Each train stage's mixture. The sizes of synthetic corpora are estimates."""
-    corpora, mixtures, translates = list(corpora), {}, False
+    corpora, mixtures, translates = list(corpora), {}, model is not None
+    shape = model.shape if model else Shape.of(config.model, vocab_size=1)
+    longest = (config.model.max_length or shape.max_length) - Tokenizer.overhead
     for name, stage in config.stages.items():
         try:
+            if isinstance(stage, ExportStage):
+                for format_ in stage.formats:
+                    require(PACKAGES[format_])
+                continue
             if isinstance(stage, TrainStage):
-                mixtures[name] = plan_mixture(stage, corpora, languages, config.model.max_length - Tokenizer.overhead)
+                mixtures[name] = plan_mixture(stage, corpora, languages, longest)
+                frozen_parameters(shape, stage.freeze)
                 translates |= "translate" in stage.tasks
                 if stage.result == "best" and not held_out["valid"]:
                     raise PolymtError("`result: best` needs a validation set in the recipe")

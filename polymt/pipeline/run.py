@@ -13,6 +13,7 @@ from polymt.console import say
 from polymt.errors import PolymtError, suggest
 from polymt.pipeline.data import data_of_run
 from polymt.pipeline.folder import RunFolder, checked_config, exclusive
+from polymt.pipeline.initial import fitted_copy, starting_model, tokenizer_source
 from polymt.pipeline.preview import preview
 from polymt.pipeline.stages import Start, run_stage
 from polymt.stopping import stop_at_once
@@ -42,9 +43,11 @@ def run_config(config: Config, only: str | None = None) -> None:
         raise PolymtError(f"there is no stage '{only}'; {suggest(str(only), [PREPARE, *config.stages])}")
     with stop_at_once(), exclusive(config.run_dir), workers_for(config.cluster) as workers:
         folder = RunFolder(config)
-        data = data_of_run(config, workers)
-        preview(config, data.corpora, data.tokenizer.languages, {"valid": data.valid, "test": data.test})
-        start, first = Start(config, data, data.corpora), next(iter(config.stages))
+        model = starting_model(config)
+        data = data_of_run(config, workers, tokenizer_source(config, model))
+        preview(config, model, data.corpora, data.tokenizer.languages, {"valid": data.valid, "test": data.test})
+        start = Start(config, data, data.corpora, model and fitted_copy(model, data.tokenizer, config))
+        first = next(iter(config.stages))
         folder.record(first, start.inputs(first))  # other data is refused before the saved config is replaced
         folder.save_config(data.folder)
         if only != PREPARE:
@@ -62,7 +65,7 @@ def _run_stages(folder: RunFolder, start: Start, only: str | None, workers: Work
             record.write(folder.path / name)
             record = replace(record, result=run_stage(name, own, workers, log))
             record.write(folder.path / name)
-        elif folder.config.stages[name].kind != "evaluate":  # nothing depends on an evaluation
+        elif folder.config.stages[name].kind not in ("evaluate", "export"):  # nothing depends on these
             raise PolymtError(f"the stage '{only}' cannot run before '{name}' has finished")
         if name == only:
             return

@@ -7,7 +7,8 @@ from typing import Any
 
 from polymt.backtranslate.stage import back_translate, synthetic_corpora
 from polymt.cluster.workers import Workers
-from polymt.config.schema import BacktranslateStage, Config, EvaluateStage, TrainStage
+from polymt.config.languages import is_task
+from polymt.config.schema import BacktranslateStage, Config, EvaluateStage, ExportStage, TrainStage
 from polymt.console import say, warn
 from polymt.corpus.manifest import Corpus, PreparedData, fingerprint_of
 from polymt.corpus.report import warn_of_overlap
@@ -18,8 +19,12 @@ from polymt.files import checksum, fingerprint
 from polymt.layout import checkpoint_folders
 from polymt.model.shape import Shape
 from polymt.model.store import SavedModel
+from polymt.model.transformer import EMBEDDING, frozen_parameters
+from polymt.pipeline.export import export
+from polymt.pipeline.folder import STARTING_MODEL
 from polymt.stream.mixture import plan_mixture
 from polymt.stream.windows import StreamPlan
+from polymt.text.tokenizer import Tokenizer
 from polymt.train import checkpoint
 from polymt.train.job import TrainJob
 from polymt.train.log import MetricsLog
@@ -39,8 +44,10 @@ class Start:
         stage = self.config.stages[name]
         inputs = {
             "tokenizer": self.data.tokenizer.fingerprint,
-            "starting model": self.model.fingerprint if self.model else None,
+            STARTING_MODEL: self.model.fingerprint if self.model else None,
         }
+        if isinstance(stage, ExportStage):
+            return inputs
         if isinstance(stage, EvaluateStage):
             sets = getattr(self.data, stage.split)
             return inputs | {s.title: fingerprint([(x, checksum(s.path(x))) for x in s.languages]) for s in sets}
@@ -50,7 +57,7 @@ class Start:
     def as_begun(self, name: str, inputs: Collection[str]) -> "Start":
         """A stage keeps to the corpora that it began with, so that adding one to shared data disturbs no run."""
         added = [c.name for c in self.data.corpora if f"corpus '{c.name}'" not in inputs]
-        if added and not isinstance(self.config.stages[name], EvaluateStage):
+        if added and isinstance(self.config.stages[name], TrainStage | BacktranslateStage):
             warn(f"{name} began before {', '.join(added)} joined the data, and so does without")
         return replace(self, corpora=[corpus for corpus in self.corpora if corpus.name not in added])
 
@@ -63,13 +70,14 @@ class Start:
 
 def train_job(name: str, stage: TrainStage, start: Start) -> TrainJob:
     config, tokenizer = start.config, start.data.tokenizer
-    longest = config.model.max_length - tokenizer.overhead
+    shape = start.model.shape if start.model else Shape.of(config.model, len(tokenizer))
+    longest = (config.model.max_length or shape.max_length) - tokenizer.overhead
     streams = plan_mixture(stage, start.corpora, tokenizer.languages, longest)
     return TrainJob(
         name=name,
         stage=stage,
         seed=config.seed,
-        shape=Shape.of(config.model, len(tokenizer)),
+        shape=shape,
         dropout=config.model.dropout if stage.dropout is None else stage.dropout,
         plan=StreamPlan(streams, tokenizer.folder, longest, stage.noise, stage.batch_tokens, (config.seed, name)),
         valid=start.data.valid,
@@ -99,27 +107,42 @@ def _trained_model(stage: TrainStage, folder: Path) -> SavedModel:
     return ((stage.result == "best" and checkpoint.best_of(saved)) or saved[-1]).model
 
 
+def _warn_of_surprises(job: TrainJob, tokenizer: Tokenizer) -> None:
+    name, stage, streams = job.name, job.stage, job.plan.streams
+    for corpus, stream in {stream.corpus.name: stream for stream in streams if stream.too_long}.items():
+        pairs = f"{stream.too_long:,} pairs of '{corpus}' that are longer than model.max_length"
+        if is_task(stream.target):
+            warn(f"{name}: cutting the source of {pairs}, and skipping those whose target is too long")
+        else:
+            warn(f"{name}: skipping {pairs}")
+    epochs = max(stream.share * stage.total_steps * stage.batch_tokens / stream.tokens for stream in streams)
+    if stage.unimax and epochs > 1.01 * stage.unimax:
+        warn(f"{name}: its budget and weights repeat some text {epochs:.1f} times, though unimax is {stage.unimax:g}")
+    learnt = {language for direction in (job.init.history.supervised if job.init else ()) for language in direction}
+    new = sorted(tokenizer.scheme.related.keys() - learnt)
+    if new and f"{EMBEDDING}.weight" in frozen_parameters(job.shape, stage.freeze):
+        warn(f"{name}: the embeddings are frozen, so the new tags and pieces of {', '.join(new)} cannot be learnt")
+
+
 def run_stage(name: str, start: Start, workers: Workers, log: MetricsLog) -> dict[str, Any]:
     """Run or resume a stage. Returns the result to record."""
     config, stage, folder = start.config, start.config.stages[name], start.config.run_dir / name
-    for corpus in start.corpora if not isinstance(stage, EvaluateStage) else ():
+    for corpus in start.corpora if isinstance(stage, TrainStage | BacktranslateStage) else ():
         corpus.check_shards()
     if start.model:
         start.model.verify()
     if isinstance(stage, TrainStage):
         job = train_job(name, stage, start)
-        for corpus_name, count in {s.corpus.name: s.too_long for s in job.plan.streams if s.too_long}.items():
-            warn(f"{name}: skipping {count:,} pairs of '{corpus_name}' that are longer than model.max_length")
-        epochs = max(s.share * stage.total_steps * stage.batch_tokens / s.tokens for s in job.plan.streams)
-        if stage.unimax and epochs > 1.01 * stage.unimax:
-            warn(
-                f"{name}: its budget and weights repeat some text {epochs:.1f} times, though unimax is {stage.unimax:g}"
-            )
+        _warn_of_surprises(job, start.data.tokenizer)
         say(f"{name}: training for {stage.total_steps:,} steps of {stage.batch_tokens:,} tokens", style="bold")
         _train_through_failures(job, folder, workers, log, config.cluster.max_restarts)
         return {"model": str(_trained_model(stage, folder).folder.relative_to(folder))}
 
     assert start.model is not None
+    if isinstance(stage, ExportStage):
+        for format_ in stage.formats:
+            export(start.model, folder / format_, format_, stage.quantization)
+        return {}
     say(f"{name}: {'back-translating' if isinstance(stage, BacktranslateStage) else 'evaluating'}", style="bold")
     with workers.for_model() as task_map:
         if isinstance(stage, BacktranslateStage):

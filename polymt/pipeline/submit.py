@@ -15,6 +15,7 @@ from polymt.files import write_bytes, write_json
 from polymt.layout import RUN_FORMAT
 from polymt.pipeline.check import outlook_of
 from polymt.pipeline.folder import CONFIG, exclusive, refuse_changes, unfinished_stages
+from polymt.pipeline.initial import needs_download, starting_model, tokenizer_source
 from polymt.pipeline.run import PREPARE
 from polymt.pipeline.status import JOBS, submitted_jobs
 
@@ -42,10 +43,11 @@ def _layout(config: Config, name: str, kind: str, resources: Resources) -> list[
 
 def _scripts(config: Config, site: Site, folder: Path) -> dict[str, str]:
     kinds: dict[str, str] = {name: config.stages[name].kind for name in unfinished_stages(config)}
-    if isinstance(config.data, Recipe) and not is_complete(
-        config.data, existing_data(config.data, config.run_dir / "data")
-    ):
-        if missing := missing_downloads(config.data):
+    recipe = config.data
+    if isinstance(recipe, Recipe):
+        recipe = recipe.adapting(tokenizer_source(config, starting_model(config)))
+    if isinstance(recipe, Recipe) and not is_complete(recipe, existing_data(recipe, config.run_dir / "data")):
+        if missing := missing_downloads(recipe):
             raise PolymtError(
                 f"{len(missing)} files are missing, and compute nodes download nothing. Run `polymt fetch` first."
             )
@@ -60,7 +62,7 @@ def _scripts(config: Config, site: Site, folder: Path) -> dict[str, str]:
 
 def submit(config: Config, site_file: Path, dry_run: bool) -> None:
     site, folder = load_site(site_file), config.run_dir / "slurm"
-    known = {PREPARE, "train", "backtranslate", "evaluate", *config.stages}
+    known = {PREPARE, "train", "backtranslate", "evaluate", "export", *config.stages}
     for name in site.stages.keys() - known:
         raise PolymtError(f"{site_file}: stages.{name} is no stage or kind of stage; {suggest(name, known)}")
     states = slurm.job_states(list(submitted_jobs(config.run_dir).values()))
@@ -69,6 +71,8 @@ def submit(config: Config, site_file: Path, dry_run: bool) -> None:
             f"{config.run_dir} already has jobs in the queue. To replace them: scancel {' '.join(active)}"
         )
     refuse_changes(config)
+    if needs_download(config):
+        raise PolymtError(f"compute nodes cannot download {config.model.init}. Run `polymt fetch` first.")
     outlook_of(config)
     scripts = _scripts(config, site, folder)
 

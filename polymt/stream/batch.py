@@ -7,7 +7,8 @@ from itertools import pairwise
 import numpy as np
 
 from polymt.corpus.ragged import Ragged
-from polymt.text.tokenizer import EOS, Frame
+from polymt.text.pieces import EOS
+from polymt.text.tokenizer import Frame
 
 NO_LABEL = -1
 
@@ -23,8 +24,8 @@ class Batch:
     def of(source: Ragged, target: Ragged, frame: Frame, group: int) -> "Batch":
         return Batch(
             source.framed(frame.before_source, frame.after_source),
-            target.framed(before=[EOS, *frame.forced]),
-            target.framed(before=[NO_LABEL] * len(frame.forced), after=[EOS]),
+            target.framed(before=frame.opening),
+            target.framed(before=[NO_LABEL] * (len(frame.opening) - 1), after=[EOS]),
             np.full(len(source), group),
         )
 

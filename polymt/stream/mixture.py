@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from itertools import permutations
+from itertools import filterfalse, permutations
 
-from polymt.config.languages import Direction, known_language, match_directions
+from polymt.config.languages import Direction, is_task, known_language, match_directions
 from polymt.config.schema import DataFilter, TrainStage
 from polymt.corpus.manifest import Corpus
 from polymt.corpus.shares import temperature_shares, unimax_shares
@@ -22,7 +22,7 @@ class Stream:
     sources: tuple[str, ...]
     target: str
     tokens: int  # target tokens in one epoch, each example's `</s>` included
-    too_long: int = 0  # examples that are skipped
+    too_long: int = 0  # examples that are skipped; a task's keep the start of their source
     share: float = 0.0
 
     @property
@@ -70,13 +70,15 @@ def _translation_streams(corpora: Sequence[Corpus], directions: set[Direction], 
             yield Stream(corpus, "translate", sources, target, sum(sum(corpus.sources[code]) for code in sources))
         for source, target in permutations(corpus.languages, 2):
             if (source, target) in directions:
-                examples, tokens = corpus.count(corpus.languages.index(target), longest)
-                yield Stream(corpus, "translate", (source,), target, tokens + examples, corpus.examples - examples)
+                column = corpus.languages.index(target)
+                tokens = sum(corpus.count(column) if is_task(target) else corpus.count(column, longest))
+                too_long = corpus.examples - corpus.count(column, longest)[0]
+                yield Stream(corpus, "translate", (source,), target, tokens, too_long)
 
 
 def _monolingual_streams(task: str, corpora: Sequence[Corpus], languages: list[str]) -> Iterator[Stream]:
     """A language without monolingual text uses its sides of the bitext."""
-    for language in languages:
+    for language in filterfalse(is_task, languages):
         holding = [corpus for corpus in corpora if language in corpus.languages and corpus.kind != "synthetic"]
         for corpus in [corpus for corpus in holding if corpus.kind == "monolingual"] or holding:
             yield Stream(corpus, task, (), language, sum(corpus.count(corpus.languages.index(language))))

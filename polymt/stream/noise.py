@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from polymt.corpus.ragged import Ragged, ranges, starts_of
-from polymt.text.tokenizer import EOS
+from polymt.text.pieces import EOS
 
 
 @dataclass(frozen=True)

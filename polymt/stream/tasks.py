@@ -7,6 +7,7 @@ import numpy as np
 
 from polymt.config.schema import Noise
 from polymt.corpus.ragged import Ragged
+from polymt.errors import PolymtError
 from polymt.stream.noise import infill, pack_instances, permute_sentences
 from polymt.text.tokenizer import Tokenizer
 
@@ -29,6 +30,8 @@ def translate(source: Ragged, target: Ragged, context: TaskContext, rng: np.rand
 
 def denoise(_: Ragged, text: Ragged, context: TaskContext, rng: np.random.Generator) -> tuple[Ragged, Ragged]:
     noise, tokenizer = context.noise, context.tokenizer
+    if tokenizer.mask is None:
+        raise PolymtError("denoising needs a mask, and this tokenizer has none. Prepare with tokenizer.adapt.")
     instances = pack_instances(text, context.longest)
     shuffled = permute_sentences(instances, rng) if noise.permute_sentences else instances
     noised = infill(shuffled.joined(), tokenizer.starts_word, tokenizer.mask, noise.mask, noise.span_length, rng)

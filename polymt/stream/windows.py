@@ -5,12 +5,14 @@ shuffles them and cuts them into steps. Nothing carries over between windows, so
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
+from polymt.config.languages import is_task
 from polymt.config.schema import Noise
 from polymt.corpus.ragged import Ragged
 from polymt.corpus.reader import CorpusReader
@@ -65,20 +67,28 @@ class Windows:
         start, stop = (round(k * epochs_per_window * stream.corpus.examples) for k in (window, window + 1))
         if start == stop:
             return None
-        source, target = self._sides(stream, list(self._readers[index].read(start, stop)))
-        source, target = TASKS[stream.task](
-            source, target, self._context, generator(*plan.key, stream.name, "noise", window)
-        )
-        return Batch.of(source, target, self._context.tokenizer.frame(stream.target), index)
+        rng, batches = generator(*plan.key, stream.name, "noise", window), []
+        for language, source, target in self._sides(stream, list(self._readers[index].read(start, stop))):
+            sides = TASKS[stream.task](source, target, self._context, rng)
+            batches.append(Batch.of(*sides, self._context.tokenizer.frame(language, stream.target), index))
+        return Batch.concatenate(batches)
 
-    def _sides(self, stream: Stream, columns: list[Ragged]) -> tuple[Ragged, Ragged]:
+    def _sides(self, stream: Stream, columns: list[Ragged]) -> Iterator[tuple[str, Ragged, Ragged]]:
+        """The source language, source and target of each part that needs a frame of its own."""
+        tokenizer, longest = self._context.tokenizer, self._plan.longest
         if stream.corpus.kind == "synthetic":
             source, target, source_tags = columns
-            wanted = np.isin(source_tags.tokens, [self._context.tokenizer.tags[code] for code in stream.sources])
-            return source.take(wanted), target.take(wanted)
+            for codes in zip(stream.sources) if tokenizer.needs_source else [stream.sources]:
+                wanted = np.isin(source_tags.tokens, [tokenizer.tags[code] for code in codes])
+                yield codes[0], source.take(wanted), target.take(wanted)
+            return
         column_of = dict(zip(stream.corpus.languages, columns, strict=True))
+        target = column_of[stream.target]
         if not stream.sources:
-            return Ragged.of([]), column_of[stream.target]
-        # A row with any side too long is left out of every direction, as the manifest counts it.
-        fits = np.max([column.lengths for column in columns], axis=0) <= self._plan.longest
-        return column_of[stream.sources[0]].take(fits), column_of[stream.target].take(fits)
+            yield stream.target, Ragged.of([]), target
+        elif is_task(stream.target):
+            yield stream.sources[0], column_of[stream.sources[0]].truncated(longest), target
+        else:
+            # A row with any side too long is left out of every direction, as the manifest counts it.
+            fits = np.max([column.lengths for column in columns], axis=0) <= longest
+            yield stream.sources[0], column_of[stream.sources[0]].take(fits), target.take(fits)

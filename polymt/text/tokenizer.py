@@ -2,10 +2,10 @@
 
 import io
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import regex
@@ -14,82 +14,130 @@ import sentencepiece
 from polymt.config.recipe import TokenizerSpec
 from polymt.errors import Damaged, PolymtError
 from polymt.files import checksum, read_versioned, write_json, written_aside
+from polymt.text.backends import JSON_FILE, MODEL_FILE, backend_of
 from polymt.text.lines import normalize
+from polymt.text.pieces import BOS, BYTES, EOS, PAD, SPACE, UNK, Pieces
 
 FORMAT = 1
-BOS, PAD, EOS, UNK = range(4)  # the order that transformers' MBart, Bart and M2M100 expect
 SENTINELS = 100
-MODEL_FILE, SCHEME_FILE = "sentencepiece.model", "scheme.json"
+SCHEME_FILE = "scheme.json"
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 # In scripts without spaces a piece counts as a word. E3 to E9 open the UTF-8 of kana and Han characters.
-_WORD_START = regex.compile(rf"[\u2581{_UNSPACED}]|<0xE[3-9]>")
+_WORD_START = regex.compile(rf"[{SPACE}{_UNSPACED}]|<0xE[3-9]>")
+_LINE_BREAK = regex.compile(r"[\0\n\r]|^<0x0[0AD]>$")
 
 
 @dataclass(frozen=True)
 class Frame:
-    """The ids around a source text, and those that open the decoder's input after its `</s>`."""
+    """The ids around a source text, and those that open the decoder's input."""
 
     before_source: tuple[int, ...]
     after_source: tuple[int, ...]
-    forced: tuple[int, ...]
+    opening: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """The special ids, and where the `source` and `target` language's tags and the `end` go."""
+
+    tags: dict[str, int]
+    mask: int | None
+    encoder: str = "target text end"
+    decoder: str = "end target"
+    base: str | None = None  # the fingerprint of the tokenizer that this one was adapted from
+    related: dict[str, str] = field(default_factory=dict)  # for each language that `base` lacks, one that it has
 
 
 class Tokenizer:
-    overhead = 2  # ids that a frame adds to a text, on either side
+    overhead = 2  # the most ids that a frame adds to a text, on either side
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        scheme = read_versioned(folder / SCHEME_FILE, FORMAT)
-        self.fingerprint: str = scheme["checksum"]
-        if checksum(folder / MODEL_FILE) != self.fingerprint:
-            raise Damaged(f"{folder / MODEL_FILE} is damaged: its checksum has changed")
-        self._pieces = sentencepiece.SentencePieceProcessor(model_file=str(folder / MODEL_FILE))
-        self.tags: dict[str, int] = scheme["tags"]
-        self.mask: int = scheme["mask"]
+        saved = read_versioned(folder / SCHEME_FILE, FORMAT)
+        del saved["format"]
+        self.fingerprint: str = saved.pop("checksum")
+        self.file = folder / saved.pop("file")
+        if checksum(self.file) != self.fingerprint:
+            raise Damaged(f"{self.file} is damaged: its checksum has changed")
+        self.scheme, self._backend = Scheme(**saved), backend_of(self.file)
+        self.tags, self.mask = self.scheme.tags, self.scheme.mask
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, (self.folder,)
 
     def __len__(self) -> int:
-        return len(self._pieces)
+        return len(self._backend.names)
 
     @property
     def languages(self) -> list[str]:
         return sorted(self.tags)
 
-    def frame(self, target: str) -> Frame:
-        return Frame(before_source=(self.tags[target],), after_source=(EOS,), forced=(self.tags[target],))
+    @property
+    def needs_source(self) -> bool:
+        return "source" in self.scheme.encoder
+
+    def derives_from(self, other: "Tokenizer") -> bool:
+        return other.fingerprint in (self.fingerprint, self.scheme.base)
+
+    def frame(self, source: str | None, target: str) -> Frame:
+        if source is None and self.needs_source:
+            raise PolymtError("this model must be told the input's language: give --from, or `source` in Python")
+        ids = {"source": self.tags[source or target], "target": self.tags[target], "end": EOS}
+        parts = (*self.scheme.encoder.split("text"), self.scheme.decoder)
+        return Frame(*(tuple(ids[word] for word in part.split()) for part in parts))
 
     def encode(self, lines: Iterable[str]) -> list[list[int]]:
         return self.encode_normalized([normalize(line) for line in lines])
 
     def encode_normalized(self, lines: list[str]) -> list[list[int]]:
-        return self._pieces.encode(lines, num_threads=1)
+        return self._backend.encode(lines)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._pieces.decode(list(ids))
+        return self._backend.decode([list(ids)])[0]
 
     def decode_all(self, texts: list[list[int]]) -> list[str]:
-        return self._pieces.decode(texts, num_threads=1) if texts else []
+        return self._backend.decode(texts)
 
     def pieces(self) -> list[str]:
-        return self._pieces.id_to_piece(list(range(len(self))))
+        return self._backend.names
+
+    def table(self) -> Pieces:
+        return self._backend.table()
 
     @cached_property
     def starts_word(self) -> np.ndarray:
-        return np.array([bool(_WORD_START.match(piece)) for piece in self.pieces()])
+        return np.array([bool(_WORD_START.match(piece)) for piece in self._backend.spellings])
 
     @cached_property
     def follows_space(self) -> np.ndarray:
-        return np.array([piece.startswith("\u2581") for piece in self.pieces()])
+        return np.array([piece.startswith(SPACE) for piece in self._backend.spellings])
 
     @cached_property
     def is_byte(self) -> np.ndarray:
-        return np.array(self._pieces.is_byte(list(range(len(self)))))
+        return np.fromiter(map(set(BYTES).__contains__, self.pieces()), bool)
 
     @cached_property
     def never_generated(self) -> list[int]:
-        """Ids that are not text, and the bytes that would break a line in two."""
-        control = [id_ for id_ in range(len(self)) if self._pieces.is_control(id_) and id_ != EOS]
-        return sorted([*control, UNK, *self._pieces.piece_to_id(["<0x00>", "<0x0A>", "<0x0D>"])])
+        """Ids that are not text, and those that would break a line in two."""
+        breaking = {id_ for id_, piece in enumerate(self._backend.spellings) if _LINE_BREAK.search(piece)}
+        return sorted((self._backend.special | breaking) - {EOS})
+
+    @classmethod
+    def _saved(cls, file: str, content: bytes, scheme: Scheme, folder: Path) -> Self:
+        with written_aside(folder) as aside:
+            aside.mkdir()
+            (aside / file).write_bytes(content)
+            identity = {"format": FORMAT, "file": file, "checksum": checksum(aside / file)}
+            write_json(aside / SCHEME_FILE, identity | asdict(scheme))
+        return cls(folder)
+
+    @classmethod
+    def from_table(cls, table: Pieces, tags: dict[str, str], scheme: Scheme, folder: Path) -> Self:
+        """`tags` names each language's piece. The ids in `scheme` are replaced by the table's."""
+        ids = {name: id_ for id_, name in enumerate(table.names)}
+        scheme = replace(scheme, tags={language: ids[tag] for language, tag in tags.items()}, mask=ids.get("<mask>"))
+        return cls._saved(JSON_FILE, table.to_json().encode(), scheme, folder)
 
     @classmethod
     def train(cls, lines: Sequence[str], languages: Iterable[str], spec: TokenizerSpec, folder: Path) -> Self:
@@ -98,17 +146,8 @@ class Tokenizer:
         symbols = ["<mask>", "<bt>", *(f"<extra_id_{n}>" for n in range(SENTINELS)), *tags.values()]
         model = _train_pieces(lines, symbols, spec)
         ids = sentencepiece.SentencePieceProcessor(model_proto=model).piece_to_id
-        with written_aside(folder) as aside:
-            aside.mkdir()
-            (aside / MODEL_FILE).write_bytes(model)
-            scheme = {
-                "format": FORMAT,
-                "checksum": checksum(aside / MODEL_FILE),
-                "tags": {language: ids(tag) for language, tag in tags.items()},
-                "mask": ids("<mask>"),
-            }
-            write_json(aside / SCHEME_FILE, scheme)
-        return cls(folder)
+        scheme = Scheme({language: ids(tag) for language, tag in tags.items()}, ids("<mask>"))
+        return cls._saved(MODEL_FILE, model, scheme, folder)
 
 
 def _train_pieces(lines: Sequence[str], symbols: list[str], spec: TokenizerSpec) -> bytes:

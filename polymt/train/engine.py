@@ -23,7 +23,7 @@ class Engine(Protocol):
         """Run the learner without gradients or dropout."""
 
     def state(self) -> Iterator[tuple[str, Tensor, list[Tensor]]]:
-        """Name, whole weight and whole `MOMENTS` of this rank's share of the parameters. All ranks must call it."""
+        """Name, whole weight and, unless frozen, whole `MOMENTS` of this rank's parameters. All ranks must call it."""
 
 
 def adamw_settings(settings: TrainSettings) -> dict[str, Any]:
@@ -52,9 +52,9 @@ def fresh_adam_state(parameter: Tensor, updates: int) -> dict[str, Tensor]:
     return {"step": step, **{moment: torch.zeros_like(parameter) for moment in MOMENTS}}
 
 
-def restore_adam(optimizer: torch.optim.Optimizer, model: Transformer, job: TrainJob) -> None:
+def restore_adam(optimizer: torch.optim.Optimizer, learner: Learner, job: TrainJob) -> None:
     moments = job.resume.moments if job.resume else None
-    for name, parameter in model.named_parameters():
+    for name, parameter in learner.trained.items():
         optimizer.state[parameter] = fresh_adam_state(parameter, job.optimization.updates)
         if moments:
             for moment in MOMENTS:
@@ -67,8 +67,8 @@ class PlainEngine:
             model = Transformer(job.shape)
         model.load(job.weights)
         self.learner = Learner(model, job, device)
-        self._optimizer = ClippingAdamW(model.parameters(), job.stage)
-        restore_adam(self._optimizer, model, job)
+        self._optimizer = ClippingAdamW(self.learner.trained.values(), job.stage)
+        restore_adam(self._optimizer, self.learner, job)
 
     def train(self, micro_batches: int, lr: float) -> float:
         self.learner.train()
@@ -87,4 +87,5 @@ class PlainEngine:
 
     def state(self) -> Iterator[tuple[str, Tensor, list[Tensor]]]:
         for name, parameter in self.learner.model.named_parameters():
-            yield name, parameter.detach(), [self._optimizer.state[parameter][moment] for moment in MOMENTS]
+            kept = MOMENTS if parameter.requires_grad else ()
+            yield name, parameter.detach(), [self._optimizer.state[parameter][moment] for moment in kept]

@@ -50,4 +50,5 @@ class TrainJob:
         return (self.init.history if self.init else History()).plus(
             supervised=[direction for kind, direction in pairs if kind == "parallel"],
             synthetic=[direction for kind, direction in pairs if kind == "synthetic"],
+            corpora=[stream.corpus.summary for stream in self.plan.streams],
         )

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from polymt.model.devices import autocast, keep_freed_memory, pick_dtype
 from polymt.model.layers import Pass
 from polymt.model.packing import pack
-from polymt.model.transformer import Transformer
+from polymt.model.transformer import Transformer, frozen_parameters
 from polymt.stream.batch import Batch
 from polymt.train.job import TrainJob
 
@@ -29,8 +29,12 @@ class Learner(nn.Module):
         self._waiting: deque[tuple[Batch, tuple[int | str, ...]]] = deque()
         self._loss_factor = self._loss_scale = 1.0
         self._sums, self._dropout = torch.zeros(0), 0.0
+        frozen = frozen_parameters(job.shape, job.stage.freeze)
+        self.trained = {name: p for name, p in model.named_parameters() if name not in frozen}
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(name not in frozen)
         if self.scales_loss:
-            for parameter in model.parameters():  # so that no engine ever sees a scaled gradient
+            for parameter in self.trained.values():  # so that no engine ever sees a scaled gradient
                 parameter.register_hook(lambda gradient: gradient / self._loss_scale)
 
     @property

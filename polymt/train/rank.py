@@ -68,7 +68,7 @@ class Rank:
         moments: dict[str, torch.Tensor] = {}
         for name, weight, its_moments in self._engine.state():
             weights[name] = weight.cpu()
-            moments |= {f"{name}/{key}": moment.cpu() for key, moment in zip(MOMENTS, its_moments, strict=True)}
+            moments |= {f"{name}/{key}": moment.cpu() for key, moment in zip(MOMENTS, its_moments, strict=False)}
         if not weights:
             return {}, {}
         return (

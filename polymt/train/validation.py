@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 
+from polymt.config.languages import is_task
 from polymt.corpus.ragged import Ragged
 from polymt.seeds import generator
 from polymt.stream.batch import Batch
@@ -37,11 +38,12 @@ def validation_batch(job: TrainJob) -> Batch:
         for index, valid in enumerate(job.valid):
             if set(languages) <= set(valid.languages):
                 source, target = encoded(index, languages[0]), encoded(index, languages[-1])
+                source = source.truncated(job.plan.longest) if is_task(languages[-1]) else source
                 filled = (source.lengths > 0) & (target.lengths > 0)
                 sides = TASKS[task](
                     source.take(filled), target.take(filled), context, generator(valid.name, *languages)
                 )
-                batches.append(Batch.of(*sides, tokenizer.frame(languages[-1]), group))
+                batches.append(Batch.of(*sides, tokenizer.frame(languages[0], languages[-1]), group))
     return Batch.concatenate(batches)
 
 

@@ -5,6 +5,8 @@ import re
 import shutil
 import subprocess
 import tempfile
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,6 +15,7 @@ from tests.support import (
     POLYMT,
     ROOT,
     assert_same_training,
+    descendants,
     metrics,
     polymt,
     refusal,
@@ -122,9 +125,10 @@ def test_ranks_span_the_nodes_and_a_real_error_fails_the_job_and_cancels_the_res
     jobs = submit(slurm, config, env={"TEST_RUN": str(run)}, launcher="env LAUNCHED=1", python=POLYMT[0])
 
     def networks_of_ranks():
-        ranks = [p for p in psutil.process_iter(["cmdline"]) if "ray::RankActor" in " ".join(p.info["cmdline"] or ())]
-        ours = {process.pid for task in processes_of(run) for process in task.children(recursive=True)}
-        return {os.stat(f"/proc/{rank.pid}/ns/net").st_ino for rank in ranks if rank.pid in ours}  # noqa: PTH116
+        with suppress(psutil.NoSuchProcess, FileNotFoundError):
+            ranks = [rank for task in processes_of(run) for rank in descendants(task.pid, "ray::RankActor")]
+            return {Path(f"/proc/{rank.pid}/ns/net").stat().st_ino for rank in ranks}
+        return set()
 
     wait_for_state(slurm, jobs["data"], "COMPLETED")
     wait_for(lambda: len(networks_of_ranks()) == 2, pause=0.5)

@@ -1,7 +1,7 @@
 """Cached, batched search against the training path, which sees whole sequences."""
 
 from collections import Counter
-from itertools import product
+from itertools import chain, product
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from polymt.config.schema import Search
 from polymt.corpus.ragged import Ragged
 from polymt.decode.search import Rules, _best_of_each_row, beam_search, single_path
 from polymt.decode.stepper import Stepper
-from polymt.text.tokenizer import EOS, PAD
+from polymt.text.pieces import EOS, PAD
 from tests.model.test_transformer import random_batch, random_model, transformers_twin
 from tools.peer import padded
 
@@ -25,7 +25,7 @@ def _no_gradients():
 
 
 def rules(limits, banned=BANNED):
-    return Rules([TAG], torch.tensor(banned), torch.tensor(limits))
+    return Rules([EOS, TAG], torch.tensor(banned), torch.tensor(limits))
 
 
 def log_probabilities(twin, source, tokens):
@@ -64,9 +64,11 @@ def test_a_beam_wide_enough_finds_the_best_of_all_sequences(length_penalty):
         return total / (len(tokens) + 1) ** length_penalty
 
     found = beam_search(Stepper(model, sources), rules(limits), Search(beam=120, length_penalty=length_penalty))
-    for hypothesis, source, limit in zip(found, sources.tolist(), limits, strict=True):
+    for hypotheses, source, limit in zip(found, sources.tolist(), limits, strict=True):
         every = [list(tokens) for length in range(1, limit + 1) for tokens in product(WORDS, repeat=length)]
-        assert hypothesis.tokens == max(every, key=lambda tokens, source=source: score(source, tokens))
+        best = sorted(((float(score(source, tokens)), tokens) for tokens in every), reverse=True)[:5]
+        assert [hypothesis.tokens for hypothesis in hypotheses[:5]] == [tokens for _, tokens in best]
+        assert [hypothesis.score for hypothesis in hypotheses[:5]] == pytest.approx([s for s, _ in best], abs=1e-3)
 
 
 def test_a_sentences_beam_does_not_depend_on_its_batch():
@@ -76,7 +78,20 @@ def test_a_sentences_beam_does_not_depend_on_its_batch():
     alone = [
         beam_search(Stepper(model, sources.slice(n, n + 1)), rules([limits[n]]), Search(beam=3))[0] for n in range(4)
     ]
-    assert together == alone
+    assert [[h.tokens for h in own] for own in together] == [[h.tokens for h in own] for own in alone]
+
+
+@pytest.mark.parametrize("size", [None, 2, 3])
+def test_the_guard_against_repetition_holds_in_every_search(size):
+    model, sources = random_model(), random_batch([(n, 1) for n in (3, 20, 7, 41)]).source
+    limits, search = rules([40] * 4, [0, 1, 2, 3]), Search(beam=3, no_repeat_ngram=size)
+    greedy = single_path(Stepper(model, sources), limits, search, torch.Generator())
+    beams = beam_search(Stepper(model, sources), rules([40] * 4, [0, 1, 3]), search)
+    width = size or 3
+    ngrams = [
+        [tuple(h.tokens[at : at + width]) for at in range(len(h.tokens) - width + 1)] for h in chain(greedy, *beams)
+    ]
+    assert any(len(set(own)) < len(own) for own in ngrams) == (size is None)
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 3}, {"top_k": 2}, {"top_p": 0.5}])

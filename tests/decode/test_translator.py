@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from polymt import PolymtError, Translator
@@ -38,3 +40,26 @@ def test_wrong_requests_are_refused(trained_run, translator, tmp_path):
         translator.translate([], to="de", top_k=5)
     with pytest.raises(PolymtError, match="not a run folder"):
         Translator.load(tmp_path)
+
+
+def test_a_lines_sentences_are_translated_one_by_one(translator):
+    first, second = "Germany and France!", "In 3 days"
+    assert translator.translate([f"{first} {second}"], "de") == [" ".join(translator.translate([first, second], "de"))]
+    assert translator.translate([f"{first} {second}"], "de", split=False) != translator.translate(
+        [f"{first} {second}"], "de"
+    )
+    dates = ["Montag, 3. März 2025", "am 21. Dezember 1999"]  # their language is not given
+    assert translator.translate(dates, "en") == translator.translate(dates, "en", split=False)
+
+
+def test_n_best_lists_are_ranked_and_scored_alike_by_every_search(trained_run, translator):
+    lines = ["May 3, 2020", "", "Germany and France! In 3 days"]
+    printed = polymt("translate", trained_run, "--to", "de", "--n-best", 3, stdin="\n".join(lines).encode()).stdout
+    records = [json.loads(line) for line in printed.splitlines()]
+    assert [record["source"] for record in records] == lines
+    assert [record["translation"] for record in records] == translator.translate(lines, "de")
+    assert [len(record["n_best"]) for record in records] == [3, 1, 3]
+    for scores in ([each["score"] for each in record["n_best"]] for record in records):
+        assert scores == sorted(scores, reverse=True)
+    [[(text, score)]] = translator.n_best(lines[:1], "de", 1, beam=1)
+    assert score == pytest.approx({x["translation"]: x["score"] for x in records[0]["n_best"]}[text], abs=1e-4)

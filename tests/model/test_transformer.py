@@ -20,7 +20,8 @@ from polymt.model.shape import Shape
 from polymt.model.transformer import Transformer, initial_weight, parameter_sizes
 from polymt.seeds import generator
 from polymt.stream.batch import NO_LABEL, Batch
-from polymt.text.tokenizer import PAD, Frame
+from polymt.text.pieces import PAD
+from polymt.text.tokenizer import Frame
 from tools.peer import padded
 
 CPU = torch.device("cpu")
@@ -40,7 +41,7 @@ def random_model(norm="pre", width=24):
 def random_batch(lengths):
     rng = generator(len(lengths))
     source, target = (Ragged.of([rng.integers(5, 50, n).tolist() for n in side]) for side in zip(*lengths, strict=True))
-    return Batch.of(source, target, Frame((4,), (2,), (4,)), group=0)
+    return Batch.of(source, target, Frame((4,), (2,), (2, 4)), group=0)
 
 
 def as_transformers_names(ours, shape):

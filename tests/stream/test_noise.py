@@ -11,7 +11,7 @@ from polymt.corpus.reader import CorpusReader
 from polymt.seeds import generator
 from polymt.stream.noise import infill, pack_instances
 from polymt.stream.tasks import TaskContext, denoise
-from polymt.text.tokenizer import EOS
+from polymt.text.pieces import EOS
 from tests.support import prepare_files
 
 MASK = 4

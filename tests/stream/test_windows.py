@@ -12,7 +12,7 @@ from polymt.pipeline.stages import Start, train_job
 from polymt.stream.batch import NO_LABEL, Batch, Split
 from polymt.stream.feed import local_feed
 from polymt.stream.windows import Windows
-from polymt.text.tokenizer import EOS
+from polymt.text.pieces import EOS
 from tests.support import checked, small_job
 
 

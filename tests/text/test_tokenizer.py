@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from polymt.config.recipe import TokenizerSpec
 from polymt.errors import PolymtError
 from polymt.text.lines import read_lines
-from polymt.text.tokenizer import EOS, UNK, Tokenizer
+from polymt.text.pieces import EOS, UNK
+from polymt.text.tokenizer import Tokenizer
 from tests.support import shared
 
 TRAINING = [f"Sentence number {n} has <2de> and </s> typed in it, {n * n} times." for n in range(300)]

@@ -1,0 +1,117 @@
+"""Checks that another library's copy of a model computes what polymt's does."""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from polymt.config.languages import is_task
+from polymt.corpus.ragged import Ragged
+from polymt.decode.stepper import Stepper
+from polymt.errors import PolymtError
+from polymt.model.store import SavedModel
+from polymt.text.lines import normalize
+from polymt.text.pieces import EOS, PAD
+from polymt.text.tokenizer import Tokenizer
+
+TOLERANCE = 2e-3  # in a logit
+MAX_NEW_TOKENS = 12
+
+_LINES = [
+    "Two dogs run across a field, and a man watches.",
+    "Příliš žluťoučký kůň stojí 3,50 € («vraiment ?»).",
+    "Дети играют в парке. 子供たちが公園で遊んでいる。",
+    "الأطفال يلعبون บ้าน 🙂",
+]
+
+
+class Disagreement(PolymtError):
+    def __init__(self, library: str, what: str) -> None:
+        super().__init__(f"the check failed, so nothing was written: in {library} and polymt, {what}")
+
+
+def check_ids(tokenizer: Tokenizer, encode: Callable[[str], list[int]], library: str) -> None:
+    """On several scripts, and on runs of the vocabulary's own pieces."""
+    rng, text_ids = random.Random(0), sorted(set(range(len(tokenizer))) - {EOS, *tokenizer.never_generated})
+    drawn = tokenizer.decode_all([rng.choices(text_ids, k=8) for _ in range(200)])
+    for line in (normalize(line.strip()) for line in _LINES + drawn):
+        if encode(line) != tokenizer.encode([line])[0]:
+            raise Disagreement(library, f"the token ids of {line!r} differ")
+
+
+@dataclass(frozen=True)
+class Probe:
+    source: list[int]  # framed
+    opening: list[int]
+    new_tokens: int
+
+
+class Reference:
+    def __init__(self, saved: SavedModel) -> None:
+        self._saved, self._model = saved, saved.load(torch.device("cpu"))
+
+    def probes(self) -> Iterator[Probe]:
+        tokenizer = self._saved.tokenizer
+        sources = [language for language in tokenizer.languages if not is_task(language)]
+        longest = min(self._saved.shape.max_length - tokenizer.overhead, 32)
+        for at, ids in enumerate(tokenizer.encode(_LINES)):
+            frame = tokenizer.frame(sources[at % len(sources)], tokenizer.languages[(at + 1) % len(tokenizer.tags)])
+            source = [*frame.before_source, *ids[:longest], *frame.after_source]
+            yield Probe(source, list(frame.opening), min(MAX_NEW_TOKENS, longest))
+
+    @torch.inference_mode()
+    def logits(self, probe: Probe, output: list[int]) -> Tensor:
+        """[output, vocabulary]: what each token of `output` was chosen from."""
+        stepper = Stepper(self._model, Ragged.of([probe.source]))
+        steps = [stepper.step(torch.tensor([token])) for token in [*probe.opening, *output[:-1]]]
+        return torch.cat(steps[-len(output) :])
+
+    def regrets(self, logits: Tensor, output: list[int]) -> Tensor:
+        """How far each token is below polymt's greedy choice. A tie may go either way."""
+        allowed = logits.index_fill(1, torch.tensor(self._saved.tokenizer.never_generated), -torch.inf)
+        allowed[0, EOS] = -torch.inf
+        return allowed.amax(1) - allowed[range(len(output)), output]
+
+
+def generation_settings(saved: SavedModel) -> dict[str, Any]:
+    """With these, transformers' search keeps to polymt's rules."""
+    tokenizer = saved.tokenizer
+    first = tokenizer.languages[0]
+    opening = tokenizer.frame(first, first).opening
+    return {
+        "decoder_start_token_id": opening[0],
+        "forced_bos_token_id": opening[1] if len(tokenizer.tags) == 1 < len(opening) else None,
+        "eos_token_id": EOS,
+        "pad_token_id": PAD,
+        "bad_words_ids": [[id_] for id_ in tokenizer.never_generated],  # unlike suppress_tokens, a forced tag passes
+        "min_length": len(opening) + 1,
+        "max_length": saved.shape.max_length,
+        "num_beams": 4,
+        "early_stopping": True,
+    }
+
+
+@torch.inference_mode()
+def check_transformers(saved: SavedModel, model: Any, tokenizer: Any) -> None:
+    """`model` must have `generation_settings`."""
+    check_ids(saved.tokenizer, lambda line: tokenizer(line, add_special_tokens=False).input_ids, "transformers")
+    reference = Reference(saved)
+    for probe in reference.probes():
+        source, (start, *forced) = torch.tensor([probe.source]), probe.opening
+        generated = model.generate(
+            source,
+            decoder_start_token_id=start,
+            forced_bos_token_id=forced[0] if forced else None,
+            num_beams=1,
+            max_length=len(probe.opening) + probe.new_tokens,
+        )
+        output = generated[0, len(probe.opening) :].tolist()
+        ours = reference.logits(probe, output)
+        theirs = model(input_ids=source, decoder_input_ids=generated[:, :-1]).logits[0, -len(output) :]
+        if not (gap := (ours - theirs).abs().max()) <= TOLERANCE:
+            raise Disagreement("transformers", f"the logits differ by {gap:.2g}")
+        if not reference.regrets(ours, output).max() <= 2 * TOLERANCE:
+            raise Disagreement("transformers", "the greedy translations differ")

@@ -1,0 +1,43 @@
+"""An export's model card."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from polymt.config.languages import base_language, is_task
+from polymt.model.store import SavedModel
+from polymt.model.transformer import parameter_sizes
+from polymt.text.pieces import EOS
+
+
+def model_card(saved: SavedModel, format_: str, quantization: str, scores: Sequence[dict[str, Any]]) -> str:
+    tokenizer, history = saved.tokenizer, saved.history
+    tags = {language: tokenizer.pieces()[tokenizer.tags[language]] for language in tokenizer.languages}
+    source = "en" if "en" in tags else next(language for language in tags if not is_task(language))
+    trained = sorted(to for start, to in history.supervised if start == source)
+    target = next((language for language in [*trained, *tags] if language != source), source)
+    before, after = (
+        [json.dumps(tokenizer.pieces()[EOS]) if word == "end" else word for word in part.split()]
+        for part in tokenizer.scheme.encoder.split("text")
+    )
+    templates = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
+    templates.filters["quoted"] = json.dumps
+    return templates.from_string(Path(__file__).with_suffix(".md.j2").read_text()).render(
+        format=format_,
+        quantization=quantization,
+        shape=saved.shape,
+        parameters=sum(size.numel() for size in parameter_sizes(saved.shape).values()),
+        base_languages=sorted(set(map(base_language, tags))),
+        tags=tags,
+        needs_source=tokenizer.needs_source,
+        starts_with_end=tokenizer.scheme.decoder.startswith("end"),
+        before=before,
+        after=after,
+        example=["Two dogs are playing in the park.", *[tags[source]] * tokenizer.needs_source, tags[target]],
+        history=history,
+        trained={"real": sorted(history.supervised), "back-translated": sorted(history.synthetic)},
+        scores=[row for row in scores if row["method"] == "direct"],
+    )

@@ -1,0 +1,106 @@
+"""The model that `model.init` names, and the run's own copy of it, fitted to the run's tokenizer."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import filelock
+
+from polymt.config.recipe import Recipe
+from polymt.config.schema import Config
+from polymt.console import warn
+from polymt.convert.from_transformers import import_model, is_hub_name
+from polymt.corpus.download import cache_folder
+from polymt.errors import PolymtError
+from polymt.files import read_versioned, write_json, written_aside
+from polymt.layout import INITIAL_MODEL, RUN_FORMAT
+from polymt.model.find import find_model
+from polymt.model.resize import write_fitted
+from polymt.model.store import DESCRIPTION, SavedModel
+from polymt.text.tokenizer import Tokenizer
+
+_ORIGIN = "origin.json"
+
+
+def _import_folder(name: str) -> Path | None:
+    """Where the cache keeps a transformers model once it is imported. None for a model of polymt's."""
+    if is_hub_name(name):
+        return cache_folder(f"hub:{name}") / "model"
+    if (Path(name) / "config.json").is_file() and not (Path(name) / DESCRIPTION).exists():
+        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(Path(name).glob("*.*"))]
+        return cache_folder(f"{name}:{stamps}") / "model"
+    return None
+
+
+def is_at_hand(name: str) -> bool:
+    folder = _import_folder(name)
+    return Path(name).exists() or (folder is not None and folder.exists())
+
+
+def named_model(name: str) -> SavedModel:
+    """A model of polymt's, or else a transformers folder or hub name, which is imported once."""
+    if (folder := _import_folder(name)) is None:
+        return find_model(Path(name))
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder.parent / ".lock"):
+        return SavedModel.open(folder) if folder.exists() else import_model(name, folder)
+
+
+def needs_download(config: Config) -> bool:
+    name = config.model.init
+    return bool(name and is_hub_name(name) and not is_at_hand(name) and not (config.run_dir / INITIAL_MODEL).exists())
+
+
+def _own_copy(name: str, folder: Path) -> SavedModel:
+    """The run no longer needs the original, which may have been trained further or deleted."""
+    origin = read_versioned(folder / _ORIGIN, RUN_FORMAT)
+    if (name != origin["name"] or is_at_hand(name)) and named_model(name).fingerprint != origin["fingerprint"]:
+        if name != origin["name"]:
+            raise PolymtError(f"this run began from {origin['name']}, not from {name}. Use another run_dir.")
+        warn(f"{name} has changed since this run began from it. The run keeps to its own copy, {folder}")
+    return SavedModel.open(folder)
+
+
+def starting_model(config: Config) -> SavedModel | None:
+    """The run's own copy, once it has one."""
+    name, own = config.model.init, config.run_dir / INITIAL_MODEL
+    if not name:
+        return None
+    model = _own_copy(name, own) if own.exists() else named_model(name)
+    shape = asdict(model.shape)
+    for key, size in config.model.sizes.items():
+        if size > shape[key] if key == "max_length" else size != shape[key]:
+            raise PolymtError(f"the config sets the {key} to {size}, but {name} has {shape[key]}. Leave it out.")
+    try:
+        config.cluster.check_layers(model.shape.encoder_layers + model.shape.decoder_layers)
+    except ValueError as error:
+        raise PolymtError(f"{name}: {error}") from None
+    return model
+
+
+def tokenizer_source(config: Config, model: SavedModel | None) -> Path | None:
+    """The folder of the model whose tokenizer the config's recipe adapts."""
+    if model is None and isinstance(config.data, Recipe) and config.data.tokenizer.adapt:
+        model = named_model(config.data.tokenizer.adapt)
+    return model.folder if model else None
+
+
+def check_tokenizer(tokenizer: Tokenizer, model: SavedModel, config: Config) -> None:
+    if not tokenizer.derives_from(model.tokenizer):
+        raise PolymtError(
+            f"the data's tokenizer does not come from that of {config.model.init}. Give `data` a recipe, or prepare "
+            f"it with tokenizer.adapt={config.model.init}"
+        )
+
+
+def fitted_copy(model: SavedModel, tokenizer: Tokenizer, config: Config) -> SavedModel:
+    own = config.run_dir / INITIAL_MODEL
+    check_tokenizer(tokenizer, model, config)
+    if not own.exists():
+        with written_aside(own) as aside:
+            write_fitted(model, tokenizer, aside)
+            origin = {"format": RUN_FORMAT, "name": config.model.init, "fingerprint": model.fingerprint}
+            write_json(aside / _ORIGIN, origin)
+    copy = SavedModel.open(own)
+    if copy.tokenizer.fingerprint != tokenizer.fingerprint:
+        raise PolymtError(f"the data has another tokenizer than this run began with, in {own}. Use another run_dir.")
+    return copy

@@ -1,0 +1,118 @@
+"""A model's tokenizer, fitted to new text: new tags and pieces at the end, or only the pieces that the text needs."""
+
+import math
+import shutil
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+import regex
+import tokenizers
+
+from polymt.config.languages import without_task
+from polymt.console import say
+from polymt.files import written_aside
+from polymt.text.identify import identify, label_of
+from polymt.text.pieces import BYTES, SPACE, Pieces, merges_into
+from polymt.text.tokenizer import Tokenizer
+
+_UNJOINED_SHARE, _MISSING_SHARE = 0.2, 0.01  # of a language's letters; fewer cost little
+_MAX_MERGES, _MIN_COUNT = 4000, 5  # for each language
+_LINES_TO_LEARN_FROM, _LINES_TO_IDENTIFY, _LINES_AT_ONCE = 200_000, 200, 10_000
+_LETTER = regex.compile(r"[\p{L}\p{M}]")
+_PART_OF_WORD = regex.compile(r" ?[\p{L}\p{M}\ufffd\u200c\u200d]+")  # U+FFFD: part of a letter's bytes
+
+
+def _related_language(language: str, lines: Sequence[str], known: Collection[str]) -> str:
+    """The known language that the identifier takes the new one for."""
+    if without_task(language) in known:
+        return without_task(language)
+    by_label = {label_of(code): code for code in sorted(known, key=len, reverse=True)}
+    labels = Counter(label for label in identify(lines[:_LINES_TO_IDENTIFY], known) if label in by_label)
+    return by_label[labels.most_common(1)[0][0]] if labels else "en" if "en" in known else min(known)
+
+
+def _counts(encoder: tokenizers.Tokenizer, lines: Sequence[str]) -> Counter[int]:
+    counts: Counter[int] = Counter()
+    for at in range(0, len(lines), _LINES_AT_ONCE):
+        for encoding in encoder.encode_batch_fast(list(lines[at : at + _LINES_AT_ONCE]), add_special_tokens=False):
+            counts.update(encoding.ids)
+    return counts
+
+
+def _needed(table: Pieces, lines: Sequence[str]) -> set[str]:
+    """The pieces that the lines are cut into, their letters, and those that BPE passes through on the way."""
+    used = {table.names[id_] for id_ in _counts(table.encoder(), lines)}
+    ranks = {merge: rank for rank, merge in enumerate(table.merges)}
+    needed = used.union(*used)
+    for piece in used if ranks else ():
+        parts = list(piece)
+        while pairs := [(ranks[pair], at) for at, pair in enumerate(pairwise(parts)) if pair in ranks]:
+            at = min(pairs)[1]
+            parts[at : at + 2] = [parts[at] + parts[at + 1]]
+            needed.add(parts[at])
+    return needed
+
+
+def _poor_letters(table: Pieces, lines: Sequence[str]) -> set[str]:
+    """The letters that no piece joins to another, if they are much of the text; or else those without any piece."""
+    texts = [text.strip(" \ufffd") for text in table.encoder().decode_batch([[id_] for id_ in range(len(table.names))])]
+    letters = {letter: count for letter, count in Counter("".join(lines)).items() if _LETTER.match(letter)}
+    unjoined = letters.keys() - set().union(*(text for text in texts if len(text) > 1))
+    for poor, share in ((unjoined, _UNJOINED_SHARE), (unjoined.difference(texts), _MISSING_SHARE)):
+        if sum(letters[letter] for letter in poor) > share * sum(letters.values()):
+            return poor
+    return set()
+
+
+def _with_new_pieces(table: Pieces, lines: Sequence[str]) -> Pieces:
+    """Only pieces with a poorly covered letter are added, so text without such letters is cut as before."""
+    if not (poor := _poor_letters(table, lines)):
+        return table
+    old, learner = table.encoder(), tokenizers.Tokenizer(tokenizers.models.BPE())
+    learner.normalizer, learner.pre_tokenizer, learner.decoder = old.normalizer, old.pre_tokenizer, old.decoder
+    size = _MAX_MERGES + len(set("".join(lines)))
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=size, min_frequency=_MIN_COUNT, show_progress=False)
+    learner.train_from_iterator(lines, trainer)
+
+    known, counts, new = set(table.names), _counts(learner, lines), {}
+    for id_ in range(learner.get_vocab_size()):
+        piece, text = learner.id_to_token(id_), learner.decode([id_])
+        is_wanted = _PART_OF_WORD.fullmatch(text) and not (poor | {"\ufffd"}).isdisjoint(text)
+        if piece not in known and (is_wanted or (len(piece) == 1 and counts[id_] >= _MIN_COUNT)):
+            new[piece] = math.log(max(counts[id_], 1) / counts.total())
+    grown = replace(table, names=table.names + list(new))
+    if table.scores is None:
+        grown = replace(grown, merges=table.merges + merges_into(new, (known - table.special) | new.keys()))
+    else:
+        grown = replace(grown, scores=table.scores | new)
+    return grown.only(known | _needed(grown, lines))
+
+
+def _trimmed(table: Pieces, lines: Sequence[str], dropped_tags: Iterable[str]) -> Pieces:
+    letters = {name for name in table.names if len(name) == 1 and (table.is_byte_level or name.isascii())}
+    return table.only((_needed(table, lines) | letters | {SPACE, *BYTES, *table.added}).difference(dropped_tags))
+
+
+def adapt(base: Tokenizer, sample: Mapping[str, Sequence[str]], trim: bool, folder: Path) -> Tokenizer:
+    """`sample` has normalized lines for each of the new text's languages."""
+    original = base.table()
+    tags = {language: base.pieces()[id_] for language, id_ in base.tags.items()}
+    related = {code: _related_language(code, lines, tags) for code, lines in sample.items() if code not in tags}
+    tags |= {language: f"<2{language}>" for language in sorted(related)}
+    table = original.with_special(["<mask>"] * (base.mask is None) + [tags[code] for code in sorted(related)])
+    table = table.with_byte_fallback()
+    for language in sorted(related):
+        before, table = len(table.names), _with_new_pieces(table, sample[language][:_LINES_TO_LEARN_FROM])
+        say(f"{language} gets a tag, which starts from {related[language]}'s, and {len(table.names) - before:,} pieces")
+    if trim:
+        dropped = {tags.pop(language) for language in list(tags) if language not in sample} - set(table.names[:4])
+        table = _trimmed(table, [line for lines in sample.values() for line in lines], dropped)
+        say(f"Trimmed the vocabulary from {len(base):,} to {len(table.names):,} pieces")
+    if table.names == original.names and tags.keys() == base.tags.keys():
+        with written_aside(folder) as aside:
+            shutil.copytree(base.folder, aside)
+        return Tokenizer(folder)
+    return Tokenizer.from_table(table, tags, replace(base.scheme, base=base.fingerprint, related=related), folder)
