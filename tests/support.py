@@ -28,7 +28,8 @@ POLYMT = [sys.executable, "-m", "polymt"]
 SMALL_MODEL = {"encoder_layers": 2, "decoder_layers": 2, "width": 30, "feed_forward": 37, "heads": 2, "max_length": 48}
 
 
-long_test = pytest.mark.skipif(os.environ.get("POLYMT_LONG_TESTS") != "1", reason="set POLYMT_LONG_TESTS=1")
+LONG = os.environ.get("POLYMT_LONG_TESTS") == "1"
+long_test = pytest.mark.skipif(not LONG, reason="set POLYMT_LONG_TESTS=1")
 
 
 def shared(relative):

@@ -33,7 +33,8 @@ def write_tokenizer(tokenizer: Tokenizer, max_length: int, folder: Path) -> None
 
 
 def _tensors(saved: SavedModel) -> dict[str, Tensor]:
-    read, tensors = saved.weights, {}
+    read = saved.weights
+    tensors: dict[str, Tensor] = {}
     for name, theirs in tensor_names(saved.shape).items():
         tensor = read(name)
         if name.endswith(".table"):

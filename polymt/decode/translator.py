@@ -56,8 +56,8 @@ class Translator:
         `sample`, each translation is drawn at random, as `seed` decides. `no_repeat_ngram` forbids any run of that
         many tokens to occur twice.
         """
-        options = {"beam": beam, "length_penalty": length_penalty, "sample": sample, "temperature": temperature}
-        options |= {"top_k": top_k, "top_p": top_p, "no_repeat_ngram": no_repeat_ngram}  # type: ignore[dict-item]
+        options: dict[str, Any] = {"beam": beam, "length_penalty": length_penalty, "no_repeat_ngram": no_repeat_ngram}
+        options |= {"sample": sample, "temperature": temperature, "top_k": top_k, "top_p": top_p}
         return self._translate(lines, to, None, source=source, seed=seed, split=split, **options).lines
 
     def n_best(self, lines: Iterable[str], to: str, n: int, **options: Any) -> list[list[tuple[str, float]]]:
@@ -65,7 +65,8 @@ class Translator:
 
         A score is the log-probability over length ** length_penalty; for a split line, the mean over its parts.
         """
-        return self._translate(lines, to, n, **{"beam": max(n, 4)} | options).candidates
+        options.setdefault("beam", max(n, 4))
+        return self._translate(lines, to, n, **options).candidates
 
     def _translate(
         self,

@@ -2,8 +2,9 @@
 
 import shutil
 from collections.abc import Collection, Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from itertools import permutations
 from pathlib import Path
 from typing import Any, Self
 
@@ -77,8 +78,8 @@ class History:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "History":
-        directions = (map(tuple, saved[kind]) for kind in ("supervised", "synthetic"))
-        return cls(imported=saved["imported"]).plus(*directions, corpora=saved["corpora"])  # type: ignore[misc]
+        supervised, synthetic = ([(a, b) for a, b in saved[kind]] for kind in ("supervised", "synthetic"))
+        return cls(imported=saved["imported"]).plus(supervised, synthetic, saved["corpora"])
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"supervised": sorted(self.supervised), "synthetic": sorted(self.synthetic)}
@@ -95,8 +96,8 @@ class History:
         return History(self.supervised.union(supervised), self.synthetic.union(synthetic), described, self.imported)
 
     def among(self, languages: Collection[str]) -> "History":
-        kept = ([pair for pair in own if set(pair) <= set(languages)] for own in (self.supervised, self.synthetic))
-        return History(corpora=self.corpora, imported=self.imported).plus(*kept)  # type: ignore[arg-type]
+        known = set(permutations(languages, 2))
+        return replace(self, supervised=self.supervised & known, synthetic=self.synthetic & known)
 
     def best_pivot(self) -> str | None:
         """The language with the most supervised directions. English wins a tie."""

@@ -136,8 +136,12 @@ class Pieces:
         end = self.names[EOS]
         first, second = ({"Sequence": {"id": side, "type_id": 0}} for side in "AB")
         ending = {"SpecialToken": {"id": end, "type_id": 0}}
-        template = {"single": [first, ending], "pair": [first, second, ending]}
-        template |= {"type": "TemplateProcessing", "special_tokens": {end: {"id": end, "ids": [EOS], "tokens": [end]}}}  # type: ignore[dict-item]
+        template = {
+            "type": "TemplateProcessing",
+            "single": [first, ending],
+            "pair": [first, second, ending],
+            "special_tokens": {end: {"id": end, "ids": [EOS], "tokens": [end]}},
+        }
         whole = {"version": "1.0", "added_tokens": added, **self.steps, "post_processor": template, "model": model}
         return json.dumps(whole, ensure_ascii=False)
 

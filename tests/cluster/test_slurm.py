@@ -7,11 +7,14 @@ import subprocess
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 
 import psutil
 import pytest
 
+from polymt.train.log import read_metrics
 from tests.support import (
+    LONG,
     POLYMT,
     ROOT,
     assert_same_training,
@@ -86,18 +89,20 @@ def processes_of(run):
 
 
 def test_a_job_outlives_its_time_limit_and_preemption_beside_another_that_is_cancelled(slurm, toy_folder, tmp_path):
-    long_form = os.environ.get("POLYMT_LONG_TESTS") == "1"
-    steps, run, neighbour = 2500 if long_form else 250, tmp_path / "a/run", tmp_path / "b/run"
-    config = job(toy_folder, tmp_path / "a", steps, scores=SCORES)
-    beside = submit(slurm, job(toy_folder, tmp_path / "b", 10**6, scores=SCORES), env={"TEST_RUN": str(neighbour)})
+    run, neighbour = tmp_path / "a/run", tmp_path / "b/run"
+    other = job(toy_folder, tmp_path / "b", 10**6, scores=SCORES)
+    beside = submit(slurm, other, env={"TEST_RUN": str(neighbour)})
     trains_on(neighbour)
-    site = {"time": "2" if long_form else "20", "env": {"TEST_RUN": str(run)}, "stages": {"evaluate": {"nodes": 1}}}
-    jobs = submit(slurm, config, **site)
-    trains_on(run)
-    assert "already has jobs" in slurm(*POLYMT, "submit", config, "--site", config.with_name("site.yaml"), check=False)
-    assert re.search(rf"main +running +step .* {jobs['main']} running", slurm(*POLYMT, "status", run))
+    assert "already has jobs" in slurm(*POLYMT, "submit", other, "--site", other.with_name("site.yaml"), check=False)
+    assert re.search(rf"main +running +step .* {beside['main']} running", slurm(*POLYMT, "status", neighbour))
 
-    if not long_form:
+    # Enough steps to be interrupted twice, however fast this machine is.
+    per_second = median(row["tokens_per_s"] for row in read_metrics(neighbour) if "loss" in row) / 300
+    steps = 30 + round(per_second * (130 if LONG else 15))
+    site = {"time": "3" if LONG else "20", "env": {"TEST_RUN": str(run)}, "stages": {"evaluate": {"nodes": 1}}}
+    jobs = submit(slurm, job(toy_folder, tmp_path / "a", steps, scores=SCORES), **site)
+    trains_on(run)
+    if not LONG:
         slurm("scancel", "--batch", "--signal=USR1", jobs["main"])  # what SLURM sends before the time limit
     wait_for(lambda: show(slurm, jobs["main"], "Restarts") == "1", pause=1)
     trains_on(neighbour)

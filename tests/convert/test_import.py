@@ -29,7 +29,8 @@ def test_an_import_translates_as_transformers_documents_it(family, foreign):
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder / "theirs")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "theirs", src_lang=english)
     tag = tokenizer.get_lang_id("de") if family == "m2m100" else tokenizer.convert_tokens_to_ids(german or "<s>")
-    start = {"decoder_start_token_id": tag} if family == "mbart25" else {"forced_bos_token_id": tag}
+    start = {"decoder_start_token_id": 2, "forced_bos_token_id": tag}
+    start = {"decoder_start_token_id": tag} if family == "mbart25" else start
     ours, opening = find_model(folder / "ours").tokenizer, 1 if family == "mbart25" else 2
     found = api.Translator.load(folder / "ours").translate(LINES, "de" if german else "en", source="en", beam=1)
     for line, translation in zip(LINES, found, strict=True):
