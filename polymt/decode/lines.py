@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+import regex
+
 from polymt.config.languages import is_task
 from polymt.config.schema import Search
 from polymt.corpus.ragged import Ragged
@@ -13,6 +15,8 @@ from polymt.decode.search import Hypothesis
 from polymt.text.identify import identify
 from polymt.text.pieces import UNK
 from polymt.text.sentences import may_have_sentences, sentence_separator, split_sentences
+
+_ORDINAL = regex.compile(r"\b\d\d?\.\s*$")
 
 Candidate = tuple[str, float]  # a translation and its score
 
@@ -28,15 +32,19 @@ class Translations:
 
 
 def _sentences(decoder: Decoder, line: str, source: str | None) -> list[str]:
-    if not may_have_sentences(line):
-        return [line]
-    language = source or identify([line[:1000]], decoder.tokenizer.languages)[0]
-    return [sentence.strip() for sentence in split_sentences(line, language)]
+    if source:
+        return split_sentences(line, source)
+    # A short line's language is easily mistaken, so what may be an ordinal number, as in "3. Mai", ends nothing.
+    sentences = [""]
+    for part in split_sentences(line, identify([line[:1000]], decoder.tokenizer.languages)[0]):
+        sentences[-1] += part
+        sentences += [] if _ORDINAL.search(part[-8:]) else [""]
+    return sentences
 
 
 def _segments(decoder: Decoder, sentences: list[str]) -> Iterator[list[int]]:
     """A sentence that is too long for the model is cut between words."""
-    for tokens in decoder.tokenizer.encode(sentences):
+    for tokens in decoder.tokenizer.encode(sentence.strip() for sentence in sentences):
         start = 0
         while start < len(tokens):
             stop = start + decoder.longest

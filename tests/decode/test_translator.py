@@ -48,7 +48,7 @@ def test_a_lines_sentences_are_translated_one_by_one(translator):
     assert translator.translate([f"{first} {second}"], "de", split=False) != translator.translate(
         [f"{first} {second}"], "de"
     )
-    dates = ["Montag, 3. März 2025", "am 21. Dezember 1999"]  # their language is not given
+    dates = ["Montag, 3. März 2025", "1. Mai 2022"]  # their language is not given
     assert translator.translate(dates, "en") == translator.translate(dates, "en", split=False)
 
 

@@ -1,4 +1,5 @@
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -59,11 +60,10 @@ def test_trimming_cuts_the_kept_text_as_before(toy_data, toy_recipe, tmp_path):
 
 @long_test
 def test_mbarts_real_vocabulary_gains_a_script_and_is_trimmed(tmp_path):
-    table = Pieces.from_json(
-        (from_the_hub("FacebookAI/xlm-roberta-base", "tokenizer.json") / "tokenizer.json").read_bytes()
-    )
+    file = from_the_hub("FacebookAI/xlm-roberta-base", "tokenizer.json") / "tokenizer.json"
+    table = Pieces.from_json(tokenizers.Tokenizer.from_file(str(file)).to_str())
     old = Tokenizer.from_table(table.with_special(["en_XX"]), {"en": "en_XX"}, Scheme({}, None), tmp_path / "old")
-    english = [normalize(line) for line in read_lines(next(shared("data/ntrex").glob("*src.eng*")))]
+    english = [normalize(line) for line in read_lines(next(shared("data/ntrex").glob("*.eng.*")))]
     letters = str.maketrans("abcdefghijklmnopqrstuvwxyz", "".join(map(chr, range(0x1E922, 0x1E93C))))  # Adlam
     unseen = [line.lower().translate(letters) for line in english]
     assert UNK in old.encode(unseen[:1])[0]
