@@ -175,4 +175,14 @@ def _train_pieces(lines: Sequence[str], symbols: list[str], spec: TokenizerSpec)
         needed = regex.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error))
         reason = f"its characters and special ids alone need {needed[1]}" if needed else str(error)
         raise PolymtError(f"cannot train a tokenizer with vocab_size {spec.vocab_size}: {reason}") from None
-    return model.getvalue()
+    return _with_exact_sums(model.getvalue()) if spec.type == "unigram" else model.getvalue()
+
+
+def _with_exact_sums(model: bytes) -> bytes:
+    """Rounded scores add up alike in 32 and 64 bits, so an exported tokenizer breaks near ties the same way."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    proto = ModelProto.FromString(model)
+    for piece in proto.pieces:
+        piece.score = round(piece.score * 256) / 256
+    return proto.SerializeToString()
