@@ -42,14 +42,13 @@ def main() -> None:
     parser.add_argument("run", type=Path)
     parser.add_argument("directions", nargs="+")
     parser.add_argument("--python", default=sys.executable)
+    parser.add_argument("--formats", nargs="+", default=list(OPTIONS), choices=list(OPTIONS))
     options = parser.parse_args()
 
     model, test = find_model(options.run), PreparedData.load(options.run / "data").test[0]
     with tempfile.TemporaryDirectory() as name:
-        folders = {
-            kind: Path(name) / "-".join(kind)
-            for kind in [("hf", "float32"), ("ctranslate2", "float32"), ("ctranslate2", "int8")]
-        }
+        kinds = [("hf", "float32"), ("ctranslate2", "float32"), ("ctranslate2", "int8")]
+        folders = {kind: Path(name) / "-".join(kind) for kind in kinds if kind[0] in options.formats}
         for kind, folder in folders.items():
             export(model, folder, *kind)
         for direction in options.directions:

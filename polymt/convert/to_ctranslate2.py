@@ -6,6 +6,7 @@ from typing import Any
 
 import tokenizers
 import torch
+from torch import Tensor
 
 from polymt.convert import require
 from polymt.convert.agreement import TOLERANCE, Disagreement, Reference, check_ids
@@ -16,10 +17,19 @@ from polymt.model.transformer import EMBEDDING
 from polymt.text.backends import JSON_FILE
 from polymt.text.pieces import BOS, EOS, UNK
 
+# With CTranslate2's own 127, sums overflow on CPUs without VNNI, which cost a small model 1 BLEU.
+_INT8_LARGEST = 63
 _INT8_TOLERANCE = 0.3  # in the mean log-probability of a token: rounding stays far below, and a wrong layer far above
 
 
-def _spec(saved: SavedModel) -> Any:
+def _set_matrix(part: Any, weight: Tensor, quantization: str) -> None:
+    if quantization == "int8":
+        scale = _INT8_LARGEST / weight.abs().amax(1).clamp(min=1e-12)
+        part.weight_scale, weight = scale.numpy(), (weight * scale[:, None]).round().to(torch.int8)
+    part.weight = weight.numpy()
+
+
+def _spec(saved: SavedModel, quantization: str) -> Any:
     from ctranslate2.specs import TransformerSpec, common_spec
 
     shape, read, is_learned = saved.shape, saved.weights, saved.shape.positions == "learned"
@@ -32,11 +42,15 @@ def _spec(saved: SavedModel) -> Any:
     )
 
     def fill(part: Any, name: str) -> None:
-        for kind, norm_kind in (("weight", "gamma"), ("bias", "beta")):
-            setattr(part, norm_kind if name.endswith("norm") else kind, read(f"{name}.{kind}"))
+        weight, bias = read(f"{name}.weight"), read(f"{name}.bias")
+        if name.endswith("norm"):
+            part.gamma, part.beta = weight, bias
+        else:
+            _set_matrix(part, weight, quantization)
+            part.bias = bias
 
-    table = read(f"{EMBEDDING}.weight")
-    spec.encoder.embeddings[0].weight = spec.decoder.embeddings.weight = spec.decoder.projection.weight = table
+    for part in (spec.encoder.embeddings[0], spec.decoder.embeddings, spec.decoder.projection):
+        _set_matrix(part, read(f"{EMBEDDING}.weight"), quantization)
     for name, stack in (("encoder", spec.encoder), ("decoder", spec.decoder)):
         stack.scale_embeddings = math.sqrt(shape.width) if shape.scale_embedding else 1.0
         if is_learned:
@@ -97,9 +111,9 @@ def _check(saved: SavedModel, folder: Path, quantization: str) -> None:
 
 def write_ctranslate2(saved: SavedModel, folder: Path, quantization: str) -> None:
     require("ctranslate2")
-    spec = _spec(saved)
+    spec = _spec(saved, quantization)
     spec.validate()
-    spec.optimize(quantization=quantization)
+    spec.optimize()  # stores the three embeddings as one
     spec.save(str(folder))
     write_tokenizer(saved.tokenizer, saved.shape.max_length, folder)
     _check(saved, folder, quantization)
