@@ -4,6 +4,7 @@ tests/cluster/test_layouts.py fails without any one of them.
 """
 
 import logging
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,6 +20,7 @@ def adopt_process_group() -> None:
     # On CPUs, start-up would compile a shared-memory op: over a minute, and it fails without a compiler.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.utils.logger.setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", ".*torch.distributed.* is deprecated", FutureWarning)  # about DeepSpeed's calls
     deepspeed.init_distributed(distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
 
 
