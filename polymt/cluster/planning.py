@@ -13,6 +13,7 @@ from polymt.stream.batch import Split
 
 BUCKET_ELEMENTS = 50_000_000  # of the buffer in which DeepSpeed reduces gradients
 
+_SIZE_PER_TARGET_TOKEN = 1.15  # a micro-batch counts each example's longer side, with its tags
 _PRODUCER_TOKENS_PER_SECOND = 1e6
 _WORKER_FLOPS = {"cuda": 4e14, "cpu": 1e12}  # generous: 40% of an H100 in bf16, and a whole socket
 
@@ -71,7 +72,7 @@ def _stage_memory(
     state = [4 * whole, 2 * whole + 4 * share, whole + 4 * share, 5 * share][zero]
     state += 4 * fixed / (split.ranks if zero == 3 else 1)
 
-    per_rank = settings.batch_tokens / split.ranks
+    per_rank = _SIZE_PER_TARGET_TOKEN * settings.batch_tokens / split.ranks
     micro_batches = max(split.min_micro_batches, math.ceil(per_rank / split.micro_batch_tokens))
     tokens = per_rank / micro_batches
     kept = [_kept_per_token(shape, layer, device, half) for layer in layers]

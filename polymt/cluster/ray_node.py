@@ -24,6 +24,7 @@ _OBJECT_STORE_BYTES = 2 << 30  # it holds only batches and chunks in flight; Ray
 def use_private_cluster(token: str | None = None) -> None:
     """Call this before importing Ray, which reads these once."""
     os.environ.update(RAY_AUTH_MODE="token", RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_UV_RUN_RUNTIME_ENV="0")
+    os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's 15, any other busy process starves the ranks
     os.environ["RAY_AUTH_TOKEN"] = token or os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
 
 

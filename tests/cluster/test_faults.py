@@ -30,7 +30,7 @@ sys.addaudithook(watch)
 
 
 def job(data, folder, **cluster):
-    train = {"batch_tokens": 3000, "micro_batch_tokens": 2000, "checkpoint_every": 20}  # 44 steps to a window
+    train = {"batch_tokens": 3000, "micro_batch_tokens": 4000, "checkpoint_every": 20}  # 44 steps to a window
     changes = {"model": {"dropout": 0.1}, "train": train, "stages": {"main": {"steps": 100}}}
     values = small_job(data, folder / "run", cluster={"workers": 2, "zero": 2} | cluster, **changes)
     return saved_as(folder / "job.yaml", values)

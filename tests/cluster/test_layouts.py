@@ -8,7 +8,7 @@ import polymt as api
 from polymt.layout import checkpoint_folders
 from polymt.train.checkpoint import Checkpoint
 from polymt.train.schedule import Optimization
-from tests.support import assert_same_training, metrics, polymt, saved_as, small_job
+from tests.support import LONG, assert_same_training, metrics, polymt, saved_as, small_job
 
 STEPS = 14
 LAYOUTS = {
@@ -46,13 +46,14 @@ def one_process(once, toy_folder):
     return reference
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+# The run that changes its layout covers the others in less time.
+@pytest.mark.parametrize("layout", LAYOUTS if LONG else ["zero2", "four-stages"])
 def test_a_layout_trains_like_one_process(layout, toy_folder, one_process, tmp_path):
     assert_same_training(run(toy_folder, tmp_path, LAYOUTS[layout]), one_process, 1e-4)
 
 
 def test_a_run_may_change_its_layout_at_every_restart(toy_folder, one_process, tmp_path):
-    order = ["zero3", "two-stages-two-ranks", "zero2", "zero0", "two-stages"]
+    order = ["zero3", "two-stages-two-ranks", "zero1", "zero0", "two-stages"]
     layouts = [{}, *(LAYOUTS[name] for name in order), {}]
     for leg, cluster in enumerate(layouts, 1):
         folder = run(toy_folder, tmp_path, cluster, steps=2 * leg, activation_checkpointing=leg > 1)
@@ -61,7 +62,7 @@ def test_a_run_may_change_its_layout_at_every_restart(toy_folder, one_process, t
     assert len(sizes) == 2 and max(sizes) < 0.6 * sum(sizes), "each rank writes only its share"
 
 
-@pytest.mark.parametrize("layout", ["zero3", "two-stages"])
+@pytest.mark.parametrize("layout", ["zero3", "two-stages"] if LONG else ["two-stages"])
 def test_fp16_skips_overflows_like_one_process(layout, toy_folder, tmp_path):
     """It resumes with a loss scale that overflows. With one sentence a step, some micro-batches are empty."""
     settings, runs = {"precision": "fp16", "batch_tokens": 8, "checkpoint_every": 99}, []

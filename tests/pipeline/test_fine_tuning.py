@@ -8,7 +8,7 @@ from polymt.config.load import load_config
 from polymt.evaluate.table import saved_scores
 from polymt.model.find import find_model
 from polymt.text.lines import read_lines
-from tests.support import ROOT, polymt, saved_as, small_job, weights
+from tests.support import LONG, ROOT, polymt, saved_as, small_job, weights
 
 
 def tuning(data, init, run_dir, **changes):
@@ -62,7 +62,7 @@ def test_a_model_and_its_data_must_fit(trained_run, toy_folder, toy_recipe, tmp_
     assert "ru" in find_model(api.run(job, [f"data={tmp_path / 'adapted'}"])).tokenizer.languages
 
 
-@pytest.mark.parametrize("zero", [2, 3])
+@pytest.mark.parametrize("zero", [2, 3] if LONG else [3])
 def test_frozen_layers_stay_as_they_were_in_any_layout(zero, trained_run, toy_folder, tmp_path):
     train = {"freeze": ["embeddings", "decoder_[0]"], "epsilon": 1e-6, "decay": "none", "warmup": 0}
     alone = api.run(tuning(toy_folder, trained_run, tmp_path / "alone", train=train))
