@@ -163,7 +163,8 @@ class PipelineEngine(_DeepSpeedEngine):
                 tie if any(layer.module == EMBEDDING for layer in layers) else nn.Identity(),
                 _Stage(learner, own == 0),
             ]
-        module = PipelineModule(specs, topology=topology, partition_method="uniform", dynamic_shape=True)
+        with torch.no_grad():  # or broadcasting the embedding clears its hook, which removes fp16's loss scale
+            module = PipelineModule(specs, topology=topology, partition_method="uniform", dynamic_shape=True)
         # Under ZeRO-0 a pipeline would clip by the first stage's norm alone. ZeRO-1 computes the same update.
         super().__init__(job, cluster, 1, learner, module)
         self._no_data = repeat((torch.zeros(1), torch.zeros(1)))  # each stage's learner already has its batches

@@ -13,6 +13,7 @@ from polymt.stream.batch import Split
 
 BUCKET_ELEMENTS = 50_000_000  # of the buffer in which DeepSpeed reduces gradients
 
+_LIVE_PARAMETERS = 1e9  # ZeRO-3 keeps up to this many gathered, for their next use
 _SIZE_PER_TARGET_TOKEN = 1.15  # a micro-batch counts each example's longer side, with its tags
 _PRODUCER_TOKENS_PER_SECOND = 1e6
 _WORKER_FLOPS = {"cuda": 4e14, "cpu": 1e12}  # generous: 40% of an H100 in bf16, and a whole socket
@@ -84,6 +85,7 @@ def _stage_memory(
     table = 4 * shape.vocab_size * shape.width * any(layer.module == EMBEDDING for layer in layers)
     logits = min(tokens, chunk_rows(shape.vocab_size, device)) * shape.vocab_size * (layers[-1].module == EMBEDDING)
     buffers = 4 * min(BUCKET_ELEMENTS, parameters) * (cluster.workers > 1) * (2 if zero > 1 else 1)
+    buffers += 4 * min(_LIVE_PARAMETERS, parameters) * (zero == 3)
     return Memory(state, activations, logits * (8 if half else 4) + table * (3 if zero == 3 else 2) + buffers)
 
 

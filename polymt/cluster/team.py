@@ -77,11 +77,11 @@ class RankActor:
 @contextmanager
 def launch_on_ray(job: TrainJob, cluster: Cluster, slot: Slot) -> Iterator[Team]:
     count = cluster.producers or producers_needed(job.shape, cluster.workers, slot.device)
+    producers = start_producers(count, job.plan, split_for(job.stage, cluster), cluster.max_restarts)
+    # Ranks go first, or they would report their producers' deaths.
     with (
+        killed_afterwards(producers),
         killed_afterwards([slot.start(RankActor) for _ in range(cluster.workers)]) as ranks,
-        killed_afterwards(
-            start_producers(count, job.plan, split_for(job.stage, cluster), cluster.max_restarts)
-        ) as producers,
     ):
         patience = max(cluster.timeout, _MIN_SECONDS_TO_START)
         nodes = results([rank.node.remote() for rank in ranks], patience)

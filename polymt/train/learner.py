@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from polymt.model.devices import autocast, keep_freed_memory, pick_dtype
 from polymt.model.layers import Pass
@@ -34,7 +33,9 @@ class Learner(nn.Module):
         self.trained = {name: p for name, p in model.named_parameters() if name not in frozen}
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name not in frozen)
-        self._unscaling: list[RemovableHandle] = []
+        if self.scales_loss:
+            for parameter in self.trained.values():  # so that no engine ever sees a scaled gradient
+                parameter.register_hook(lambda gradient: gradient / self._loss_scale)
 
     @property
     def scales_loss(self) -> bool:
@@ -49,17 +50,10 @@ class Learner(nn.Module):
         loss_factor: float = 1.0,
         loss_scale: float = 1.0,
     ) -> None:
-        if self.scales_loss and not self._unscaling:
-            # Only now, because DeepSpeed clears the embedding's hooks as it ties a pipeline's copies.
-            self._unscaling = [parameter.register_hook(self._unscaled) for parameter in self.trained.values()]
         self._waiting = deque((batch, (*key, number)) for number, batch in enumerate(micro_batches))
         self._sums = torch.zeros(groups, dtype=torch.float64, device=self.device)
         self._dropout = dropout
         self._loss_factor, self._loss_scale = loss_factor, loss_scale if self.scales_loss else 1.0
-
-    def _unscaled(self, gradient: Tensor) -> Tensor:
-        """So that no engine ever sees a scaled gradient."""
-        return gradient / self._loss_scale
 
     def loss_sums(self) -> np.ndarray:
         """For each group, the loss since `expect`. It stays zero on a pipeline's earlier stages."""

@@ -98,7 +98,7 @@ def test_a_job_outlives_its_time_limit_and_preemption_beside_another_that_is_can
 
     # Enough steps to be interrupted twice, however fast this machine is.
     per_second = median(row["tokens_per_s"] for row in read_metrics(neighbour) if "loss" in row) / 300
-    steps = 30 + round(per_second * (130 if LONG else 15))
+    steps = 200 + round(per_second * (130 if LONG else 15))
     site = {"time": "3" if LONG else "20", "env": {"TEST_RUN": str(run)}, "stages": {"evaluate": {"nodes": 1}}}
     jobs = submit(slurm, job(toy_folder, tmp_path / "a", steps, scores=SCORES), **site)
     trains_on(run)
