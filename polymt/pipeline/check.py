@@ -125,7 +125,8 @@ def _print_memory(config: Config, shape: Shape, device: str) -> None:
 def check(config: Config) -> None:
     refuse_changes(config)
     if needs_download(config):
-        print(f"The keys are valid. To check the rest, run `polymt fetch`, which downloads {config.model.init}.")
+        print(f"The keys are valid. {config.model.init} is no folder here, so it is taken for a Hugging Face model.")
+        print("To check the rest, download it with `polymt fetch`.")
         return
     outlook = outlook_of(config)
     if isinstance(config.data, Recipe):
