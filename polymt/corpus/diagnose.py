@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+import regex
 
 from polymt.config.languages import is_task
 from polymt.corpus.cleaning import MIN_TELLING_SIZE, text_size
@@ -17,6 +18,7 @@ _SAMPLE_LINES, _MIN_SAMPLE_LINES = 40, 8
 _WINDOW, _WINDOWS_IN_A_ROW = 50, 3
 _ALIGNED, _UNRELATED = 0.6, 0.3  # correlations of the two sides' lengths within a window
 _MAX_SHIFT = 10
+_KANA = regex.compile(r"[\p{Hiragana}\p{Katakana}]")
 
 
 def diagnose(run: Run, languages: Sequence[str]) -> Findings:
@@ -30,6 +32,8 @@ def _looks_like(lines: Sequence[str], language: str) -> str | None:
     if len(telling) < _MIN_SAMPLE_LINES or label_of(language) is None:
         return None
     ((label, count),) = Counter(identify(telling)).most_common(1)
+    if (label_of(language), label) == ("ja", "zh") and sum(bool(_KANA.search(x)) for x in lines) > len(lines) / 10:
+        return None  # the identifier takes lines of kanji alone for Chinese
     return label if label != label_of(language) and 2 * count > len(telling) else None
 
 
