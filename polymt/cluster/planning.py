@@ -13,7 +13,7 @@ from polymt.stream.batch import Split
 
 BUCKET_ELEMENTS = 50_000_000  # of the buffer in which DeepSpeed reduces gradients
 
-_LIVE_PARAMETERS = 1e9  # ZeRO-3 keeps up to this many gathered, for their next use
+_LIVE_PARAMETERS = 10**9  # ZeRO-3 keeps up to this many gathered, for their next use
 _SIZE_PER_TARGET_TOKEN = 1.15  # a micro-batch counts each example's longer side, with its tags
 _PRODUCER_TOKENS_PER_SECOND = 1e6
 _WORKER_FLOPS = {"cuda": 4e14, "cpu": 1e12}  # generous: 40% of an H100 in bf16, and a whole socket
