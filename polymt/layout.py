@@ -3,6 +3,7 @@
 from pathlib import Path
 
 RUN_FORMAT = 1
+MIXTURE = "mixture.json"
 RUN_RECORD, STAGE_RECORD = "run.json", "stage.json"
 INITIAL_MODEL = "initial.model"  # no stage can have a dot in its name
 
@@ -14,3 +15,8 @@ def checkpoint_folder(stage_folder: Path, step: int) -> Path:
 def checkpoint_folders(stage_folder: Path) -> list[Path]:
     """Oldest first."""
     return sorted((stage_folder / "checkpoints").glob("step-*"))
+
+
+def run_holding(folder: Path) -> Path | None:
+    """The run that a model's folder lies in."""
+    return next((parent for parent in folder.resolve().parents[:3] if (parent / RUN_RECORD).is_file()), None)

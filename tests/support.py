@@ -19,6 +19,7 @@ from polymt.corpus.prepare import prepare
 from polymt.corpus.reader import CorpusReader
 from polymt.model.find import find_model
 from polymt.model.transformer import parameter_sizes
+from polymt.train.rows import TIMING_KEYS
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -80,7 +81,7 @@ def metrics(run, key="loss"):
     """The rows that have `key`, without their timing."""
     path = run / "metrics.jsonl"
     rows = [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
-    return [{k: v for k, v in row.items() if k != "tokens_per_s"} for row in rows if key in row]
+    return [{k: v for k, v in row.items() if k not in TIMING_KEYS} for row in rows if key in row]
 
 
 def weights(model):

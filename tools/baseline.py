@@ -1,6 +1,6 @@
 """The baseline for a finished or prepared run: transformers' MBart, trained on its bitext alone.
 
-    python tools/baseline.py RUN OUT [--tokens 8000000] [--lr 0.003] [--split test]
+    python tools/baseline.py RUN OUT [--tokens N] [--lr 0.003] [--split test]
 
 It has the run's shape, tokenizer, tags, sampling temperature and optimizer settings. OUT keeps its weights, so that
 another split can be scored without training again.
@@ -20,7 +20,7 @@ from polymt.config.schema import TrainStage
 from polymt.console import progress
 from polymt.corpus.manifest import PreparedData
 from polymt.corpus.ragged import Ragged
-from polymt.evaluate.table import print_scores
+from polymt.evaluate.table import Results, print_results
 from polymt.files import write_json
 from polymt.model.devices import keep_freed_memory
 from polymt.pipeline.stages import Start, train_job
@@ -59,7 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--tokens", type=int, default=8_000_000)
+    parser.add_argument("--tokens", type=int, help="default: the sum of the run's budgets")
     parser.add_argument("--lr", type=float, help="default: the run's")
     parser.add_argument("--split", choices=["valid", "test"], default="test")
     options = parser.parse_args()
@@ -67,9 +67,10 @@ def main() -> None:
     keep_freed_memory()
     config, data = load_config(options.run / "config.yaml"), PreparedData.load(options.run / "data")
     settings = config.train.model_dump() | {"lr": options.lr or config.train.lr}
-    stage = TrainStage(kind="train", tasks={"translate": 1}, tokens=options.tokens, **settings)
+    tokens = options.tokens or sum(getattr(stage, "tokens", None) or 0 for stage in config.stages.values())
+    stage = TrainStage(kind="train", tasks={"translate": 1}, tokens=tokens, **settings)
     peer = Peer(train_job("baseline", stage, Start(config, data, data.corpora)))
-    weights = options.out / f"tokens-{options.tokens}-lr-{stage.lr}"
+    weights = options.out / f"tokens-{tokens}-lr-{stage.lr}"
     if not weights.exists():
         train(peer)
         peer.model.save_pretrained(weights)
@@ -84,7 +85,7 @@ def main() -> None:
             row["kind"] = peer.job.history.kind((source, target))
             rows.append(row | asdict(score(lines, [test.lines(target)], target, data.tokenizer.languages)))
     write_json(weights / f"{options.split}-scores.json", rows)
-    print_scores("transformers' MBart", rows)
+    print_results("transformers' MBart", Results(rows))
 
 
 if __name__ == "__main__":

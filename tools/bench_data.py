@@ -83,7 +83,7 @@ def bare_pairs_per_second(folder: Path, model: Path, threads: int) -> float:
 def measure_stream(data: PreparedData, task: str) -> None:
     stage = TrainStage(kind="train", tasks={task: 1}, steps=1)
     streams = plan_mixture(stage, data.corpora, LANGUAGES, 254)
-    plan = StreamPlan(streams, data.tokenizer.folder, 254, stage.noise, stage.batch_tokens, (1,))
+    plan = StreamPlan(streams, data.tokenizer.folder, 254, stage, (1,))
     windows, began = Windows(plan, Split()), time.perf_counter()
     tokens = sum(step.tokens for window in range(100) for step in windows.steps(window, 0))
     rate = tokens / (time.perf_counter() - began)

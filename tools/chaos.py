@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 
 from polymt.train.log import read_metrics
+from polymt.train.rows import TIMING_KEYS
 
 STAGES = ["data", "pretrain", "bitext", "before", "synthetic", "final", "after"]
 JOB = [
@@ -81,7 +82,7 @@ def kill_in(stage: str, delay: float, run: Path, overrides: list[str]) -> str:
 def results(run: Path) -> dict[str, object]:
     patterns = ("*.safetensors", "scores.json", "*.txt", "*.tar")
     files = {str(path.relative_to(run)): path.read_bytes() for pattern in patterns for path in run.rglob(pattern)}
-    return files | {"metrics.jsonl": [row | {"tokens_per_s": None} for row in read_metrics(run)]}
+    return files | {"metrics.jsonl": [row | dict.fromkeys(TIMING_KEYS) for row in read_metrics(run)]}
 
 
 def main() -> None:

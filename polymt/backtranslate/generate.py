@@ -1,5 +1,6 @@
 """One chunk of back-translation, as a worker does it."""
 
+from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from polymt.backtranslate.plan import Chunk, route
-from polymt.config.schema import Search
+from polymt.backtranslate.quality import FLAWS, flaw_of, with_noise
+from polymt.config.schema import BacktranslateStage
 from polymt.corpus.ragged import Ragged, starts_of
 from polymt.corpus.reader import CorpusReader
 from polymt.corpus.shards import Examples, columns_of
@@ -15,9 +17,9 @@ from polymt.decode.decoder import Decoder, shared_decoder
 from polymt.files import flush_to_disk, written_aside
 from polymt.model.store import SavedModel
 from polymt.seeds import generator
-from polymt.text.pieces import EOS
+from polymt.text.pieces import EOS, UNK
 
-DROP_RULES = ("too_long", "cut_off")
+DROP_RULES = ("too_long", "cut_off", *FLAWS)
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,9 @@ class ChunkTask:
     chunk: Chunk
     model: SavedModel
     device: str
-    search: Search
+    stage: BacktranslateStage
     pivot: str | None
+    foreign_ids: dict[str, np.ndarray]  # what the model may not write, in a language that it has never translated into
     key: tuple[int | str, ...]
     path: Path
 
@@ -41,44 +44,71 @@ def _translate(decoder: Decoder, texts: Ragged, source: str, to: str, task: Chun
     """A text that is empty, or whose translation fails, comes out empty."""
     rows = np.flatnonzero(texts.lengths)
     outputs = [""] * len(texts)
-    found = decoder.translate(texts.take(rows), source, to, task.search, (*task.key, task.chunk.name, to))
+    key, banned = (*task.key, task.chunk.name, to), task.foreign_ids.get(to, np.zeros(0)).tolist()
+    found = decoder.translate(texts.take(rows), source, to, task.stage.search, key, banned=banned)
     for row, (hypothesis, *_) in zip(rows, found, strict=True):
         outputs[row] = "" if hypothesis.cut_off else decoder.tokenizer.decode(hypothesis.tokens)
     # Tokenized anew, because a model may spell a word in pieces that real input never has.
-    return Ragged.of([ids if len(ids) <= decoder.longest else [] for ids in decoder.tokenizer.encode(outputs)])
+    longest = decoder.longest - task.stage.tag
+    return Ragged.of([ids if len(ids) <= longest else [] for ids in decoder.tokenizer.encode(outputs)])
+
+
+def _sources(decoder: Decoder, real: dict[str, Ragged], languages: np.ndarray, task: ChunkTask) -> Ragged:
+    """Each line in its language. Lines that take the same step are translated together, which is faster."""
+    target, texts = task.chunk.target, real[task.chunk.target].tolist()
+    steps: dict[tuple[int, str, str], list[int]] = {}
+    for row, language in enumerate(languages.tolist()):
+        for leg, step in enumerate(pairwise([target, *route(target, language, task.model.history, task.pivot)])):
+            steps.setdefault((leg, *step), []).append(row)
+    for (_, before, after), rows in sorted(steps.items()):
+        if after in real:  # a bitext's own pivot side is better than any translation into it
+            made = real[after].take(np.array(rows))
+        else:
+            made = _translate(decoder, Ragged.of([texts[row] for row in rows]), before, after, task)
+        for row, text in zip(rows, made.tolist(), strict=True):
+            texts[row] = text
+    return Ragged.of(texts)
+
+
+def _flaws(decoder: Decoder, source: Ragged, target: Ragged, languages: np.ndarray, filter_: bool) -> list[str | None]:
+    tokenizer = decoder.tokenizer
+    known = frozenset(tokenizer.languages)
+    return [
+        "cut_off" if not made else flaw_of(made, real, language, known) if filter_ else None
+        for made, real, language in zip(
+            tokenizer.decode_all(source.tolist()), tokenizer.decode_all(target.tolist()), languages, strict=True
+        )
+    ]
 
 
 def back_translate_chunk(task: ChunkTask) -> None:
     chunk, decoder = task.chunk, shared_decoder(task.model, task.device)
-    rng = generator(*task.key, chunk.name)
+    rng, tokenizer = generator(*task.key, chunk.name), decoder.tokenizer
     columns = CorpusReader(chunk.corpus, (*task.key, chunk.corpus.name, chunk.target)).read(chunk.start, chunk.stop)
     if chunk.corpus.kind == "monolingual":
         columns = [_one_sentence_each(columns[0], rng)]
     fits = np.max([column.lengths for column in columns], axis=0) <= decoder.longest
     real = {language: column.take(fits) for language, column in zip(chunk.corpus.languages, columns, strict=True)}
-    drawn = rng.integers(len(chunk.sources), size=fits.sum())
+    languages = rng.choice(chunk.sources, fits.sum())
 
-    sources, targets, tags = [], [], []
-    for index in np.unique(drawn):
-        source, target = chunk.sources[index], real[chunk.target].take(drawn == index)
-        text = target
-        for before, language in pairwise([chunk.target, *route(chunk.target, source, task.model.history, task.pivot)]):
-            if language in real:  # a bitext's own pivot side is better than any translation into it
-                text = real[language].take(drawn == index)
-            else:
-                text = _translate(decoder, text, before, language, task)
-        sources.append(text.take(text.lengths > 0))
-        targets.append(target.take(text.lengths > 0))
-        tags += [[decoder.tokenizer.tags[source]]] * len(sources[-1])
-    examples = [Ragged.concatenate(sources), Ragged.concatenate(targets), Ragged.of(tags)]
-    order = rng.permutation(len(tags))
-    _save(task.path, [column.take(order) for column in examples], [len(fits) - len(drawn), len(drawn) - len(tags)])
+    source, target = _sources(decoder, real, languages, task), real[chunk.target]
+    flaws = _flaws(decoder, source, target, languages, task.stage.filter)
+    kept = rng.permutation(np.flatnonzero([flaw is None for flaw in flaws]))
+    source = source.take(kept)
+    if task.stage.noise:
+        source = with_noise(source, tokenizer.starts_word, tokenizer.mask or UNK, rng)
+    if task.stage.tag:
+        assert tokenizer.synthetic_tag
+        source = source.framed(before=[tokenizer.synthetic_tag])
+    tags = Ragged.of([[tokenizer.tags[language]] for language in languages[kept]])
+    _save(task.path, [source, target.take(kept), tags], Counter([*flaws, *["too_long"] * int(np.sum(~fits))]))
 
 
-def _save(path: Path, examples: Examples, dropped: list[int]) -> None:
+def _save(path: Path, examples: Examples, flaws: Counter[str | None]) -> None:
     with written_aside(path) as aside:
         with aside.open("wb") as file:
             tokens = np.concatenate([column.tokens for column in examples])
+            dropped = [flaws[rule] for rule in DROP_RULES]
             np.savez(file, tokens=tokens, lengths=np.stack([column.lengths for column in examples]), dropped=dropped)
         flush_to_disk(aside)
 

@@ -2,17 +2,22 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from polymt.config.languages import is_task
 from polymt.config.schema import BacktranslateStage
 from polymt.corpus.manifest import Corpus
+from polymt.corpus.reader import CorpusReader
 from polymt.corpus.shares import divide, divide_within
 from polymt.errors import PolymtError
 from polymt.model.store import History
 from polymt.stream.mixture import allowed_corpora, allowed_directions
+from polymt.text.pieces import EOS
 
-CHUNK_LINES = 2000
+CHUNK_LINES = 4000
+_LINES_TO_COUNT, _FOREIGN_SHARE = 50_000, 0.005
 
 
 @dataclass(frozen=True)
@@ -62,3 +67,22 @@ def plan_chunks(stage: BacktranslateStage, corpora: Sequence[Corpus], languages:
             starts = range(0, count, CHUNK_LINES)
             chunks += [Chunk(pool.corpus, target, pool.sources, at, min(at + CHUNK_LINES, count)) for at in starts]
     return chunks
+
+
+def foreign_ids(language: str, corpora: Sequence[Corpus], vocabulary: int) -> np.ndarray:
+    """The ids that the language's text hardly has. A model that is new to it would copy its input with them."""
+    counts = np.zeros(vocabulary, np.int64)
+    for corpus in corpora:
+        if language in corpus.languages and corpus.kind != "synthetic":
+            columns = CorpusReader(corpus, ()).read(0, min(corpus.examples, _LINES_TO_COUNT))
+            counts += np.bincount(columns[corpus.languages.index(language)].tokens, minlength=vocabulary)
+    rarest_first = np.argsort(counts, kind="stable")
+    return np.setdiff1d(rarest_first[np.cumsum(counts[rarest_first]) < _FOREIGN_SHARE * counts.sum()], [EOS])
+
+
+def with_synthetic(corpora: Sequence[Corpus], stage: BacktranslateStage, made: Sequence[Corpus]) -> list[Corpus]:
+    """The corpora after the stage."""
+    kept = [corpus for corpus in corpora if (corpus.kind, corpus.name) != ("synthetic", stage.replaces)]
+    if stage.replaces and len(kept) == len(corpora):
+        raise PolymtError(f"it replaces '{stage.replaces}', which is no back-translation stage before it")
+    return [*kept, *(replace(corpus, name=stage.replaces or corpus.name) for corpus in made)]

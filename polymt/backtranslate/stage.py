@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from polymt.backtranslate.generate import ChunkTask, back_translate_chunk, load_chunk
-from polymt.backtranslate.plan import plan_chunks
+from polymt.backtranslate.plan import foreign_ids, plan_chunks
 from polymt.config.languages import known_language
 from polymt.config.schema import BacktranslateStage
 from polymt.console import progress, say, warn
@@ -20,7 +20,7 @@ from polymt.model.store import SavedModel
 from polymt.seeds import generator
 from polymt.taskmap import TaskMap
 
-_CHUNKS_PER_SHARD = 2000
+_CHUNKS_PER_SHARD = 1000
 
 
 def back_translate(
@@ -35,10 +35,10 @@ def back_translate(
     if not (folder / MANIFEST).exists():
         languages = model.tokenizer.languages
         pivot = known_language(stage.pivot, languages) if stage.pivot else model.history.best_pivot()
-        tasks = [
-            ChunkTask(chunk, model, device, stage.search, pivot, (seed, folder.name), folder / "chunks" / chunk.name)
-            for chunk in plan_chunks(stage, corpora, languages)
-        ]
+        chunks, key = plan_chunks(stage, corpora, languages), (seed, folder.name)
+        unwritten = {code for chunk in chunks for code in chunk.sources if not model.history.has_written(code)}
+        foreign = {language: foreign_ids(language, corpora, len(model.tokenizer)) for language in unwritten}
+        tasks = [ChunkTask(c, model, device, stage, pivot, foreign, key, folder / "chunks" / c.name) for c in chunks]
         if (lines := sum(task.chunk.stop - task.chunk.start for task in tasks)) < stage.lines:
             warn(f"{folder.name}: there are only {lines:,} lines to back-translate, not {stage.lines:,}")
         waiting = [task for task in tasks if not task.path.exists()]
@@ -93,5 +93,7 @@ def _report(name: str, corpora: list[Corpus]) -> None:
     into = ", ".join(f"{corpus.examples:,} into {corpus.languages[0]}" for corpus in corpora)
     reasons = "".join(f"; dropped {count:,} as {rule}" for rule, count in dropped.items())
     if dropped.total() > kept:
-        raise PolymtError(f"only {kept:,} lines were usable{reasons}. Train the model for longer first.")
+        raise PolymtError(
+            f"only {kept:,} lines were usable{reasons}. Train the model for longer first, or set `filter: false`."
+        )
     say(f"{name}: {kept:,} synthetic pairs: {into}{reasons}")

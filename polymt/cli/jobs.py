@@ -58,12 +58,20 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> N
             shutil.copyfile(example, copy)
 
 
-def check(config: Path, overrides: Overrides = None) -> None:
+def check(
+    config: Path,
+    overrides: Overrides = None,
+    examples: Annotated[int, typer.Option(min=0, max=1000, metavar="N", help="Show N examples of each task.")] = 0,
+) -> None:
     """Validate a config; show its mixture, the model's size and its memory per GPU."""
     checked = _config(config, overrides)
     from polymt.pipeline.check import check
 
     check(checked)
+    if examples:
+        from polymt.pipeline.examples import print_examples
+
+        print_examples(checked, examples)
 
 
 def fetch(config: Path, overrides: Overrides = None) -> None:

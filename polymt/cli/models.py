@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +14,14 @@ from polymt.errors import PolymtError
 Model = Annotated[Path, typer.Argument(help="A run folder, a stage's folder, a checkpoint or an imported model.")]
 Beam = Annotated[int, typer.Option(min=1, max=256, metavar="N", help="Beam size; 1 is greedy search.")]
 Device = Annotated[str, typer.Option(help="auto, cpu or cuda.")]
+Sample = Annotated[bool, typer.Option("--sample", help="Draw at random.")]
+Temperature = Annotated[float, typer.Option(help="For drawing at random.")]
+TopK = Annotated[int | None, typer.Option(help="For drawing at random.")]
+TopP = Annotated[float, typer.Option(help="For drawing at random.")]
+Seed = Annotated[int, typer.Option(help="For drawing at random.")]
+NoRepeat = Annotated[int | None, typer.Option(metavar="N", help="No N tokens in a row occur twice.")]
+Mbr = Annotated[int | None, typer.Option(metavar="N", help="Of N samples, take the best by chrF against the rest.")]
+Contrast = Annotated[float, typer.Option(help="Steer away from the source's language and the pivot; try 0.1.")]
 
 _LINES_AT_ONCE, _CHARACTERS_AT_ONCE = 2048, 1 << 20
 
@@ -29,18 +37,33 @@ def _in_parts(lines: Iterable[str], most_lines: int) -> Iterator[list[str]]:
     yield part
 
 
+def _stdin_to_stdout(convert: Callable[[list[str], int], list[str]]) -> None:
+    """`convert` takes some lines, and how many came before them."""
+    from polymt.text.lines import decode_lines
+
+    convert([], 0)  # so that a wrong option is refused before anything is typed
+    done = 0
+    for part in _in_parts(decode_lines(sys.stdin.buffer, "stdin"), 1 if sys.stdin.isatty() else _LINES_AT_ONCE):
+        sys.stdout.buffer.write("".join(f"{line}\n" for line in convert(part, done)).encode())
+        sys.stdout.buffer.flush()
+        done += len(part)
+
+
 def translate(
     model: Model,
     to: Annotated[str, typer.Option(metavar="LANG", help="The language, or a task such as en-x-summary.")],
     source: Annotated[str | None, typer.Option("--from", metavar="LANG", help="The input's language.")] = None,
     beam: Annotated[int | None, typer.Option(metavar="N", help="1 is greedy search [default: 4, or --n-best].")] = None,
     length_penalty: Annotated[float, typer.Option(help="Higher favours longer translations.")] = 1.0,
-    sample: Annotated[bool, typer.Option("--sample", help="Draw translations at random.")] = False,
-    temperature: Annotated[float, typer.Option(help="For --sample.")] = 1.0,
-    top_k: Annotated[int | None, typer.Option(help="For --sample.")] = None,
-    top_p: Annotated[float, typer.Option(help="For --sample.")] = 1.0,
-    seed: Annotated[int, typer.Option(help="For --sample.")] = 1,
-    no_repeat_ngram: Annotated[int | None, typer.Option(metavar="N", help="No N tokens in a row occur twice.")] = None,
+    sample: Sample = False,
+    temperature: Temperature = 1.0,
+    top_k: TopK = None,
+    top_p: TopP = 1.0,
+    seed: Seed = 1,
+    no_repeat_ngram: NoRepeat = None,
+    mbr: Mbr = None,
+    contrast: Contrast = 0.0,
+    pivot: Annotated[str | None, typer.Option(metavar="LANG", help="Translate by way of this language.")] = None,
     split: Annotated[bool, typer.Option(help="Translate a line's sentences one by one.")] = True,
     jsonl: Annotated[bool, typer.Option("--jsonl", help="Print a JSON object, with a score, for each line.")] = False,
     n_best: Annotated[int | None, typer.Option(min=1, metavar="N", help="As --jsonl, with the N best.")] = None,
@@ -49,12 +72,12 @@ def translate(
     """Translate stdin to stdout, line for line."""
     from polymt.decode.translator import Translator
     from polymt.seeds import derive_seed
-    from polymt.text.lines import decode_lines
 
     translator = Translator.load(model, device=device)
 
     options: dict[str, Any] = {"source": source, "split": split, "no_repeat_ngram": no_repeat_ngram}
-    options |= {"beam": max(n_best or 1, 4) if beam is None else beam, "length_penalty": length_penalty}
+    options |= {"length_penalty": length_penalty, "mbr": mbr, "contrast": contrast, "pivot": pivot}
+    options |= {} if beam is None else {"beam": beam}
     options |= {"sample": sample, "temperature": temperature, "top_k": top_k, "top_p": top_p}
 
     def translated(lines: list[str], first: int) -> list[str]:
@@ -67,24 +90,55 @@ def translate(
             records.append({"source": line, **listed[0], **({"n_best": listed} if n_best else {})})
         return [json.dumps(record, ensure_ascii=False) for record in records]
 
-    translated([], 0)  # so that a wrong option is refused before anything is typed
-    done = 0
-    for part in _in_parts(decode_lines(sys.stdin.buffer, "stdin"), 1 if sys.stdin.isatty() else _LINES_AT_ONCE):
-        sys.stdout.buffer.write("".join(f"{line}\n" for line in translated(part, done)).encode())
-        sys.stdout.buffer.flush()
-        done += len(part)
+    _stdin_to_stdout(translated)
+
+
+def generate(
+    model: Model,
+    lang: Annotated[str | None, typer.Option(metavar="LANG", help="Needed if the model has several.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The most to add to each line.")] = 100,
+    beam: Beam = 1,
+    sample: Sample = False,
+    temperature: Temperature = 1.0,
+    top_k: TopK = None,
+    top_p: TopP = 1.0,
+    seed: Seed = 1,
+    no_repeat_ngram: NoRepeat = None,
+    device: Device = "auto",
+) -> None:
+    """Continue each line of stdin with a language model."""
+    from polymt.config.languages import known_language
+    from polymt.config.load import check_values
+    from polymt.config.schema import Search
+    from polymt.decode.decoder import Decoder
+    from polymt.decode.prompts import continue_prompts
+    from polymt.model.find import find_model
+
+    options = {"beam": beam, "sample": sample, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+    search = check_values(Search, "generate", options | {"no_repeat_ngram": no_repeat_ngram})
+    decoder = Decoder(find_model(model), device)
+    known = decoder.tokenizer.languages
+    if not lang and len(known) > 1:
+        raise PolymtError(f"give the prompts' language with --lang: {', '.join(known)}")
+    language = known_language(lang or known[0], known)
+    _stdin_to_stdout(lambda lines, done: continue_prompts(decoder, lines, language, search, max_tokens, seed, done + 1))
 
 
 def evaluate(
     model: Model,
     test: Annotated[list[str], typer.Option(metavar="LANG=FILE...", help="Files that are aligned by line.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="For the translations and scores.json.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For the translations, scores and report.")],
     more_tests: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
     beam: Beam = 4,
+    mbr: Mbr = None,
+    contrast: Contrast = 0.0,
+    pivot: Annotated[str | None, typer.Option(metavar="LANG", help="For directions without bitext.")] = None,
+    spbleu: Annotated[Path | None, typer.Option(metavar="FILE", help="A SentencePiece model, for spBLEU.")] = None,
+    comet: Annotated[Path | None, typer.Option(metavar="FILE", help="A COMET checkpoint.")] = None,
     workers: Annotated[int, typer.Option(min=1, help="Above 1, directions are shared among Ray workers.")] = 1,
     device: Device = "auto",
 ) -> None:
-    """Score every direction among the files."""
+    """Score every direction among the files, or a language model's perplexity on each."""
     from polymt.pipeline.evaluation import evaluate_files
 
     files = []
@@ -93,7 +147,22 @@ def evaluate(
         if not (language and equals and path):
             raise PolymtError(f"--test takes LANG=FILE, as in de=test.de, not '{given}'")
         files.append((language, Path(path).expanduser()))
-    evaluate_files(model, files, out, beam, {"workers": workers, "device": device})
+    settings: dict[str, Any] = {"search": {"beam": beam, "mbr": mbr, "contrast": contrast}, "pivot": pivot}
+    settings |= {key: str(path.resolve()) for key, path in (("spbleu", spbleu), ("comet", comet)) if path}
+    evaluate_files(model, files, out, settings, {"workers": workers, "device": device})
+
+
+def compare(
+    runs: Annotated[
+        list[str], typer.Argument(metavar="[NAME=]RUN...", help="Runs or evaluations; the first is the base.")
+    ],
+    format_: Annotated[str, typer.Option("--format", metavar="markdown|csv|latex")] = "markdown",
+    directions: Annotated[bool, typer.Option("--directions", help="Each direction as well as the means.")] = False,
+) -> None:
+    """Set runs side by side, with intervals, paired significance and the deviation over seeds."""
+    from polymt.pipeline.compare import compare
+
+    sys.stdout.write(compare(runs, format_.lower(), directions))
 
 
 def score(
@@ -150,4 +219,4 @@ def import_(name: Annotated[str, typer.Argument(metavar="NAME_OR_DIR")], out: Pa
     print(f"Imported to {out}. Its languages: {', '.join(languages)}")
 
 
-COMMANDS = (translate, evaluate, score, export, import_)
+COMMANDS = (translate, generate, evaluate, compare, score, export, import_)

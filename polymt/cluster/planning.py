@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from polymt.cluster.stages import cut_into_stages
-from polymt.config.schema import Cluster, TrainSettings
+from polymt.config.schema import Cluster, TrainStage
 from polymt.model.loss import chunk_rows
 from polymt.model.shape import Shape
-from polymt.model.transformer import EMBEDDING, Layer, frozen_parameters, layers_of, parameter_sizes
+from polymt.model.transformer import EMBEDDING, Layer, flops_per_token, frozen_parameters, layers_of, parameter_sizes
 from polymt.stream.batch import Split
 
 BUCKET_ELEMENTS = 50_000_000  # of the buffer in which DeepSpeed reduces gradients
@@ -32,10 +32,10 @@ class Memory:
         return self.state + self.activations + self.workspace
 
 
-def split_for(settings: TrainSettings, cluster: Cluster) -> Split:
+def split_for(settings: TrainStage, cluster: Cluster) -> Split:
     """A pipeline stands idle unless it has more micro-batches than stages."""
     at_least = 2 * cluster.pipeline_stages if cluster.pipeline_stages > 1 else 1
-    return Split(cluster.data_ranks, settings.micro_batch_tokens, at_least)
+    return Split.of(settings, cluster.data_ranks, at_least)
 
 
 def count_parameters(shape: Shape, layers: Sequence[Layer] | None = None) -> int:
@@ -43,16 +43,16 @@ def count_parameters(shape: Shape, layers: Sequence[Layer] | None = None) -> int
 
 
 def producers_needed(shape: Shape, workers: int, device: str) -> int:
-    tokens_per_second = workers * _WORKER_FLOPS[device] / (6 * sum(layer.cost for layer in layers_of(shape)))
+    tokens_per_second = workers * _WORKER_FLOPS[device] / flops_per_token(shape)
     return min(math.ceil(tokens_per_second / _PRODUCER_TOKENS_PER_SECOND), workers)
 
 
 def _kept_per_token(shape: Shape, layer: Layer, device: str, half: bool) -> float:
     """Bytes that a layer keeps for the backward pass."""
-    number, mask = (2 if half else 4), (1 if device == "cuda" else 4)
+    number, mask = (2 if half else 4), (1 if device == "cuda" else 0)
     if not layer.is_block:
         return shape.width * (4 + mask) if layer.module != EMBEDDING else 0
-    attentions = 2 if layer.module.startswith("decoder") else 1
+    attentions = 2 if layer.module.startswith("decoder") and shape.encoder_layers else 1
     each_branch = shape.width * (4 + number + mask)  # its input, that input normed, and its dropout mask
     attention = 4.0 * shape.width * number  # query, key, value and output
     if device == "cpu":
@@ -61,7 +61,7 @@ def _kept_per_token(shape: Shape, layer: Layer, device: str, half: bool) -> floa
 
 
 def _stage_memory(
-    shape: Shape, layers: Sequence[Layer], in_flight: int, settings: TrainSettings, cluster: Cluster, device: str
+    shape: Shape, layers: Sequence[Layer], in_flight: int, settings: TrainStage, cluster: Cluster, device: str
 ) -> Memory:
     half = settings.precision in ("bf16", "fp16") or (settings.precision == "auto" and device == "cuda")
     split, parameters = split_for(settings, cluster), count_parameters(shape, layers)
@@ -75,7 +75,7 @@ def _stage_memory(
 
     per_rank = _SIZE_PER_TARGET_TOKEN * settings.batch_tokens / split.ranks
     micro_batches = max(split.min_micro_batches, math.ceil(per_rank / split.micro_batch_tokens))
-    tokens = per_rank / micro_batches
+    tokens = per_rank / micro_batches * settings.micro_batch_tokens / split.micro_batch_tokens
     kept = [_kept_per_token(shape, layer, device, half) for layer in layers]
     if settings.activation_checkpointing:
         activations = tokens * (min(in_flight, micro_batches) * len(layers) * 4 * shape.width + max(kept))
@@ -89,7 +89,7 @@ def _stage_memory(
     return Memory(state, activations, logits * (8 if half else 4) + table * (3 if zero == 3 else 2) + buffers)
 
 
-def memory_per_worker(shape: Shape, settings: TrainSettings, cluster: Cluster, device: str) -> Memory:
+def memory_per_worker(shape: Shape, settings: TrainStage, cluster: Cluster, device: str) -> Memory:
     """It leaves out what Python, torch and CUDA take for themselves."""
     stages = cut_into_stages(layers_of(shape), cluster.pipeline_stages)
     each = [_stage_memory(shape, own, len(stages) - n, settings, cluster, device) for n, own in enumerate(stages)]

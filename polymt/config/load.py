@@ -168,6 +168,10 @@ def _include(settings: Settings, recipe: dict[str, Any], path: Path, under: Key)
 def _anchor_config(settings: Settings, config: dict[str, Any], base: Path) -> None:
     """Make paths absolute, and put a recipe file's content in place of its name."""
     _anchor_model(config.get("model"), "init", base)
+    for stage in config["stages"].values() if isinstance(config.get("stages"), dict) else ():
+        for key in ("spbleu", "comet"):
+            if isinstance(stage, dict) and isinstance(stage.get(key), str):
+                stage[key] = _absolute(stage[key], base)
     if isinstance(config.get("data"), str) and "://" not in config["data"]:
         path = Path(_absolute(config["data"], base))
         if path.suffix.lower() in (".yaml", ".yml") or path.is_file():

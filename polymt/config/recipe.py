@@ -25,6 +25,8 @@ class TokenizerSpec(Section):
     vocab_size: PositiveInt = 32000
     sample_lines: PositiveInt = 2_000_000
     temperature: Annotated[float, Field(gt=0)] = 5.0
+    target_tag: Literal["both", "encoder", "decoder"] = "both"
+    source_tag: bool = False
 
 
 class Recipe(Section):

@@ -1,5 +1,6 @@
 """A config: the data, model, hardware and stages of one job."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -16,12 +17,10 @@ from pydantic import (
 )
 
 from polymt.config.languages import Language
+from polymt.config.objectives import TASKS, Corruption, Masking, MinimumRisk, Noise, Share, is_users_task
 from polymt.config.recipe import Recipe
 from polymt.config.section import Name, Section
 from polymt.errors import suggest
-
-Share = Annotated[float, Field(ge=0, lt=1)]
-TASKS = ("translate", "denoise")
 
 SIZE_KEYS = ("encoder_layers", "decoder_layers", "width", "feed_forward", "heads")
 PRESETS = {
@@ -35,8 +34,8 @@ PRESETS = {
 class ModelSpec(Section):
     init: str | None = None  # with it, the sizes are that model's, and `max_length` only bounds training
     preset: Literal["tiny", "small", "base", "large"] | None = "base"
-    encoder_layers: PositiveInt | None = None
-    decoder_layers: PositiveInt | None = None
+    encoder_layers: NonNegativeInt | None = None
+    decoder_layers: NonNegativeInt | None = None
     width: PositiveInt | None = None
     feed_forward: PositiveInt | None = None
     heads: PositiveInt | None = None
@@ -48,7 +47,7 @@ class ModelSpec(Section):
     def sizes(self) -> dict[str, Any]:
         """With `init`, only those that were given."""
         sizes = dict(zip(SIZE_KEYS, PRESETS[self.preset], strict=True)) if self.preset else {}
-        return sizes | {key: value for key in (*SIZE_KEYS, "norm", "max_length") if (value := getattr(self, key))}
+        return sizes | self.model_dump(include={*SIZE_KEYS, "norm", "max_length"}, exclude_none=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -60,15 +59,11 @@ class ModelSpec(Section):
     def _can_be_built(self) -> Self:
         if not self.init and not (self.preset and self.norm and self.max_length):
             raise ValueError("preset, norm and max_length can be null only beside `init`")
+        if self.encoder_layers == self.decoder_layers == 0:
+            raise ValueError("encoder_layers and decoder_layers cannot both be 0")
         if not self.init and self.sizes["width"] % self.sizes["heads"]:
             raise ValueError(f"{self.sizes['heads']} heads do not divide the width of {self.sizes['width']}")
         return self
-
-
-class Noise(Section):
-    mask: Share = 0.35
-    span_length: Annotated[float, Field(ge=1)] = 3.5
-    permute_sentences: bool = True
 
 
 class TrainSettings(Section):
@@ -87,13 +82,20 @@ class TrainSettings(Section):
     temperature: PositiveFloat = 2.0
     unimax: PositiveFloat | None = None  # the most epochs of any language or direction; replaces `temperature`
     weights: dict[str, NonNegativeFloat] = {}  # by a corpus's name, or a pattern of names
+    synthetic_share: Annotated[float, Field(gt=0, lt=1)] | None = None  # of `translate`; unset, temperature decides
     noise: Noise = Field(default={}, validate_default=True)
+    corruption: Corruption = Field(default={}, validate_default=True)
+    masking: Masking = Field(default={}, validate_default=True)
+    consistency: NonNegativeFloat = 0.0
     freeze: list[str] = []  # embeddings, encoder, decoder, or patterns of layers' names
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     activation_checkpointing: bool = False
+    compile: bool = False
     log_every: PositiveInt = 10
     checkpoint_every: PositiveInt = 1000
     keep_checkpoints: Annotated[int, Field(ge=2)] = 3
+    valid_metric: Literal["loss", "bleu", "chrf"] = "loss"
+    patience: PositiveInt | None = None  # validations without a new best, before the stage stops
     result: Literal["last", "best", "average"] = "last"
 
 
@@ -109,12 +111,14 @@ class TrainStage(TrainSettings, DataFilter):
     tokens: PositiveInt | None = None
     steps: PositiveInt | None = None
     dropout_after: dict[PositiveInt, Share] = {}  # step -> the rate from then on
+    minimum_risk: MinimumRisk | None = None
 
     @field_validator("tasks")
     @classmethod
     def _known_tasks(cls, tasks: dict[str, float]) -> dict[str, float]:
-        for task in tasks.keys() - TASKS:
-            raise ValueError(f"unknown task '{task}'; {suggest(task, TASKS)}")
+        for task in tasks:
+            if task not in TASKS and not is_users_task(task):
+                raise ValueError(f"unknown task '{task}'; {suggest(task, TASKS)}")
         if not any(tasks.values()):
             raise ValueError("no task has a weight above 0")
         return {task: weight for task, weight in sorted(tasks.items()) if weight}
@@ -127,13 +131,19 @@ class TrainStage(TrainSettings, DataFilter):
             raise ValueError(f"{self.tokens} tokens are less than one step of {self.batch_tokens}")
         return self
 
+    @model_validator(mode="after")
+    def _risk_is_of_translations(self) -> Self:
+        if self.minimum_risk and set(self.tasks) != {"translate"}:
+            raise ValueError("with `minimum_risk`, the only task is translate")
+        return self
+
     @property
     def total_steps(self) -> int:
         return self.steps or (self.tokens or 0) // self.batch_tokens
 
 
 class Search(Section):
-    """How to decode. With `sample`, one translation is drawn at random and `beam` is not used."""
+    """How to decode. With `sample` or `mbr`, translations are drawn at random and `beam` is not used."""
 
     beam: Annotated[int, Field(ge=1, le=256)] = 4
     length_penalty: float = 1.0
@@ -142,11 +152,20 @@ class Search(Section):
     temperature: PositiveFloat = 1.0
     top_k: PositiveInt | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    mbr: Annotated[int, Field(ge=2, le=256)] | None = None
+    contrast: Annotated[float, Field(ge=0, le=1)] = 0.0
+
+    @property
+    def draws(self) -> int:
+        """How many translations are drawn at random for each sentence."""
+        return self.mbr or int(self.sample)
 
     @model_validator(mode="after")
     def _sampling_options_need_sampling(self) -> Self:
-        if not self.sample and (self.temperature, self.top_k, self.top_p) != (1.0, None, 1.0):
-            raise ValueError("temperature, top_k and top_p only apply with `sample`")
+        if self.sample and self.mbr:
+            raise ValueError("`mbr` draws its own samples; leave out `sample`")
+        if not self.draws and (self.temperature, self.top_k, self.top_p) != (1.0, None, 1.0):
+            raise ValueError("temperature, top_k and top_p only apply with `sample` or `mbr`")
         return self
 
 
@@ -156,6 +175,11 @@ class BacktranslateStage(DataFilter):
     temperature: PositiveFloat = 2.0
     pivot: Language | None = None
     search: Search = Field(default={}, validate_default=True)
+    filter: bool = True
+    noise: bool = False
+    tag: bool = False
+    rounds: Annotated[int, Field(ge=1, le=100)] = 1
+    replaces: str | None = None  # an earlier stage, whose corpus and its name this one's takes over
 
 
 class EvaluateStage(DataFilter):
@@ -163,6 +187,8 @@ class EvaluateStage(DataFilter):
     split: Literal["test", "valid"] = "test"
     pivot: Language | None = None
     search: Search = Field(default={}, validate_default=True)
+    spbleu: str | None = None  # a SentencePiece model
+    comet: str | None = None  # a COMET checkpoint
 
 
 class ExportStage(Section):
@@ -180,6 +206,27 @@ class ExportStage(Section):
 Stage = TrainStage | BacktranslateStage | EvaluateStage | ExportStage
 
 
+def _with_rounds_written_out(stages: dict[str, Stage]) -> dict[str, Stage]:
+    """A back-translation stage with `rounds` and the train stage after it are repeated, as NAME-2 and so on."""
+    written, waiting = [], list(stages.items())
+    while waiting:
+        name, stage = waiting.pop(0)
+        if not isinstance(stage, BacktranslateStage) or stage.rounds == 1:
+            written.append((name, stage))
+            continue
+        if not waiting or not isinstance(waiting[0][1], TrainStage):
+            raise ValueError(f"'{name}' has rounds, so a train stage must come right after it")
+        next_name, training = waiting.pop(0)
+        written += [(name, stage.model_copy(update={"rounds": 1})), (next_name, training)]
+        again = stage.model_copy(update={"rounds": 1, "replaces": stage.replaces or name})
+        for number in range(2, stage.rounds + 1):
+            written += [(f"{name}-{number}", again), (f"{next_name}-{number}", training)]
+    for name, count in Counter(name for name, _ in written).items():
+        if count > 1:
+            raise ValueError(f"a round will be called '{name}', and so is another stage")
+    return dict(written)
+
+
 class Cluster(Section):
     workers: PositiveInt = 1
     zero: Annotated[int, Field(ge=0, le=3)] = 0
@@ -194,6 +241,10 @@ class Cluster(Section):
     @property
     def data_ranks(self) -> int:
         return self.workers // self.pipeline_stages
+
+    @property
+    def splits_weights(self) -> bool:
+        return self.pipeline_stages > 1 or (self.zero == 3 and (self.workers > 1 or self.address is not None))
 
     def check_layers(self, layers: int) -> None:
         if self.pipeline_stages > layers:
@@ -253,11 +304,11 @@ class Config(Section):
 
     @field_validator("stages")
     @classmethod
-    def _free_folder_names(cls, stages: dict[str, Stage]) -> dict[str, Stage]:
+    def _one_folder_each(cls, stages: dict[str, Stage]) -> dict[str, Stage]:
         for name in stages:
             if name.lower() in ("data", "slurm", "wandb") or "." in name:
                 raise ValueError(f"a stage cannot be called '{name}': no dots, and not data, slurm or wandb")
-        return stages
+        return _with_rounds_written_out(stages)
 
     @model_validator(mode="after")
     def _stages_can_run(self) -> Self:
@@ -266,6 +317,14 @@ class Config(Section):
             raise ValueError(f"the stage '{first_name}' needs a model: put a train stage before it, or set model.init")
         if self.cluster.pipeline_stages > 1 and any(getattr(stage, "freeze", None) for stage in self.stages.values()):
             raise ValueError("`freeze` does not work in a pipeline; use ZeRO instead")
+        for name, stage in self.stages.items():
+            if getattr(stage, "minimum_risk", None) and self.cluster.splits_weights:
+                raise ValueError(
+                    f"the minimum_risk of '{name}' needs whole weights on each worker, and ZeRO-3 and pipelines split "
+                    "them; use ZeRO 0 to 2"
+                )
+            if getattr(stage, "compile", False) and self.cluster.zero == 3 and self.cluster.workers > 1:
+                raise ValueError("`compile` does not work under ZeRO-3")
         if not self.model.init:
             self.cluster.check_layers(self.model.sizes["encoder_layers"] + self.model.sizes["decoder_layers"])
         return self

@@ -35,7 +35,7 @@ class Disagreement(PolymtError):
 
 def check_ids(tokenizer: Tokenizer, encode: Callable[[str], list[int]], library: str) -> None:
     """On several scripts, and on runs of the vocabulary's own pieces."""
-    rng, text_ids = random.Random(0), sorted(set(range(len(tokenizer))) - {EOS, *tokenizer.never_generated})
+    rng, text_ids = random.Random(0), tokenizer.text_ids.tolist()
     drawn = tokenizer.decode_all([rng.choices(text_ids, k=8) for _ in range(200)])
     for line in (normalize(line.strip()) for line in _LINES + drawn):
         if encode(line) != tokenizer.encode([line])[0]:
@@ -51,7 +51,7 @@ class Probe:
 
 class Reference:
     def __init__(self, saved: SavedModel) -> None:
-        self._saved, self._model = saved, saved.load(torch.device("cpu"))
+        self._saved, self.model = saved, saved.load(torch.device("cpu"))
 
     def probes(self) -> Iterator[Probe]:
         tokenizer = self._saved.tokenizer
@@ -65,9 +65,8 @@ class Reference:
     @torch.inference_mode()
     def logits(self, probe: Probe, output: list[int]) -> Tensor:
         """[output, vocabulary]: what each token of `output` was chosen from."""
-        stepper = Stepper(self._model, Ragged.of([probe.source]))
-        steps = [stepper.step(torch.tensor([token])) for token in [*probe.opening, *output[:-1]]]
-        return torch.cat(steps[-len(output) :])
+        stepper = Stepper(self.model, Ragged.of([probe.source]), [probe.opening])
+        return torch.cat([stepper.open(), *(stepper.step(torch.tensor([token])) for token in output[:-1])])
 
     def regrets(self, logits: Tensor, output: list[int]) -> Tensor:
         """How far each token is below polymt's greedy choice. A tie may go either way."""

@@ -34,6 +34,8 @@ def model_card(saved: SavedModel, format_: str, quantization: str, scores: Seque
         tags=tags,
         needs_source=tokenizer.needs_source,
         starts_with_end=tokenizer.scheme.decoder.startswith("end"),
+        forces_tag="target" in tokenizer.scheme.decoder,
+        opening=[tokenizer.pieces()[id_] for id_ in tokenizer.frame(source, source).opening],
         before=before,
         after=after,
         example=["Two dogs are playing in the park.", *[tags[source]] * tokenizer.needs_source, tags[target]],

@@ -53,8 +53,8 @@ def _their_names(name: str) -> list[str]:
 
 
 def tensor_names(shape: Shape) -> dict[str, list[str]]:
-    """For each of polymt's parameters, the tensors that are stacked in it."""
-    return {name: _their_names(name) for name in parameter_sizes(shape)}
+    """For each of polymt's parameters, the tensors that are stacked in it. The encoder's heads have no place."""
+    return {name: _their_names(name) for name in parameter_sizes(shape) if not name.startswith("predictions")}
 
 
 def config_of(shape: Shape) -> dict[str, Any]:

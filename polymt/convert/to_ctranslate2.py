@@ -87,19 +87,19 @@ def _check(saved: SavedModel, folder: Path, quantization: str) -> None:
     translator, reference, pieces = ctranslate2.Translator(str(folder)), Reference(saved), saved.tokenizer.pieces()
     gaps, regrets = [], []
     for probe in reference.probes():
-        source, tag = [pieces[id_] for id_ in probe.source], pieces[probe.opening[-1]]
+        source, tag = ([pieces[id_] for id_ in ids] for ids in (probe.source, [*filter(EOS.__ne__, probe.opening)]))
         (result,) = translator.translate_batch(
             [source],
-            target_prefix=[[tag]],
+            target_prefix=[tag],
             beam_size=1,
             min_decoding_length=len(probe.opening),
             max_decoding_length=probe.new_tokens,
             suppress_sequences=[[pieces[id_]] for id_ in saved.tokenizer.never_generated],
         )
-        text = [piece for piece in result.hypotheses[0] if piece != tag]
+        text = [piece for piece in result.hypotheses[0] if piece not in tag]
         output = [*map(encoder.token_to_id, text), EOS]
         logits = reference.logits(probe, output)
-        theirs = torch.tensor(translator.score_batch([source], [[tag, *text]])[0].log_probs[-len(output) :])
+        theirs = torch.tensor(translator.score_batch([source], [tag + text])[0].log_probs[-len(output) :])
         gaps.append((logits.log_softmax(1)[range(len(output)), output] - theirs).abs())
         regrets.append(reference.regrets(logits, output)[:-1])  # the last may be the length limit's doing
     summary, tolerance = (torch.max, 2 * TOLERANCE) if quantization == "float32" else (torch.mean, _INT8_TOLERANCE)

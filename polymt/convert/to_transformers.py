@@ -16,15 +16,15 @@ from polymt.text.backends import JSON_FILE
 from polymt.text.tokenizer import Tokenizer
 
 
-def write_tokenizer(tokenizer: Tokenizer, max_length: int, folder: Path) -> None:
-    """For the generic class, because MBart's and NLLB's impose their own languages."""
+def write_tokenizer(tokenizer: Tokenizer, max_length: int, folder: Path, typed_mask: bool = False) -> None:
+    """For the generic class, because MBart's and NLLB's impose their own languages. fill-mask needs `typed_mask`."""
     write_bytes(folder / JSON_FILE, tokenizer.table().to_json().encode())
     names = tokenizer.pieces()
     settings = dict(zip(["bos_token", "pad_token", "eos_token", "unk_token"], names, strict=False))
     settings |= {} if tokenizer.mask is None else {"mask_token": names[tokenizer.mask]}
     behaviour = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "split_special_tokens": True,  # a typed tag stays text
+        "split_special_tokens": not typed_mask,  # a typed tag stays text
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
         "model_max_length": max_length,
@@ -47,14 +47,18 @@ def _tensors(saved: SavedModel) -> dict[str, Tensor]:
     return tensors
 
 
+def save_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")
+
+
 def write_transformers(saved: SavedModel, folder: Path) -> None:
     with quiet_transformers() as transformers:
         config = transformers.AutoConfig.for_model(**config_of(saved.shape))
         config.architectures = [transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[type(config)].__name__]
         config.save_pretrained(folder)
         transformers.GenerationConfig(**generation_settings(saved)).save_pretrained(folder)
-        save_file(_tensors(saved), folder / "model.safetensors", {"format": "pt"})
-        shutil.copymode(folder / "config.json", folder / "model.safetensors")
+        save_tensors(_tensors(saved), folder)
         if (saved.tokenizer.folder / ORIGINAL).is_dir():
             shutil.copytree(saved.tokenizer.folder / ORIGINAL, folder, dirs_exist_ok=True)
         else:

@@ -32,12 +32,37 @@ class Ragged:
         parts = parts or [Ragged.of([])]
         return Ragged(np.concatenate([p.tokens for p in parts]), np.concatenate([p.lengths for p in parts]))
 
+    @staticmethod
+    def empty(count: int) -> "Ragged":
+        return Ragged(np.zeros(0, np.int32), np.zeros(count, np.int64))
+
     def __len__(self) -> int:
         return len(self.lengths)
 
     @cached_property
     def starts(self) -> np.ndarray:
         return starts_of(self.lengths)
+
+    @property
+    def positions(self) -> np.ndarray:
+        """[tokens], each one's place in its sequence."""
+        return ranges(np.zeros_like(self.lengths), self.lengths)
+
+    def with_tokens(self, tokens: np.ndarray) -> "Ragged":
+        return Ragged(tokens.astype(np.int32), self.lengths)
+
+    def count(self, marked: np.ndarray) -> np.ndarray:
+        """[sequences], how many of each one's tokens are marked."""
+        before = np.concatenate([[0], np.cumsum(marked)])
+        return before[self.starts + self.lengths] - before[self.starts]
+
+    def keep(self, marked: np.ndarray) -> "Ragged":
+        return Ragged(self.tokens[marked], self.count(marked))
+
+    def followed_by(self, other: "Ragged") -> "Ragged":
+        """Each sequence, continued by its counterpart."""
+        in_turns = np.arange(2 * len(self)).reshape(2, -1).T.ravel()
+        return Ragged(Ragged.concatenate([self, other]).take(in_turns).tokens, self.lengths + other.lengths)
 
     def take(self, rows: np.ndarray) -> "Ragged":
         """The sequences that `rows` picks, by index or by mask."""

@@ -1,6 +1,7 @@
 """Token ids to translated token ids, in batches of similar length."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
@@ -10,11 +11,13 @@ import torch
 from polymt.config.languages import is_task
 from polymt.config.schema import Search
 from polymt.corpus.ragged import Ragged
+from polymt.decode.mbr import by_expected_chrf
 from polymt.decode.search import Hypothesis, Rules, beam_search, single_path
-from polymt.decode.stepper import Stepper
+from polymt.decode.stepper import ContrastiveStepper, Stepper
 from polymt.model.devices import autocast, keep_freed_memory, pick_device, pick_dtype
 from polymt.model.store import SavedModel
 from polymt.seeds import derive_seed
+from polymt.text.tokenizer import Frame
 
 _BATCH_TOKENS = {"cpu": 8192, "cuda": 65536}  # padded source tokens times hypotheses
 _BATCH_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
@@ -22,15 +25,22 @@ _BATCH_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
 _LIMIT_RATIO, _LIMIT_SLACK = 3, 16
 
 
+def length_limits(source_lengths: np.ndarray, to: str, longest: int) -> np.ndarray:
+    return np.minimum(source_lengths * (longest if is_task(to) else _LIMIT_RATIO) + _LIMIT_SLACK, longest)
+
+
 class Decoder:
     def __init__(self, saved: SavedModel, device: str = "auto") -> None:
-        self.saved, self.tokenizer, self._device = saved, saved.tokenizer, pick_device(device)
+        self.saved, self.tokenizer, self.device = saved, saved.tokenizer, pick_device(device)
         self.longest = saved.shape.max_length - self.tokenizer.overhead
         keep_freed_memory()
-        self._model = saved.load(self._device)
-        self._banned = torch.tensor(self.tokenizer.never_generated, device=self._device)
+        self.model = saved.load(self.device)
 
-    @torch.inference_mode()
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        with torch.inference_mode(), autocast(self.device, pick_dtype("auto", self.device)):
+            yield
+
     def translate(
         self,
         texts: Ragged,
@@ -39,30 +49,47 @@ class Decoder:
         search: Search,
         key: tuple[int | str, ...] = (),
         scored: bool = False,
+        banned: Sequence[int] = (),
     ) -> list[list[Hypothesis]]:
         """Each text's hypotheses, best first. No text may be empty or have over `longest` tokens.
 
         `key` seeds the sampling.
         """
-        frame = self.tokenizer.frame(source, to)
-        generator = torch.Generator(self._device).manual_seed(derive_seed(*key))
-        hypotheses_each = 1 if search.sample else search.beam
-        ratio = self.longest if is_task(to) else _LIMIT_RATIO
+        frames = [self.tokenizer.frame(source, language) for language in [to, *self._rivals(source, to, search)]]
+        generator = torch.Generator(self.device).manual_seed(derive_seed(*key))
+        limits = length_limits(texts.lengths, to, self.longest)
         found: dict[int, list[Hypothesis]] = {}
-        for rows in self._batches(texts.lengths, hypotheses_each):
-            limits = np.minimum(texts.lengths[rows] * ratio + _LIMIT_SLACK, self.longest)
-            rules = Rules(frame.opening, self._banned, torch.from_numpy(limits).to(self._device), scored)
-            with autocast(self._device, pick_dtype("auto", self._device)):
-                stepper = Stepper(self._model, texts.take(rows).framed(frame.before_source, frame.after_source))
-                if hypotheses_each > 1:
-                    hypotheses = beam_search(stepper, rules, search)
-                else:
-                    hypotheses = [[only] for only in single_path(stepper, rules, search, generator)]
+        for rows in self.batches(texts.lengths, (search.draws or search.beam) * len(frames)):
+            with self.computing():
+                stepper, *others = (self.stepper(texts.take(rows), frame) for frame in frames)
+                stepper = ContrastiveStepper(stepper, others, search.contrast) if others else stepper
+                hypotheses = self.search(stepper, self.rules(limits[rows], banned, scored=scored), search, generator)
             found.update(zip(rows.tolist(), hypotheses, strict=True))
         return [found[row] for row in range(len(texts))]
 
-    def _batches(self, lengths: np.ndarray, hypotheses_each: int) -> Iterator[np.ndarray]:
-        tokens, logits = _BATCH_TOKENS[self._device.type], _BATCH_LOGITS[self._device.type]
+    def _rivals(self, source: str | None, to: str, search: Search) -> list[str]:
+        """The languages that a model most often answers in by mistake."""
+        likely = {source, self.saved.history.best_pivot() or "en"} if search.contrast else set()
+        return [language for language in self.tokenizer.languages if language in likely and language != to]
+
+    def stepper(self, texts: Ragged, frame: Frame) -> Stepper:
+        return Stepper(self.model, texts.framed(frame.before_source, frame.after_source), [frame.opening] * len(texts))
+
+    def rules(self, limits: np.ndarray, banned: Sequence[int] = (), **options: bool) -> Rules:
+        ids = torch.tensor([*self.tokenizer.never_generated, *banned], device=self.device)
+        return Rules(ids, torch.from_numpy(limits).to(self.device), **options)
+
+    def search(
+        self, stepper: Stepper, rules: Rules, search: Search, generator: torch.Generator
+    ) -> list[list[Hypothesis]]:
+        if not search.draws and search.beam > 1:
+            return beam_search(stepper, rules, search)
+        paths, each = single_path(stepper, rules, search, generator), search.mbr or 1
+        drawn = [paths[at : at + each] for at in range(0, len(paths), each)]
+        return [by_expected_chrf(own, self.tokenizer) for own in drawn] if search.mbr else drawn
+
+    def batches(self, lengths: np.ndarray, hypotheses_each: int) -> Iterator[np.ndarray]:
+        tokens, logits = _BATCH_TOKENS[self.device.type], _BATCH_LOGITS[self.device.type]
         order = np.argsort(lengths, kind="stable")
         while len(order):
             rows = min(tokens // max(lengths[order[-1]], 8), logits // len(self.tokenizer))

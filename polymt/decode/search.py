@@ -1,6 +1,5 @@
 """Greedy search, sampling and beam search. Sentences leave the batch as they finish."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +8,8 @@ from torch import Tensor
 from polymt.config.schema import Search
 from polymt.decode.stepper import Stepper
 from polymt.text.pieces import EOS
+
+_MBR_EPSILON = 0.02  # less likely tokens are not drawn, which gives the best candidates (Freitag et al. 2023)
 
 
 @dataclass(frozen=True)
@@ -20,22 +21,16 @@ class Hypothesis:
 
 @dataclass(frozen=True)
 class Rules:
-    opening: Sequence[int]
     banned: Tensor  # ids
     limits: Tensor  # [sentences], the most tokens that each may have
     scored: bool = False  # scores would slow greedy search and sampling, so theirs are otherwise 0
-
-
-def _first_logits(stepper: Stepper, rules: Rules) -> Tensor:
-    for token in rules.opening:
-        logits = stepper.step(torch.full_like(rules.limits, token))
-    return logits
+    may_be_empty: bool = False  # a prompt may be complete, but text never translates to nothing
 
 
 def _constrain(scores: Tensor, rules: Rules, search: Search, prefixes: Tensor) -> Tensor:
     length, size = prefixes.shape[1], search.no_repeat_ngram
-    if length == 0:
-        scores[:, EOS] = -torch.inf  # text never translates to nothing
+    if length == 0 and not rules.may_be_empty:
+        scores[:, EOS] = -torch.inf
     if size and length >= size:
         ngrams = prefixes.unfold(1, size, 1)  # [rows, places, size]
         rows, places = (ngrams[:, :, :-1] == prefixes[:, None, 1 - size :]).all(2).nonzero(as_tuple=True)
@@ -50,6 +45,8 @@ def _draw(logits: Tensor, search: Search, generator: torch.Generator) -> Tensor:
     probabilities = (logits / search.temperature).softmax(1)
     if search.top_p < 1:
         probabilities = probabilities * (probabilities.cumsum(1) - probabilities < search.top_p)
+    if search.mbr:
+        probabilities = probabilities * (probabilities >= probabilities.amax(1, keepdim=True).clamp(max=_MBR_EPSILON))
     totals = probabilities.cumsum(1)
     point = (1 - torch.rand(len(totals), 1, generator=generator, device=totals.device)) * totals[:, -1:]
     choice = torch.searchsorted(totals, point)
@@ -57,17 +54,21 @@ def _draw(logits: Tensor, search: Search, generator: torch.Generator) -> Tensor:
 
 
 def single_path(stepper: Stepper, rules: Rules, search: Search, generator: torch.Generator) -> list[Hypothesis]:
-    """Greedy search, or sampling."""
-    limits, sentences = rules.limits, torch.arange(len(rules.limits), device=stepper.device)
+    """Greedy search, or sampling. Each sentence's draws are adjacent."""
+    logits, limits = stepper.open(), rules.limits
+    if search.draws > 1:
+        copies = torch.arange(len(limits), device=stepper.device).repeat_interleave(search.draws)
+        stepper.keep(copies, copies)
+        logits, limits = logits[copies], limits[copies]
+    sentences = torch.arange(len(limits), device=stepper.device)
     tokens = torch.full((len(limits), int(limits.max()) + 1), EOS, device=stepper.device)
     cut_off = torch.zeros_like(limits, dtype=torch.bool)
     totals = torch.zeros(len(limits), device=stepper.device)
-    logits = _first_logits(stepper, rules)
     for length in range(tokens.shape[1]):
         logits = _constrain(
-            logits.log_softmax(1) if rules.scored else logits, rules, search, tokens[sentences, :length]
+            stepper.scores(logits) if rules.scored else logits, rules, search, tokens[sentences, :length]
         )
-        chosen = _draw(logits, search, generator) if search.sample else _best_of_each_row(logits, 1)[1][:, 0]
+        chosen = _draw(logits, search, generator) if search.draws else _best_of_each_row(logits, 1)[1][:, 0]
         cut_off[sentences] = (limits[sentences] == length) & (chosen != EOS)
         tokens[sentences, length] = chosen = chosen.masked_fill(cut_off[sentences], EOS)
         if rules.scored:
@@ -109,9 +110,9 @@ def beam_search(stepper: Stepper, rules: Rules, search: Search) -> list[list[Hyp
     prefixes = torch.zeros(count, 0, dtype=torch.long, device=device)  # [rows, length]
     best_scores, finished = torch.full((count,), -torch.inf, device=device), torch.zeros_like(limits)
     results: list[list[Hypothesis]] = [[] for _ in range(count)]
-    logits = _first_logits(stepper, rules)
+    logits = stepper.open()
     for length in range(int(limits.max()) + 1):
-        scores = _constrain(logits.log_softmax(1), rules, search, prefixes)
+        scores = _constrain(stepper.scores(logits), rules, search, prefixes)
         penalty, at_limit = (length + 1) ** search.length_penalty, limits == length
         ending = totals + scores[:, EOS].view_as(totals)
         scores[:, EOS] = -torch.inf

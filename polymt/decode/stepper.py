@@ -1,5 +1,6 @@
 """The decoder, one token at a time. Its cache lives here, outside the model."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -8,54 +9,67 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from polymt.corpus.ragged import Ragged, ranges
+from polymt.corpus.ragged import Ragged
 from polymt.model.matmul import linear
-from polymt.model.packing import pack_side
 from polymt.model.transformer import Transformer
 
-_CACHE_GROWTH = 16
+_CACHE_GROWTH = 8
+_LEAST_SHARE_LEFT = 1e-4  # of a token's probability after contrast, so that the order among the worst is kept
 
 
 class Stepper:
     """Rows are hypotheses: the same number for each sentence, and adjacent. They share the sentence's memory."""
 
-    def __init__(self, model: Transformer, sources: Ragged) -> None:
+    def __init__(self, model: Transformer, sources: Ragged, openings: Sequence[Sequence[int]]) -> None:
+        """`openings` has each sentence's first ids, all of one length. A decoder-only model ignores `sources`."""
         self._parts = cast(Any, model)  # its layers are attributes that a type checker cannot see
-        shape = model.shape
-        self.device = self._parts.embedding.weight.device
+        shape, table = model.shape, self._parts.embedding.weight
+        self.device = table.device
         self._layers = [getattr(model, f"decoder_{n}") for n in range(shape.decoder_layers)]
-
-        side = pack_side(sources, sources.lengths, self.device)
-        x = self._parts.encoder_positions.add(self._parts.embedding.look_up(side.tokens), side.positions)
-        for n in range(shape.encoder_layers):
-            x = getattr(model, f"encoder_{n}").transform(x, side)
-        memory = self._parts.encoder_final.norm(x)
-
-        filled = np.arange(sources.lengths.max()) < sources.lengths[:, None]
-        rows = np.zeros(filled.shape, np.int64)
-        rows[filled] = ranges(sources.starts, sources.lengths)
-        index = torch.from_numpy(rows).to(self.device)
-        self._source_mask = torch.from_numpy(filled[:, None, None]).to(self.device)
+        self._openings = torch.tensor(openings, device=self.device)
         # Both caches: for each layer, [sentences or rows, key or value, heads, length, head width].
-        self._source = [
-            layer.heads(layer.cross_kv(memory))[index].permute(0, 2, 3, 1, 4).contiguous() for layer in self._layers
-        ]
-        self._past = [cache[:, :, :, :0] for cache in self._source]
+        self._source: list[Tensor] = []
+        self._past: list[Tensor] = []
         self._length = 0
+        filled = np.arange(sources.lengths.max()) < sources.lengths[:, None]
+        self._source_mask = torch.from_numpy(filled[:, None, None]).to(self.device)
+        if shape.encoder_layers:
+            memory, rows = model.encode(sources), np.zeros(filled.shape, np.int64)
+            rows[filled] = np.arange(len(sources.tokens))
+            index = torch.from_numpy(rows).to(self.device)
+            self._source = [
+                layer.heads(layer.cross_kv(memory))[index].permute(0, 2, 3, 1, 4).contiguous() for layer in self._layers
+            ]
+
+    def open(self) -> Tensor:
+        """The logits after the openings."""
+        for tokens in self._openings.T[:-1]:
+            self._advance(tokens)
+        return self.step(self._openings[:, -1])
 
     def step(self, tokens: Tensor) -> Tensor:
         """[rows] to the next token's logits, [rows, vocabulary]."""
+        return linear(self._parts.decoder_final.norm(self._advance(tokens)), self._parts.embedding.weight).float()
+
+    def scores(self, logits: Tensor) -> Tensor:
+        return torch.log_softmax(logits, 1, out=logits)
+
+    def _advance(self, tokens: Tensor) -> Tensor:
         x = self._parts.decoder_positions.add(
             self._parts.embedding.look_up(tokens), torch.full_like(tokens, self._length)
         )
-        if self._length == self._past[0].shape[3]:
-            self._past = [functional.pad(cache, (0, 0, 0, _CACHE_GROWTH)) for cache in self._past]
         self._length += 1
-        for layer, past, source in zip(self._layers, self._past, self._source, strict=True):
-            x = layer.transform(x, partial(self._to_self, past), partial(self._to_source, source))
-        return linear(self._parts.decoder_final.norm(x), self._parts.embedding.weight).float()
+        for number, layer in enumerate(self._layers):
+            to_source = partial(self._to_source, self._source[number]) if self._source else None
+            x = layer.transform(x, partial(self._to_self, number), to_source)
+        return x
 
-    def _to_self(self, past: Tensor, qkv: Tensor) -> Tensor:
+    def _to_self(self, layer: int, qkv: Tensor) -> Tensor:
+        if layer == len(self._past):
+            self._past.append(qkv[:, 1:, :, None][:, :, :, :0])
+        if self._length > self._past[layer].shape[3]:
+            self._past[layer] = functional.pad(self._past[layer], (0, 0, 0, _CACHE_GROWTH))
+        past = self._past[layer]
         past[:, :, :, self._length - 1] = qkv[:, 1:]
         keys, values = past[:, :, :, : self._length].unbind(1)
         return functional.scaled_dot_product_attention(qkv[:, 0, :, None], keys, values).flatten(1)
@@ -71,3 +85,28 @@ class Stepper:
         if sentences is not None:
             self._source = [cache.index_select(0, sentences) for cache in self._source]
             self._source_mask = self._source_mask[sentences]
+
+
+class ContrastiveStepper(Stepper):
+    """A token loses by its probability when other languages are asked for (Sennrich et al. 2024)."""
+
+    def __init__(self, wanted: Stepper, others: Sequence[Stepper], weight: float) -> None:
+        self._steppers, self._weight, self.device = [wanted, *others], weight, wanted.device
+
+    def _contrasted(self, logits: list[Tensor]) -> Tensor:
+        wanted, *others = (each.softmax(1) for each in logits)
+        contrast = wanted - self._weight * sum(others)
+        return contrast.maximum(wanted * _LEAST_SHARE_LEFT).clamp(min=torch.finfo().tiny).log()
+
+    def open(self) -> Tensor:
+        return self._contrasted([stepper.open() for stepper in self._steppers])
+
+    def step(self, tokens: Tensor) -> Tensor:
+        return self._contrasted([stepper.step(tokens) for stepper in self._steppers])
+
+    def scores(self, logits: Tensor) -> Tensor:
+        return logits
+
+    def keep(self, rows: Tensor, sentences: Tensor | None = None) -> None:
+        for stepper in self._steppers:
+            stepper.keep(rows, sentences)

@@ -27,7 +27,10 @@ class Translator:
 
         `device` is auto, cpu or cuda.
         """
-        return cls(Decoder(find_model(Path(model)), device))
+        saved = find_model(Path(model))
+        if not saved.shape.translates:
+            raise PolymtError(f"{model} is {saved.shape.kind}, and cannot translate. `model.init` can build on it.")
+        return cls(Decoder(saved, device))
 
     @property
     def languages(self) -> list[str]:
@@ -48,24 +51,30 @@ class Translator:
         seed: int = 1,
         no_repeat_ngram: int | None = None,
         split: bool = True,
+        mbr: int | None = None,
+        contrast: float = 0.0,
+        pivot: str | None = None,
     ) -> list[str]:
         """One translation for each line. An empty line stays empty.
 
         `source` is the lines' language, which mBART, M2M100 and NLLB must be told. A line with several sentences is
         translated one by one; without `split`, only if it is too long for the model. `beam=1` is greedy search. With
         `sample`, each translation is drawn at random, as `seed` decides. `no_repeat_ngram` forbids any run of that
-        many tokens to occur twice.
+        many tokens to occur twice. `mbr` draws that many samples, and takes the best by chrF against the rest.
+        `contrast`, such as 0.1, steers away from the source's language and the model's pivot. With `pivot`, the lines
+        go through that language.
         """
         options: dict[str, Any] = {"beam": beam, "length_penalty": length_penalty, "no_repeat_ngram": no_repeat_ngram}
         options |= {"sample": sample, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+        options |= {"mbr": mbr, "contrast": contrast, "pivot": pivot}
         return self._translate(lines, to, None, source=source, seed=seed, split=split, **options).lines
 
     def n_best(self, lines: Iterable[str], to: str, n: int, **options: Any) -> list[list[tuple[str, float]]]:
         """For each line, up to `n` translations and their scores, best first. It takes the options of `translate`.
 
-        A score is the log-probability over length ** length_penalty; for a split line, the mean over its parts.
+        A score is the log-probability over length ** length_penalty, or with `mbr` the mean chrF against the samples.
+        A split line scores the mean of its parts.
         """
-        options.setdefault("beam", max(n, 4))
         return self._translate(lines, to, n, **options).candidates
 
     def _translate(
@@ -76,14 +85,17 @@ class Translator:
         source: str | None = None,
         seed: int = 1,
         split: bool = True,
+        pivot: str | None = None,
         **options: Any,
     ) -> Translations:
         if isinstance(lines, str):
             raise PolymtError("translate takes a list of lines; put a single one in a list")
-        search = check_values(Search, "translate", options)
-        if n_best is not None and not 1 <= n_best <= (1 if search.sample else search.beam):
-            raise PolymtError(f"the {n_best} best translations need beam search with a beam of at least that size")
+        search = check_values(Search, "translate", {"beam": max(n_best or 1, 4)} | options)
+        if n_best is not None and not 1 <= n_best <= (search.draws or search.beam):
+            raise PolymtError(f"the {n_best} best translations need a beam, or an mbr, of at least that size")
         source, to = source and known_language(source, self.languages), known_language(to, self.languages)
+        if pivot and (pivot := known_language(pivot, self.languages)) not in (source, to):
+            lines, source = self._translate(lines, pivot, None, source, seed, split, **options).lines, pivot
         done = translate_lines(self._decoder, list(lines), source, to, search, (seed,), split, n_best)
         for loss, count in done.losses.items():
             warn(f"{count} of {len(done.candidates)} lines {loss}")

@@ -1,17 +1,61 @@
-"""Saved scores, and their table."""
+"""Saved results, and their tables."""
 
+import io
 import json
 from collections.abc import Sequence
-from itertools import groupby
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from polymt.console import print_table
+from polymt.evaluate.bootstrap import METRICS, half_width
+from polymt.files import write_bytes, write_json
 
 Row = dict[str, Any]
-SCORES = "scores.json"
+SCORES, RESAMPLES = "scores.json", "resamples.npy"
 KINDS = ("supervised", "synthetic", "zero-shot", "unknown")
+NAMES = {"bleu": "BLEU", "chrf": "chrF++", "spbleu": "spBLEU", "comet": "COMET"}
+NAMES |= {"off_target": "off-target %", "identifier_error": "identifier's error %"}
+MOST_DIRECTIONS_LISTED = 200
+
+
+@dataclass(frozen=True)
+class Results:
+    rows: list[Row]
+    resamples: np.ndarray | None = None  # [rows, metrics, resamples]
+    retrieval: list[Row] = field(default_factory=list)
+    perplexity: list[Row] = field(default_factory=list)
+
+    def save(self, folder: Path) -> None:
+        for name in ("retrieval", "perplexity"):
+            if getattr(self, name):
+                write_json(folder / f"{name}.json", getattr(self, name))
+        if self.resamples is not None:
+            np.save(content := io.BytesIO(), self.resamples)
+            write_bytes(folder / RESAMPLES, content.getvalue())
+        write_json(folder / SCORES, self.rows)
+
+    def places(self, test: str, method: str) -> dict[tuple[str, str], int]:
+        chosen = ((at, row) for at, row in enumerate(self.rows) if (row["test"], row["method"]) == (test, method))
+        return {(row["source"], row["target"]): at for at, row in chosen}
+
+    def shown(self, places: Sequence[int], key: str) -> str:
+        """The mean of those rows, with half its 95% interval."""
+        text = mean([self.rows[at] for at in places], key)
+        if text and key in METRICS and self.resamples is not None:
+            return f"{text} ±{half_width(self.resamples[places, METRICS.index(key)].mean(0)):.1f}"
+        return text
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    text_columns: int = 1
 
 
 def saved_scores(folder: Path) -> list[Row]:
@@ -19,30 +63,68 @@ def saved_scores(folder: Path) -> list[Row]:
 
 
 def mean(rows: Sequence[Row], metric: str) -> str:
-    values = [row[metric] for row in rows if row[metric] is not None]
+    values = [row[metric] for row in rows if row.get(metric) is not None]
     return f"{fmean(values):.1f}" if values else ""
 
 
-def print_scores(title: str, rows: Sequence[Row], each_direction: bool = True) -> None:
-    header = ["direction", "kind", "BLEU", "chrF++", "off-target %", "pivot BLEU", "pivot chrF++"]
-    for test, its_rows in groupby(rows, key=lambda row: row["test"]):
-        direct: list[Row] = []
-        pivoted: dict[tuple[str, str], Row] = {}
-        for row in its_rows:
-            if row["method"] == "direct":
-                direct.append(row)
-            else:
-                pivoted[row["source"], row["target"]] = row
-        direct.sort(key=lambda row: KINDS.index(row["kind"]))
-        groups = [(f"{row['source']}-{row['target']}", [row]) for row in direct] if each_direction else []
-        for _, same_kind in groupby(direct, key=lambda row: row["kind"]):
-            members = list(same_kind)
-            groups.append((f"mean of {len(members)}", members))
-        lines = []
-        for label, members in groups:
-            beside = [pivoted[key] for row in members if (key := (row["source"], row["target"])) in pivoted]
-            beside = beside if len(beside) == len(members) else []  # a mean over fewer would not compare
-            own = [mean(members, metric) for metric in ("bleu", "chrf", "off_target")]
-            lines.append([label, members[0]["kind"], *own, mean(beside, "bleu"), mean(beside, "chrf")])
-        columns = len(header) if pivoted else len(header) - 2
-        print_table(f"{title}: {test}", header[:columns], [line[:columns] for line in lines], text_columns=2)
+def groups_of(direct: Sequence[Row], pivot: str | None) -> dict[str, list[tuple[str, str]]]:
+    """The directions that means are taken over."""
+    groups: dict[str, list[tuple[str, str]]] = {}
+    for row in sorted(direct, key=lambda row: KINDS.index(row["kind"])):
+        label = {"supervised": "with bitext", "unknown": "unknown"}.get(row["kind"], "without bitext")
+        groups.setdefault(label, []).append((row["source"], row["target"]))
+    for label, side in ((f"into {pivot}", "target"), (f"out of {pivot}", "source")):
+        if members := [(row["source"], row["target"]) for row in direct if row[side] == pivot]:
+            groups[label] = members
+    return groups
+
+
+def score_table(results: Results, test: str, pivot: str | None, each_direction: bool) -> Table:
+    direct, pivoted = results.places(test, "direct"), results.places(test, "pivot")
+    rows = sorted((results.rows[at] for at in direct.values()), key=lambda row: KINDS.index(row["kind"]))
+    groups = {f"{row['source']}-{row['target']}": [(row["source"], row["target"])] for row in rows if each_direction}
+    groups |= {f"{label} ({len(members)})": members for label, members in groups_of(rows, pivot).items()}
+    keys = [key for key in NAMES if key in rows[0]]
+    pivot_keys = METRICS if pivoted else ()
+    lines = []
+    for label, members in groups.items():
+        own = [direct[member] for member in members]
+        beside = [pivoted[member] for member in members] if pivoted.keys() >= set(members) else []  # or no fair mean
+        kinds = ", ".join(dict.fromkeys(results.rows[at]["kind"] for at in own))
+        scores = [results.shown(own, key) for key in keys] + [results.shown(beside, key) for key in pivot_keys]
+        lines.append([label, kinds, *scores])
+    header = ["directions", "kind", *(NAMES[key] for key in keys), *(f"pivot {NAMES[key]}" for key in pivot_keys)]
+    flag = (
+        f" ({overlap:,} or more of its lines occur in the training data)" if (overlap := rows[0].get("overlap")) else ""
+    )
+    return Table(test + flag, header, lines, text_columns=2)
+
+
+def tests_of(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(row["test"] for row in rows))
+
+
+def other_tables(results: Results) -> list[Table]:
+    tables = []
+    for test in tests_of(results.retrieval):
+        own = [row for row in results.retrieval if row["test"] == test]
+        sources = dict.fromkeys(row["source"] for row in own)
+        rows = [[code, mean([row for row in own if row["source"] == code], "accuracy")] for code in sources]
+        title = f"{test}, sentence retrieval among {own[0]['lines']:,} lines"
+        tables.append(Table(title, ["from", "accuracy %"], [*rows, ["mean", mean(own, "accuracy")]]))
+    if results.perplexity:
+        rows = [
+            [row["test"], row["language"], f"{row['perplexity']:.2f}", f"{row['bits_per_character']:.3f}"]
+            for row in results.perplexity
+        ]
+        tables.append(Table("perplexity", ["set", "language", "perplexity", "bits per character"], rows, 2))
+    return tables
+
+
+def print_results(title: str, results: Results, pivot: str | None = None, each_direction: bool = True) -> None:
+    listed = each_direction and len(results.rows) <= MOST_DIRECTIONS_LISTED
+    for table in [
+        *(score_table(results, test, pivot, listed) for test in tests_of(results.rows)),
+        *other_tables(results),
+    ]:
+        print_table(f"{title}: {table.title}", table.header, table.rows, table.text_columns)

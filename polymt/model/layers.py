@@ -3,21 +3,21 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Literal
+from functools import cache, lru_cache, partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from polymt.model.attention import cross_attention, self_attention
-from polymt.model.dropout import Dropout
-from polymt.model.loss import cross_entropy
+from polymt.model.dropout import Dropout, dropped
+from polymt.model.loss import cross_entropy, divergence
 from polymt.model.matmul import linear
 from polymt.model.packing import Packed, Side
 from polymt.model.shape import Shape
 
-# (encoder rows,) in the encoder; (memory, decoder rows) in the decoder; (loss, each label's loss) at the end.
+# The encoder's rows, if there is one, and in the decoder its rows too; then (predictions,); (loss, each label's loss).
 State = tuple[Tensor, ...]
 
 
@@ -29,6 +29,8 @@ class Pass:
     dropout_rate: float = 0.0
     label_smoothing: float = 0.0
     key: tuple[int | str, ...] = ()  # seeds the dropout
+    consistency: float = 0.0
+    compiled: bool = False
 
     def dropout(self, layer: str) -> Dropout:
         return Dropout(self.dropout_rate, (*self.key, layer), self.batch.labels.device)
@@ -60,10 +62,15 @@ class Embedding(nn.Module):
 
     def forward(self, state: State, run: Pass, role: Literal["source", "target", "loss"]) -> State:
         batch = run.batch
-        if role == "loss":
-            hidden = state[-1].index_select(0, batch.label_rows)
-            return cross_entropy(hidden, self.weight, batch.labels, batch.label_weights, run.label_smoothing)
-        return *state, self.look_up(getattr(batch, role).tokens)
+        if role != "loss":
+            return *state, self.look_up(getattr(batch, role).tokens)
+        hidden, from_copies = state[0].split([len(batch.labels), len(batch.copied)])
+        loss, each = cross_entropy(hidden, self.weight, batch.labels, batch.label_weights, run.label_smoothing)
+        if not len(batch.copied):
+            return loss, each
+        weights = batch.label_weights[batch.copied] * run.consistency
+        extra, each_extra = divergence(hidden.index_select(0, batch.copied), from_copies, self.weight, weights)
+        return loss + extra, each.index_add(0, batch.copied, each_extra)
 
 
 @lru_cache(maxsize=2)
@@ -101,14 +108,32 @@ class FinalNorm(nn.Module):
         return *state[:-1], self.norm(state[-1])
 
 
+def _entered(x: Tensor, pre_norm: nn.Module | None, projection: nn.Module) -> Tensor:
+    return projection(pre_norm(x) if pre_norm else x)
+
+
+def _left(
+    x: Tensor, h: Tensor, activation: str | None, projection: nn.Module, drawn: Tensor | float, norm: nn.Module | None
+) -> Tensor:
+    x = x + dropped(projection(getattr(functional, activation)(h) if activation else h), drawn)
+    return norm(x) if norm else x
+
+
+@cache
+def _halves(compiled: bool) -> list[Callable[..., Tensor]]:
+    """What comes before and after a branch's middle. They see only rows, so lengths never recompile them."""
+    return [torch.compile(half, dynamic=True) if compiled else half for half in (_entered, _left)]
+
+
+Attend = Callable[[Tensor], Tensor]  # [rows, parts, heads, head width] to [rows, width]
+
+
 class _Block(nn.Module):
-    """What encoder and decoder layers share: self-attention first, and a feed-forward network last."""
+    """Residual branches: self-attention, in a decoder with a source cross-attention, and a feed-forward network."""
 
     def __init__(self, shape: Shape, name: str) -> None:
         super().__init__()
-        self.name, self.pre_norm = name, shape.norm == "pre"
-        self.activation = getattr(functional, shape.activation)
-        self.head_shape = (-1, shape.heads, shape.width // shape.heads)
+        self.name, self._shape = name, shape
         self.self_norm = nn.LayerNorm(shape.width)
         self.self_qkv = Linear(shape.width, 3 * shape.width)
         self.self_out = Linear(shape.width, shape.width)
@@ -117,54 +142,45 @@ class _Block(nn.Module):
         self.feed_out = Linear(shape.feed_forward, shape.width)
 
     def heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(1, self.head_shape)  # [rows, parts, heads, head width]
+        return x.unflatten(1, (-1, self._shape.heads, self._shape.width // self._shape.heads))
 
-    def residual(self, x: Tensor, norm: nn.Module, branch: Callable[[Tensor], Tensor], dropout: Dropout) -> Tensor:
-        return dropout.add(x, branch(norm(x))) if self.pre_norm else norm(dropout.add(x, branch(x)))
-
-    def attend_to_self(self, x: Tensor, attend: Callable[[Tensor], Tensor], dropout: Dropout) -> Tensor:
-        return self.residual(x, self.self_norm, lambda h: self.self_out(attend(self.heads(self.self_qkv(h)))), dropout)
-
-    def feed_forward(self, x: Tensor, dropout: Dropout) -> Tensor:
-        return self.residual(x, self.feed_norm, lambda h: self.feed_out(self.activation(self.feed_in(h))), dropout)
+    def transform(self, x: Tensor, to_self: Attend, to_source: Attend | None = None, run: Pass | None = None) -> Tensor:
+        """The caller supplies the attention: over packed rows in training, and over a cache in decoding."""
+        (enter, leave), is_pre = _halves(bool(run and run.compiled)), self._shape.norm == "pre"
+        dropout = run.dropout(self.name) if run else NO_DROPOUT
+        branches: list[tuple[Any, ...]] = [(self.self_norm, self.self_qkv, to_self, self.self_out)]
+        if to_source:
+            branches.append((self.cross_norm, self.cross_q, to_source, self.cross_out))
+        for norm, inward, attend, outward in [*branches, (self.feed_norm, self.feed_in, None, self.feed_out)]:
+            h = enter(x, norm if is_pre else None, inward)
+            h, activation = (attend(self.heads(h)), None) if attend else (h, self._shape.activation)
+            x = leave(x, h, activation, outward, dropout.draw(x), None if is_pre else norm)
+        return x
 
 
 class EncoderLayer(_Block):
-    def transform(self, x: Tensor, source: Side, dropout: Dropout = NO_DROPOUT) -> Tensor:
-        x = self.attend_to_self(x, lambda qkv: self_attention(qkv, source.layout, causal=False), dropout)
-        return self.feed_forward(x, dropout)
+    def encode(self, x: Tensor, source: Side, run: Pass | None = None) -> Tensor:
+        return self.transform(x, lambda qkv: self_attention(qkv, source.layout, causal=False), run=run)
 
     def forward(self, state: State, run: Pass) -> State:
-        return (self.transform(state[0], run.batch.source, run.dropout(self.name)),)
+        return (self.encode(state[0], run.batch.source, run),)
 
 
 class DecoderLayer(_Block):
     def __init__(self, shape: Shape, name: str) -> None:
         super().__init__(shape, name)
-        self.cross_norm = nn.LayerNorm(shape.width)
-        self.cross_q = Linear(shape.width, shape.width)
-        self.cross_kv = Linear(shape.width, 2 * shape.width)
-        self.cross_out = Linear(shape.width, shape.width)
-
-    def transform(
-        self,
-        x: Tensor,
-        to_self: Callable[[Tensor], Tensor],
-        to_source: Callable[[Tensor], Tensor],
-        dropout: Dropout = NO_DROPOUT,
-    ) -> Tensor:
-        """The caller supplies both attentions: over packed rows in training, and over a cache in decoding."""
-        x = self.attend_to_self(x, to_self, dropout)
-        x = self.residual(x, self.cross_norm, lambda h: self.cross_out(to_source(self.heads(self.cross_q(h)))), dropout)
-        return self.feed_forward(x, dropout)
+        if shape.encoder_layers:
+            self.cross_norm = nn.LayerNorm(shape.width)
+            self.cross_q = Linear(shape.width, shape.width)
+            self.cross_kv = Linear(shape.width, 2 * shape.width)
+            self.cross_out = Linear(shape.width, shape.width)
 
     def forward(self, state: State, run: Pass) -> State:
-        memory, x = state
+        *memory, x = state
         source, target = run.batch.source.layout, run.batch.target.layout
-        x = self.transform(
-            x,
-            lambda qkv: self_attention(qkv, target, causal=True),
-            lambda query: cross_attention(query, self.heads(self.cross_kv(memory)), target, source),
-            run.dropout(self.name),
-        )
-        return memory, x
+
+        def to_source(query: Tensor) -> Tensor:
+            return cross_attention(query, self.heads(self.cross_kv(memory[0])), target, source)
+
+        to_self = partial(self_attention, layout=target, causal=True)
+        return *memory, self.transform(x, to_self, to_source if memory else None, run)

@@ -43,6 +43,13 @@ def weight_gradient(output_gradient: Tensor, x: Tensor) -> Tensor:
     return times_transposed(output_gradient.T, x.T)
 
 
+def add_weight_gradient(total: Tensor, output_gradient: Tensor, x: Tensor) -> None:
+    if _uses_onednn(x) or x.dtype != total.dtype:
+        total += weight_gradient(output_gradient, x)
+    else:
+        total.addmm_(output_gradient.T, x)
+
+
 class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -59,7 +66,7 @@ class _OneDnnLinear(torch.autograd.Function):
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`functional.linear` for x of [rows, width]."""
     rows = len(x)
-    if rows < ROW_MULTIPLE or not _uses_onednn(x):
+    if torch.compiler.is_compiling() or rows < ROW_MULTIPLE or not _uses_onednn(x):
         return functional.linear(x, weight, bias)
     if rows % ROW_MULTIPLE:
         return linear(functional.pad(x, (0, 0, 0, -rows % ROW_MULTIPLE)), weight, bias)[:rows]

@@ -1,40 +1,17 @@
-"""A batch on its device: tokens end to end, and where each sequence lies."""
+"""A batch on its device: tokens end to end, and which of them predict what."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from polymt.corpus.ragged import Ragged, ranges
+from polymt.model.devices import upload
+from polymt.model.groups import Layout, LengthGroups, Offsets
 from polymt.model.matmul import ROW_MULTIPLE
 from polymt.stream.batch import NO_LABEL, Batch
 from polymt.text.pieces import PAD
-
-_GROUP_GROWTH = 1.3  # a length group's longest sequence over its shortest
-_MIN_GROUP_LENGTH = 16  # one vector register: softmax is several times slower on shorter rows
-_MIN_GROUP_TOKENS = 256  # below this, one more kernel call costs more than the padding it saves
-
-
-@dataclass(frozen=True)
-class Offsets:
-    """For the variable-length kernel. The filler rows are one more sequence."""
-
-    bounds: Tensor  # int32 [sequences + 2]
-    longest: int
-
-
-@dataclass(frozen=True)
-class LengthGroups:
-    """For kernels that need rectangles: runs of sequences of similar length, each run padded to its longest.
-
-    Padding slots copy a filler row, and filler rows come back from one spare slot at the end.
-    """
-
-    row_of_slot: Tensor
-    slot_of_row: Tensor
-    key_masks: list[Tensor]  # bool [sequences, 1, 1, length] for each group
 
 
 @dataclass(frozen=True)
@@ -43,59 +20,23 @@ class Side:
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
-    layout: Offsets | LengthGroups
+    layout: Layout
 
 
 @dataclass(frozen=True)
 class Packed:
+    """The labels are those of `decoder_rows`, `masked_rows` and `spans`, and then some of weight 0 to round up."""
+
     source: Side
     target: Side
-    label_rows: Tensor  # [labels, rounded up], the decoder's rows that predict something
+    decoder_rows: Tensor
+    masked_rows: Tensor  # of the encoder
+    spans: Tensor  # [3, labels]: the encoder's rows before and after the label's span, and its place in the span
     labels: Tensor
-    label_weights: Tensor  # 1, or 0 for those that only round the number up
+    label_weights: Tensor
     label_groups: Tensor
-
-
-def _upload(array: np.ndarray, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    return torch.tensor(array, dtype=dtype).to(device, non_blocking=True)
-
-
-def _group_bounds(sizes: np.ndarray) -> list[int]:
-    bounds, shortest, tokens = [0], int(sizes[0]), 0
-    for index, size in enumerate(sizes.tolist()):
-        if size > max(shortest * _GROUP_GROWTH, _MIN_GROUP_LENGTH) and tokens >= _MIN_GROUP_TOKENS:
-            bounds.append(index)
-            shortest, tokens = size, 0
-        tokens += size
-    return [*bounds, len(sizes)]
-
-
-def _length_groups(text: Ragged, rows: int, bounds: list[int], device: torch.device) -> LengthGroups:
-    masks = [
-        np.arange(text.lengths[a:b].max(initial=_MIN_GROUP_LENGTH)) < text.lengths[a:b, None]
-        for a, b in pairwise(bounds)
-    ]
-    filled = np.concatenate([*(mask.ravel() for mask in masks), [False]])
-    row_of_slot = np.where(filled, np.cumsum(filled) - 1, rows - 1)
-    slot_of_row = np.full(rows, len(filled) - 1)
-    slot_of_row[: len(text.tokens)] = np.flatnonzero(filled)
-    key_masks = [_upload(mask[:, None, None], device, torch.bool) for mask in masks]
-    return LengthGroups(_upload(row_of_slot, device), _upload(slot_of_row, device), key_masks)
-
-
-def pack_side(text: Ragged, sizes: np.ndarray, device: torch.device) -> Side:
-    """`sizes` decides the length groups, and is the same for both sides of a batch. Ascending sizes pad least."""
-    filler = ROW_MULTIPLE - len(text.tokens) % ROW_MULTIPLE
-    rows = len(text.tokens) + filler
-    layout: Offsets | LengthGroups
-    if _has_varlen_kernel(device):
-        bounds = _upload(np.cumsum([0, *text.lengths, filler]), device, torch.int32)
-        layout = Offsets(bounds, max(int(text.lengths.max()), filler))
-    else:
-        layout = _length_groups(text, rows, _group_bounds(sizes), device)
-    positions = ranges(np.zeros_like(text.lengths), text.lengths)
-    tokens = np.pad(text.tokens, (0, filler), constant_values=PAD)
-    return Side(_upload(tokens, device), _upload(np.pad(positions, (0, filler)), device), layout)
+    copied: Tensor  # the labels that are predicted a second time, from a copy of the target
+    copy_rows: Tensor  # the decoder's rows that do so
 
 
 def _has_varlen_kernel(device: torch.device) -> bool:
@@ -105,16 +46,66 @@ def _has_varlen_kernel(device: torch.device) -> bool:
     )
 
 
-def pack(batch: Batch, device: torch.device) -> Packed:
+def pack_side(
+    text: Ragged, sizes: np.ndarray, heads: int, device: torch.device, own_positions: Ragged | None = None
+) -> Side:
+    """`sizes` decides the length groups, and is the same for both sides of a batch. Ascending sizes pad least."""
+    filler = ROW_MULTIPLE - len(text.tokens) % ROW_MULTIPLE
+    layout: Layout
+    if _has_varlen_kernel(device):
+        bounds = upload(np.cumsum([0, *text.lengths, filler]), device, torch.int32)
+        layout = Offsets(bounds, max(int(text.lengths.max()), filler))
+    else:
+        layout = LengthGroups(text.lengths, sizes, len(text.tokens) + filler, heads, device)
+    positions = text.positions
+    if own_positions:
+        positions[_rows_of(own_positions, text)] = own_positions.tokens
+    tokens = np.pad(text.tokens, (0, filler), constant_values=PAD)
+    return Side(upload(tokens, device), upload(np.pad(positions, (0, filler)), device), layout)
+
+
+def _rows_of(field: Ragged, text: Ragged) -> np.ndarray:
+    """Where the tokens of a field that runs beside `text`, for some of its examples, lie in it."""
+    return ranges(text.starts[: len(field)], field.lengths)
+
+
+def _labelled(labels: Ragged, text: Ragged) -> np.ndarray:
+    """[3, labels]: each one's row of `text`, its id, and its example."""
+    examples = np.repeat(np.arange(len(labels)), labels.lengths)
+    return np.stack([_rows_of(labels, text), labels.tokens, examples])[:, labels.tokens != NO_LABEL]
+
+
+def _spans(rows: np.ndarray) -> np.ndarray:
+    """Consecutive rows make a span. The frame keeps a row without a label on either side of it."""
+    opens, closes = np.diff(rows, prepend=-2) > 1, np.diff(rows, append=np.inf) > 1
+    span = np.cumsum(opens) - 1
+    first, last = rows[opens][span], rows[closes][span]
+    return np.stack([first - 1, last + 1, rows - first])
+
+
+def pack(batch: Batch, heads: int, device: torch.device) -> Packed:
     """Call this under the autocast that the model will run in, which decides the attention kernel."""
-    source, target = (pack_side(text, batch.sizes(), device) for text in (batch.source, batch.decoder_input))
-    rows = np.flatnonzero(batch.labels.tokens != NO_LABEL)
-    extra = (0, -len(rows) % ROW_MULTIPLE if len(rows) else ROW_MULTIPLE)
+    nothing = Ragged.empty(len(batch))
+    copies = batch.copy or nothing
+    has_copy = copies.lengths > 0
+    source = Ragged.concatenate([batch.source, copies.take(has_copy)])
+    target = Ragged.concatenate([batch.decoder_input, batch.decoder_input.take(has_copy)])
+    sizes = np.concatenate([batch.sizes(), batch.sizes()[has_copy]])
+
+    decoded = _labelled(batch.labels, target)
+    masked, spanned = (_labelled(labels or nothing, source) for labels in (batch.masked_labels, batch.span_labels))
+    _, labels, examples = np.concatenate([decoded, masked, spanned], axis=1)
+    extra = (0, -len(labels) % ROW_MULTIPLE if len(labels) else ROW_MULTIPLE)
+    copy_rows = len(batch.decoder_input.tokens) + np.flatnonzero(batch.labels.take(has_copy).tokens != NO_LABEL)
     return Packed(
-        source,
-        target,
-        label_rows=_upload(np.pad(rows, extra), device),
-        labels=_upload(np.pad(batch.labels.tokens[rows], extra), device),
-        label_weights=_upload(np.pad(np.ones(len(rows)), extra), device, torch.float32),
-        label_groups=_upload(np.pad(np.repeat(batch.groups, batch.labels.lengths)[rows], extra), device),
+        pack_side(source, sizes, heads, device, batch.positions),
+        pack_side(target, sizes, heads, device),
+        decoder_rows=upload(decoded[0], device),
+        masked_rows=upload(masked[0], device),
+        spans=upload(_spans(spanned[0]), device),
+        labels=upload(np.pad(labels, extra), device),
+        label_weights=upload(np.pad(batch.weights[examples], extra), device, torch.float32),
+        label_groups=upload(np.pad(batch.groups[examples], extra), device),
+        copied=upload(np.flatnonzero(has_copy[decoded[2]]), device),
+        copy_rows=upload(copy_rows, device),
     )

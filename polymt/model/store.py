@@ -75,11 +75,12 @@ class History:
     synthetic: frozenset[Direction] = frozenset()
     corpora: tuple[str, ...] = ()  # a line about each, for the model card
     imported: str | None = None  # the name of the model that it started from, whose training is not known
+    tasks: tuple[str, ...] = ()
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "History":
         supervised, synthetic = ([(a, b) for a, b in saved[kind]] for kind in ("supervised", "synthetic"))
-        return cls(imported=saved["imported"]).plus(supervised, synthetic, saved["corpora"])
+        return cls(imported=saved["imported"]).plus(supervised, synthetic, saved["corpora"], saved.get("tasks", ()))
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"supervised": sorted(self.supervised), "synthetic": sorted(self.synthetic)}
@@ -90,10 +91,23 @@ class History:
         return "synthetic" if direction in self.synthetic else "unknown" if self.imported else "zero-shot"
 
     def plus(
-        self, supervised: Iterable[Direction], synthetic: Iterable[Direction], corpora: Iterable[str] = ()
+        self,
+        supervised: Iterable[Direction],
+        synthetic: Iterable[Direction],
+        corpora: Iterable[str] = (),
+        tasks: Iterable[str] = (),
     ) -> "History":
-        described = tuple(dict.fromkeys([*self.corpora, *corpora]))
-        return History(self.supervised.union(supervised), self.synthetic.union(synthetic), described, self.imported)
+        return replace(
+            self,
+            supervised=self.supervised.union(supervised),
+            synthetic=self.synthetic.union(synthetic),
+            corpora=tuple(dict.fromkeys([*self.corpora, *corpora])),
+            tasks=tuple(dict.fromkeys([*self.tasks, *tasks])),
+        )
+
+    def has_written(self, language: str) -> bool:
+        """Whether it has been trained to translate into the language, or may have been."""
+        return bool(self.imported) or any(target == language for _, target in self.supervised | self.synthetic)
 
     def among(self, languages: Collection[str]) -> "History":
         known = set(permutations(languages, 2))

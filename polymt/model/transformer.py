@@ -5,13 +5,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from polymt.corpus.ragged import Ragged
 from polymt.errors import PolymtError, suggest
+from polymt.model.heads import Predictions
 from polymt.model.layers import DecoderLayer, Embedding, EncoderLayer, FinalNorm, Pass, Positions, State
+from polymt.model.packing import pack_side
 from polymt.model.shape import Shape
 from polymt.seeds import derive_seed
 
@@ -39,15 +43,22 @@ def layers_of(shape: Shape) -> list[Layer]:
         return [Layer(f"{stack}_{n}", partial(kind, shape, f"{stack}_{n}"), cost=cost) for n in range(count)]
 
     embedding = partial(Embedding, shape)
-    return [
+    encoder = [
         Layer(EMBEDDING, embedding, ("source",)),
         Layer("encoder_positions", partial(Positions, shape, "encoder_positions", "source")),
         *blocks("encoder", EncoderLayer, shape.encoder_layers, projections=4),
         Layer("encoder_final", partial(FinalNorm, shape)),
+    ]
+    decoder = [
         Layer(EMBEDDING, embedding, ("target",)),
         Layer("decoder_positions", partial(Positions, shape, "decoder_positions", "target")),
-        *blocks("decoder", DecoderLayer, shape.decoder_layers, projections=8),
+        *blocks("decoder", DecoderLayer, shape.decoder_layers, projections=8 if shape.encoder_layers else 4),
         Layer("decoder_final", partial(FinalNorm, shape)),
+    ]
+    return [
+        *(encoder if shape.encoder_layers else ()),
+        *(decoder if shape.decoder_layers else ()),
+        Layer("predictions", partial(Predictions, shape)),
         Layer(EMBEDDING, embedding, ("loss",), cost=shape.width * shape.vocab_size),
     ]
 
@@ -66,6 +77,22 @@ class Transformer(nn.Module):
     def ends_in_loss(self) -> bool:
         return self.layers[-1].arguments == ("loss",)
 
+    def state_from(self, activations: Tensor | None, run: Pass) -> State:
+        """The state that the layers before these have passed on, concatenated."""
+        if activations is None:
+            return ()
+        has_memory = self.shape.translates and self.layers[0].module.startswith("decoder")
+        return activations.tensor_split([len(run.batch.source.tokens)]) if has_memory else (activations,)
+
+    def encode(self, sources: Ragged) -> Tensor:
+        """[tokens and filler rows, width]. Sources of ascending length pad least."""
+        parts = cast(Any, self)  # the layers are attributes that a type checker cannot see
+        side = pack_side(sources, sources.lengths, self.shape.heads, parts.embedding.weight.device)
+        x = parts.encoder_positions.add(parts.embedding.look_up(side.tokens), side.positions)
+        for n in range(self.shape.encoder_layers):
+            x = getattr(self, f"encoder_{n}").encode(x, side)
+        return parts.encoder_final.norm(x)
+
     def forward(self, run: Pass, state: State = (), recompute: bool = False) -> State:
         """With `recompute`, the backward pass runs each block again instead of keeping its activations."""
         for layer in self.layers:
@@ -80,6 +107,11 @@ class Transformer(nn.Module):
     def load(self, weights: WeightSource) -> None:
         for name, parameter in self.named_parameters():
             parameter.copy_(weights(name, parameter.shape))
+
+
+def flops_per_token(shape: Shape) -> int:
+    """Forward and backward, for a source as long as its target. Attention's own products are left out."""
+    return 6 * sum(layer.cost for layer in layers_of(shape))
 
 
 def parameter_sizes(shape: Shape, layers: Sequence[Layer] | None = None) -> dict[str, torch.Size]:

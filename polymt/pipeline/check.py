@@ -134,7 +134,8 @@ def check(config: Config) -> None:
     for name, stage in config.stages.items():
         if outlook.mixtures and isinstance(stage, TrainStage):
             _print_mixture(name, stage, outlook.mixtures[name])
-    shape, device = outlook.shape, "cpu" if config.cluster.device == "cpu" else "cuda"
+    tasks = [task for stage in config.stages.values() if isinstance(stage, TrainStage) for task in stage.tasks]
+    shape, device = outlook.shape.for_tasks(tasks, config.model), "cpu" if config.cluster.device == "cpu" else "cuda"
     print(
         f"\nModel: {count_parameters(shape):,} parameters; {shape.encoder_layers}+{shape.decoder_layers} layers of "
         f"width {shape.width}, vocabulary {shape.vocab_size:,}"

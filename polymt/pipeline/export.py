@@ -5,11 +5,14 @@ from pathlib import Path
 from polymt.console import say
 from polymt.convert import require
 from polymt.convert.card import model_card
+from polymt.convert.single_stack import write_single_stack
 from polymt.convert.to_ctranslate2 import write_ctranslate2
 from polymt.convert.to_transformers import write_transformers
+from polymt.errors import PolymtError
 from polymt.evaluate.table import Row, saved_scores
 from polymt.files import write_bytes, written_aside
-from polymt.layout import RUN_RECORD, STAGE_RECORD
+from polymt.layout import STAGE_RECORD, run_holding
+from polymt.model.shape import Shape
 from polymt.model.store import SavedModel
 from polymt.pipeline.folder import STARTING_MODEL, StageRecord
 
@@ -18,7 +21,7 @@ PACKAGES = {"hf": "transformers", "ctranslate2": "ctranslate2"}
 
 def _scores_of(model: SavedModel) -> list[Row]:
     """Those that its run's evaluate stages found for these very weights."""
-    run = next((folder for folder in model.folder.resolve().parents[:3] if (folder / RUN_RECORD).is_file()), None)
+    run = run_holding(model.folder)
     records = {path.parent: StageRecord.read(path.parent) for path in (run.glob(f"*/{STAGE_RECORD}") if run else ())}
     return [
         row
@@ -28,14 +31,20 @@ def _scores_of(model: SavedModel) -> list[Row]:
     ]
 
 
-def export(model: SavedModel, folder: Path, format_: str, quantization: str) -> None:
+def check_exportable(shape: Shape, format_: str) -> None:
     require(PACKAGES[format_])
+    if format_ == "ctranslate2" and not shape.translates:
+        raise PolymtError(f"this model is {shape.kind}, and so exports only as hf")
+
+
+def export(model: SavedModel, folder: Path, format_: str, quantization: str) -> None:
+    check_exportable(model.shape, format_)
     model.verify()
     with written_aside(folder) as aside:
         aside.mkdir()
         if format_ == "hf":
-            write_transformers(model, aside)
+            (write_transformers if model.shape.translates else write_single_stack)(model, aside)
         else:
             write_ctranslate2(model, aside, quantization)
         write_bytes(aside / "README.md", model_card(model, format_, quantization, _scores_of(model)).encode())
-    say(f"Exported to {folder}, and checked its token ids, logits and greedy output. See its README.md.")
+    say(f"Exported to {folder}, and checked it against polymt. See its README.md.")

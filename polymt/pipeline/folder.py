@@ -28,6 +28,7 @@ _FREE_TO_CHANGE = {
     "micro_batch_tokens",
     "activation_checkpointing",
     "precision",
+    "compile",
     "log_every",
     "checkpoint_every",
     "keep_checkpoints",

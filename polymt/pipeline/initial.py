@@ -68,6 +68,8 @@ def starting_model(config: Config) -> SavedModel | None:
     model = _own_copy(name, own) if own.exists() else named_model(name)
     shape = asdict(model.shape)
     for key, size in config.model.sizes.items():
+        if not shape[key]:
+            continue  # a stack that the model lacks may be added
         if size > shape[key] if key == "max_length" else size != shape[key]:
             raise PolymtError(f"the config sets the {key} to {size}, but {name} has {shape[key]}. Leave it out.")
     try:

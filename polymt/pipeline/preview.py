@@ -4,18 +4,17 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from polymt.backtranslate.plan import Chunk, plan_chunks
+from polymt.backtranslate.plan import Chunk, plan_chunks, with_synthetic
 from polymt.config.languages import known_language
 from polymt.config.schema import BacktranslateStage, Config, ExportStage, TrainStage
-from polymt.convert import require
 from polymt.corpus.manifest import Corpus, HeldOutSet
 from polymt.corpus.shards import Shard
 from polymt.errors import PolymtError
-from polymt.evaluate.stage import direct_routes
+from polymt.evaluate.job import plan_work
 from polymt.model.shape import Shape
-from polymt.model.store import SavedModel
+from polymt.model.store import History, SavedModel
 from polymt.model.transformer import frozen_parameters
-from polymt.pipeline.export import PACKAGES
+from polymt.pipeline.export import check_exportable
 from polymt.stream.mixture import Stream, names_matching, plan_mixture
 from polymt.text.tokenizer import Tokenizer
 
@@ -42,6 +41,26 @@ def _expected_corpora(name: str, chunks: Sequence[Chunk]) -> list[Corpus]:
     ]
 
 
+def _check_training(stage: TrainStage, streams: list[Stream], shape: Shape, valid: list[HeldOutSet]) -> None:
+    frozen_parameters(shape, stage.freeze)
+    validated = {s.task for s in streams for one in valid if {s.target, *s.sources[:1]} <= set(one.languages)}
+    if (stage.result == "best" or stage.patience) and not validated:
+        raise PolymtError("`result: best` and `patience` need a validation set in the recipe, in the stage's languages")
+    if stage.valid_metric != "loss" and "translate" in stage.tasks and "translate" not in validated:
+        raise PolymtError(f"`valid_metric: {stage.valid_metric}` needs a validation set in a trained direction")
+
+
+def _check_back_translation(
+    name: str, stage: BacktranslateStage, corpora: list[Corpus], shape: Shape, writes: bool, model: SavedModel | None
+) -> None:
+    if not (writes and shape.translates):
+        raise PolymtError("back-translation needs a model that was trained to translate, or to denoise")
+    if any(corpus.name == name for corpus in corpora):
+        raise PolymtError("a corpus has the same name, and this stage's own would be confused with it")
+    if stage.tag and model and model.tokenizer.synthetic_tag is None:
+        raise PolymtError("`tag` needs the piece <bt>, which only a tokenizer that polymt trained has")
+
+
 def preview(
     config: Config,
     model: SavedModel | None,
@@ -50,32 +69,32 @@ def preview(
     held_out: dict[str, list[HeldOutSet]],
 ) -> dict[str, list[Stream]]:
     """Each train stage's mixture. The sizes of synthetic corpora are estimates."""
-    corpora, mixtures, translates = list(corpora), {}, model is not None
-    shape = model.shape if model else Shape.of(config.model, vocab_size=1)
+    corpora, mixtures = list(corpora), {}
+    shape, history = (model.shape, model.history) if model else (Shape.of(config.model, vocab_size=1), History())
     longest = (config.model.max_length or shape.max_length) - Tokenizer.overhead
     for name, stage in config.stages.items():
         try:
             if isinstance(stage, ExportStage):
                 for format_ in stage.formats:
-                    require(PACKAGES[format_])
+                    check_exportable(shape, format_)
                 continue
             if isinstance(stage, TrainStage):
+                shape, history = shape.for_tasks(stage.tasks, config.model), history.plus((), (), tasks=stage.tasks)
                 mixtures[name] = plan_mixture(stage, corpora, languages, longest)
-                frozen_parameters(shape, stage.freeze)
-                translates |= "translate" in stage.tasks
-                if stage.result == "best" and not held_out["valid"]:
-                    raise PolymtError("`result: best` needs a validation set in the recipe")
+                _check_training(stage, mixtures[name], shape, held_out["valid"])
+                if "span_corruption" in stage.tasks and model and not model.tokenizer.sentinels:
+                    raise PolymtError("span_corruption needs sentinels, which only a tokenizer that polymt trained has")
                 continue
             if stage.pivot:
                 known_language(stage.pivot, languages)
-            if not isinstance(stage, BacktranslateStage):
-                direct_routes(stage, held_out[stage.split], sorted(languages))
-            elif not translates:
-                raise PolymtError("back-translation needs a model that was trained to translate")
-            elif any(corpus.name == name for corpus in corpora):
-                raise PolymtError("a corpus has the same name, and this stage's own would be confused with it")
+            if isinstance(stage, BacktranslateStage):
+                writes = model is not None or bool({"translate", "denoise"}.intersection(history.tasks))
+                _check_back_translation(name, stage, corpora, shape, writes, model)
+                corpora = with_synthetic(
+                    corpora, stage, _expected_corpora(name, plan_chunks(stage, corpora, languages))
+                )
             else:
-                corpora += _expected_corpora(name, plan_chunks(stage, corpora, languages))
+                plan_work(stage, held_out[stage.split], sorted(languages), shape, history)
         except PolymtError as error:
             raise PolymtError(f"stages.{name}: {error}") from None
     for name, stage in config.stages.items():

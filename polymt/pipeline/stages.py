@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from polymt.backtranslate.plan import with_synthetic
 from polymt.backtranslate.stage import back_translate, synthetic_corpora
 from polymt.cluster.workers import Workers
 from polymt.config.languages import is_task
@@ -13,10 +14,10 @@ from polymt.console import say, warn
 from polymt.corpus.manifest import Corpus, PreparedData, fingerprint_of
 from polymt.corpus.report import warn_of_overlap
 from polymt.errors import PolymtError, WorkersLost
+from polymt.evaluate.job import Evaluation
 from polymt.evaluate.stage import evaluate
-from polymt.evaluate.table import print_scores
-from polymt.files import checksum, fingerprint
-from polymt.layout import checkpoint_folders
+from polymt.files import checksum, fingerprint, write_json
+from polymt.layout import MIXTURE, checkpoint_folders
 from polymt.model.shape import Shape
 from polymt.model.store import SavedModel
 from polymt.model.transformer import EMBEDDING, frozen_parameters
@@ -63,14 +64,15 @@ class Start:
 
     def after(self, name: str, result: dict[str, Any]) -> "Start":
         folder = self.config.run_dir / name
-        if isinstance(self.config.stages[name], BacktranslateStage):
-            return replace(self, corpora=self.corpora + synthetic_corpora(folder))
+        if isinstance(stage := self.config.stages[name], BacktranslateStage):
+            return replace(self, corpora=with_synthetic(self.corpora, stage, synthetic_corpora(folder)))
         return replace(self, model=SavedModel.open(folder / result["model"])) if "model" in result else self
 
 
 def train_job(name: str, stage: TrainStage, start: Start) -> TrainJob:
     config, tokenizer = start.config, start.data.tokenizer
     shape = start.model.shape if start.model else Shape.of(config.model, len(tokenizer))
+    shape = shape.for_tasks(stage.tasks, config.model)
     longest = (config.model.max_length or shape.max_length) - tokenizer.overhead
     streams = plan_mixture(stage, start.corpora, tokenizer.languages, longest)
     return TrainJob(
@@ -79,7 +81,7 @@ def train_job(name: str, stage: TrainStage, start: Start) -> TrainJob:
         seed=config.seed,
         shape=shape,
         dropout=config.model.dropout if stage.dropout is None else stage.dropout,
-        plan=StreamPlan(streams, tokenizer.folder, longest, stage.noise, stage.batch_tokens, (config.seed, name)),
+        plan=StreamPlan(streams, tokenizer.folder, longest, stage, (config.seed, name), shape.encoder_layers > 0),
         valid=start.data.valid,
         data_fingerprint=fingerprint([tokenizer.fingerprint, fingerprint_of(start.corpora)]),
         init=start.model,
@@ -135,6 +137,13 @@ def run_stage(name: str, start: Start, workers: Workers, log: MetricsLog) -> dic
         job = train_job(name, stage, start)
         _warn_of_surprises(job, start.data.tokenizer)
         say(f"{name}: training for {stage.total_steps:,} steps of {stage.batch_tokens:,} tokens", style="bold")
+        write_json(
+            folder / MIXTURE,
+            [
+                {"task": s.task, "languages": s.label, "corpus": s.corpus.name, "share": s.share}
+                for s in job.plan.streams
+            ],
+        )
         _train_through_failures(job, folder, workers, log, config.cluster.max_restarts)
         return {"model": str(_trained_model(stage, folder).folder.relative_to(folder))}
 
@@ -151,5 +160,6 @@ def run_stage(name: str, start: Start, workers: Workers, log: MetricsLog) -> dic
             sets = getattr(start.data, stage.split)
             for held_out in sets:
                 warn_of_overlap(start.data, held_out)
-            print_scores(name, evaluate(stage, folder, start.model, sets, workers.device, task_map))
+            overlap = {held_out.name: max(start.data.overlap(held_out).values(), default=0) for held_out in sets}
+            evaluate(name, Evaluation(stage, folder, start.model, workers.device), sets, overlap, task_map)
     return {}

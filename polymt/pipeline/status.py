@@ -9,7 +9,7 @@ from polymt.config.schema import Stage, TrainStage
 from polymt.console import print_table
 from polymt.corpus.manifest import MANIFEST
 from polymt.errors import PolymtError
-from polymt.evaluate.table import print_scores, saved_scores
+from polymt.evaluate.table import Results, print_results, saved_scores
 from polymt.files import read_versioned
 from polymt.layout import RUN_FORMAT
 from polymt.pipeline.folder import CONFIG, StageRecord, is_busy
@@ -73,5 +73,5 @@ def print_status(run: Path) -> None:
         print(error)
     for name in reversed(stages):
         if scores := saved_scores(run / name):
-            print_scores(name, scores, each_direction=False)
+            print_results(name, Results(scores), each_direction=False)
             break

@@ -1,59 +1,90 @@
 """The one batch type of all tasks, and how a step is divided among ranks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any, Self
 
 import numpy as np
 
+from polymt.config.schema import TrainStage
 from polymt.corpus.ragged import Ragged
-from polymt.text.pieces import EOS
+from polymt.text.pieces import BOS, EOS
 from polymt.text.tokenizer import Frame
 
 NO_LABEL = -1
+ENCODER_FRAME = Frame((BOS,), (EOS,), (EOS,))  # as RoBERTa's, with no language tag
 
 
 @dataclass(frozen=True)
 class Batch:
+    """Every example has both sides, though one may be a stub. An optional field may be empty for any example."""
+
     source: Ragged
     decoder_input: Ragged
     labels: Ragged  # what each position of `decoder_input` predicts, or NO_LABEL
-    groups: np.ndarray  # [examples], the index under which each one's loss is summed
+    target_tokens: np.ndarray  # [examples], what each counts for in budgets and in the loss
+    weights: np.ndarray  # [examples], of each of its labels
+    groups: np.ndarray  # [examples], the index under which its loss is summed
+    masked_labels: Ragged | None = None  # what each position of `source` predicts
+    span_labels: Ragged | None = None  # the same, from the two positions around its run of labels
+    positions: Ragged | None = None  # of `source`, where they are not 0, 1, 2...
+    copy: Ragged | None = None  # the target, framed as a source: the consistency loss reads both
 
     @staticmethod
-    def of(source: Ragged, target: Ragged, frame: Frame, group: int) -> "Batch":
+    def of(source: Ragged, target: Ragged, frame: Frame) -> "Batch":
         return Batch(
             source.framed(frame.before_source, frame.after_source),
             target.framed(before=frame.opening),
             target.framed(before=[NO_LABEL] * (len(frame.opening) - 1), after=[EOS]),
-            np.full(len(source), group),
+            target_tokens=target.lengths + 1,
+            weights=np.ones(len(source)),
+            groups=np.zeros(len(source), np.int64),
         )
 
     @staticmethod
+    def for_encoder(text: Ragged, labels: Ragged) -> "Batch":
+        """The decoder's side is a stub."""
+        batch = Batch.of(text, Ragged.empty(len(text)), ENCODER_FRAME)
+        no_labels = Ragged.empty(len(text)).framed(after=[NO_LABEL])
+        return replace(batch, labels=no_labels, masked_labels=labels.framed([NO_LABEL], [NO_LABEL]))
+
+    def standing_for(self, clean_lengths: np.ndarray) -> "Batch":
+        """Each example weighs as much as its clean text, however few tokens it predicts."""
+        predicted = self.labels.count(self.labels.tokens != NO_LABEL)
+        if self.masked_labels:
+            predicted += self.masked_labels.count(self.masked_labels.tokens != NO_LABEL)
+        return replace(self, target_tokens=clean_lengths + 1, weights=(clean_lengths + 1) / predicted)
+
+    def in_group(self, group: int) -> "Batch":
+        return replace(self, groups=np.full(len(self), group))
+
+    @staticmethod
     def concatenate(batches: Sequence["Batch"]) -> "Batch":
-        return Batch(
-            Ragged.concatenate([batch.source for batch in batches]),
-            Ragged.concatenate([batch.decoder_input for batch in batches]),
-            Ragged.concatenate([batch.labels for batch in batches]),
-            np.concatenate([np.zeros(0, np.int64), *(batch.groups for batch in batches)]),
-        )
+        batches = batches or [_NOTHING_TO_LEARN.take(np.arange(0))]
+        joined: dict[str, Any] = {}
+        for name in vars(batches[0]):
+            parts = [getattr(batch, name) for batch in batches]
+            if isinstance(parts[0], np.ndarray):
+                joined[name] = np.concatenate(parts)
+            elif any(part is not None for part in parts):
+                filled = [part or Ragged.empty(len(batch)) for part, batch in zip(parts, batches, strict=True)]
+                joined[name] = Ragged.concatenate(filled)
+        return Batch(**joined)
 
     def __len__(self) -> int:
         return len(self.groups)
 
     def take(self, rows: np.ndarray) -> "Batch":
-        return Batch(self.source.take(rows), self.decoder_input.take(rows), self.labels.take(rows), self.groups[rows])
-
-    def target_tokens(self) -> np.ndarray:
-        """For each example, the tokens that it predicts."""
-        return np.add.reduceat(self.labels.tokens != NO_LABEL, self.labels.starts, dtype=np.int64)
+        """The examples that `rows` picks, by index."""
+        return Batch(**{name: field.take(rows) for name, field in vars(self).items() if field is not None})
 
     def sizes(self) -> np.ndarray:
         return np.maximum(self.source.lengths, self.decoder_input.lengths)
 
 
 # Stands in where a rank has no example, because every rank must take part in every backward pass.
-_NOTHING_TO_LEARN = Batch(Ragged.of([[EOS]]), Ragged.of([[EOS]]), Ragged.of([[NO_LABEL]]), np.zeros(1, np.int64))
+_NOTHING_TO_LEARN = Batch.for_encoder(Ragged.empty(1), Ragged.empty(1))
 
 
 @dataclass(frozen=True)
@@ -83,6 +114,12 @@ class Split:
     micro_batch_tokens: int = 4096
     min_micro_batches: int = 1
 
+    @classmethod
+    def of(cls, stage: TrainStage, ranks: int = 1, min_micro_batches: int = 1) -> Self:
+        """Copies and samples join an example after the split, and need room."""
+        passes = 1 + bool(stage.consistency) + (stage.minimum_risk.samples if stage.minimum_risk else 0)
+        return cls(ranks, max(stage.micro_batch_tokens // passes, 1), min_micro_batches)
+
     def step(self, batch: Batch, rank: int, groups: int) -> Step:
         """Every rank gets the same number of micro-batches, each sorted by length."""
         sizes = batch.sizes()
@@ -92,5 +129,5 @@ class Split:
         own = by_size[rank :: self.ranks]
         return Step(
             [batch.take(rows) if len(rows) else _NOTHING_TO_LEARN for rows in cut_evenly(own, sizes[own], count)],
-            np.bincount(batch.groups, batch.target_tokens(), groups).astype(np.int64),
+            np.bincount(batch.groups, batch.target_tokens, groups).astype(np.int64),
         )

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from itertools import filterfalse, permutations
+from itertools import compress, filterfalse, permutations
 
 from polymt.config.languages import Direction, is_task, known_language, match_directions
 from polymt.config.schema import DataFilter, TrainStage
 from polymt.corpus.manifest import Corpus
 from polymt.corpus.shares import temperature_shares, unimax_shares
 from polymt.errors import PolymtError, suggest
+from polymt.stream.tasks import task_named
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,22 @@ def _translation_streams(corpora: Sequence[Corpus], directions: set[Direction], 
                 yield Stream(corpus, "translate", (source,), target, tokens, too_long)
 
 
+def _joined_streams(task: str, corpora: Sequence[Corpus], directions: set[Direction], longest: int) -> Iterator[Stream]:
+    for stream in _translation_streams(corpora, directions, longest):
+        if stream.corpus.kind == "parallel" and not is_task(stream.target):
+            source_tokens = sum(stream.corpus.count(stream.corpus.languages.index(stream.sources[0]), longest))
+            yield replace(stream, task=task, tokens=stream.tokens + source_tokens)
+
+
+def _with_synthetic_share(streams: list[Stream], parts: list[float], share: float | None) -> list[float]:
+    is_synthetic = [stream.corpus.kind == "synthetic" for stream in streams]
+    if share is None or len(set(is_synthetic)) < 2:
+        return parts
+    synthetic = sum(compress(parts, is_synthetic))
+    scales = {True: share / synthetic, False: (1 - share) / (sum(parts) - synthetic)}
+    return [part * scales[kind] for part, kind in zip(parts, is_synthetic, strict=True)]
+
+
 def _monolingual_streams(task: str, corpora: Sequence[Corpus], languages: list[str]) -> Iterator[Stream]:
     """A language without monolingual text uses its sides of the bitext."""
     for language in filterfalse(is_task, languages):
@@ -96,8 +113,11 @@ def plan_mixture(
     corpora = [corpus for corpus in allowed_corpora(stage, corpora) if _weight(stage, corpus)]
     mixture = []
     for task, weight in stage.tasks.items():
-        if task == "translate":
-            candidates = _translation_streams(corpora, allowed_directions(stage, languages), longest)
+        reads, side = task_named(task).reads, task_named(task).longest_side(longest)
+        if reads == "pairs":
+            candidates = _translation_streams(corpora, allowed_directions(stage, languages), side)
+        elif reads == "joined pairs":
+            candidates = _joined_streams(task, corpora, allowed_directions(stage, languages), side)
         else:
             candidates = _monolingual_streams(task, corpora, allowed_languages(stage, languages))
         streams = [stream for stream in candidates if stream.tokens]
@@ -115,6 +135,7 @@ def plan_mixture(
         else:
             shares = temperature_shares(sizes, stage.temperature)
         parts = [shares[s.label] * s.tokens / sizes[s.label] * _weight(stage, s.corpus) for s in streams]
+        parts = _with_synthetic_share(streams, parts, stage.synthetic_share)
         scale = task_share / sum(parts)
         mixture += [replace(stream, share=part * scale) for stream, part in zip(streams, parts, strict=True)]
     return mixture

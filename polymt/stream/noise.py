@@ -1,10 +1,11 @@
-"""mBART's noise, applied to a whole window of text at once."""
+"""BART's noises and T5's, applied to a whole window of text at once."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from polymt.corpus.ragged import Ragged, ranges, starts_of
+from polymt.stream.spans import choose, interleave_spans, rounded_at_random, separate_spans, shuffled_within, words_of
 from polymt.text.pieces import EOS
 
 
@@ -40,26 +41,20 @@ def pack_instances(documents: Ragged, longest: int) -> Instances:
     return Instances(Ragged(sentences.tokens, lengths), np.cumsum(opens) - 1)
 
 
-def _shuffled_within(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """An order that sorts `groups`, and is random within each."""
-    return np.argsort((groups.astype(np.int64) << 32) | rng.integers(1 << 32, size=len(groups)), kind="stable")
-
-
 def permute_sentences(instances: Instances, rng: np.random.Generator) -> Instances:
-    return Instances(instances.sentences.take(_shuffled_within(instances.instance_of, rng)), instances.instance_of)
+    return Instances(instances.sentences.take(shuffled_within(instances.instance_of, rng)), instances.instance_of)
 
 
-def _draw_spans(budgets: np.ndarray, mean: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Poisson lengths for each text, the last one cut so that they add up to its budget. Returns (text, length)."""
-    texts, lengths = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
-    left, pending = budgets.copy(), np.flatnonzero(budgets)
-    while len(pending):
-        drawn = np.minimum(rng.poisson(mean, len(pending)), left[pending])
-        texts.append(pending)
-        lengths.append(drawn)
-        left[pending] -= drawn
-        pending = pending[left[pending] > 0]
-    return np.concatenate(texts), np.concatenate(lengths)
+def rotate(texts: Ragged, rng: np.random.Generator) -> Ragged:
+    """Each text begins at one of its tokens, drawn at random, and wraps around."""
+    starts, lengths, shifts = (
+        np.repeat(each, texts.lengths) for each in (texts.starts, texts.lengths, rng.integers(texts.lengths))
+    )
+    return texts.with_tokens(texts.tokens[starts + (texts.positions + shifts) % lengths])
+
+
+def some_tokens(texts: Ragged, share: float, rng: np.random.Generator) -> np.ndarray:
+    return choose(texts.lengths, rounded_at_random(texts.lengths * share, rng), rng)
 
 
 def infill(
@@ -69,23 +64,26 @@ def infill(
 
     Spans never overlap, so `share` is the share of words that is really removed.
     """
-    is_first = starts_word[texts.tokens]
-    is_first[texts.starts] = True
-    word_starts = np.flatnonzero(is_first)
-    word_lengths = np.diff(word_starts, append=len(texts.tokens))
-    words = np.add.reduceat(is_first, texts.starts, dtype=np.int64)  # [texts]
-    budgets = (words * share + rng.random(len(words))).astype(np.int64)  # rounded at random, to be right on average
-
-    # A text becomes a random interleaving of its spans and its kept words.
-    span_texts, span_lengths = _draw_spans(budgets, mean_span, rng)
-    kept_texts = np.repeat(np.arange(len(texts)), words - budgets)
-    item_texts = np.concatenate([span_texts, kept_texts])
-    order = _shuffled_within(item_texts, rng)
-    is_span = order < len(span_texts)
-    item_words = np.concatenate([span_lengths, np.ones_like(kept_texts)])[order]
-    word = np.minimum(starts_of(item_words), len(word_starts) - 1)
-
-    starts = np.where(is_span, len(texts.tokens), word_starts[word])
-    lengths = np.where(is_span, 1, word_lengths[word])
+    words, counts = words_of(texts, starts_word)
+    budgets = rounded_at_random(counts * share, rng)
+    item_texts, item_words, is_span = interleave_spans(counts, budgets, lambda n: rng.poisson(mean_span, n), rng)
+    word = np.minimum(starts_of(item_words), len(words) - 1)
+    starts = np.where(is_span, len(texts.tokens), words.starts[word])
+    lengths = np.where(is_span, 1, words.lengths[word])
     tokens = np.append(texts.tokens, np.int32(mask_id))[ranges(starts, lengths)]
-    return Ragged(tokens, np.bincount(item_texts[order], lengths, len(texts)).astype(np.int64))
+    return Ragged(tokens, np.bincount(item_texts, lengths, len(texts)).astype(np.int64))
+
+
+def corrupt_spans(
+    texts: Ragged, sentinels: np.ndarray, share: float, mean_span: float, rng: np.random.Generator
+) -> tuple[Ragged, Ragged]:
+    """The input has a sentinel for each span. The target has each sentinel, followed by its span."""
+    hidden = np.clip(rounded_at_random(texts.lengths * share, rng), 1, None)
+    most = np.minimum(np.minimum(hidden, texts.lengths - hidden + 1), len(sentinels))
+    spans = np.clip(rounded_at_random(hidden / mean_span, rng), 1, most)
+    is_hidden = separate_spans(texts.lengths, hidden, spans, rng)
+    opens = is_hidden & (~np.roll(is_hidden, 1) | (texts.positions == 0))
+    marks, inputs = sentinels[ranges(np.zeros_like(spans), spans)], texts.tokens.copy()
+    inputs[opens] = marks
+    targets = np.insert(texts.tokens[is_hidden], np.flatnonzero(opens[is_hidden]), marks)
+    return texts.with_tokens(inputs).keep(opens | ~is_hidden), Ragged(targets, hidden + spans)

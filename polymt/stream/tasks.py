@@ -1,41 +1,177 @@
-"""A task turns clean examples into what the encoder reads and the decoder predicts."""
+"""A task turns clean examples into what the model reads and what it predicts."""
 
+import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 
-from polymt.config.schema import Noise
+from polymt.config.languages import is_task
+from polymt.config.schema import TrainSettings
 from polymt.corpus.ragged import Ragged
 from polymt.errors import PolymtError
-from polymt.stream.noise import infill, pack_instances, permute_sentences
-from polymt.text.tokenizer import Tokenizer
+from polymt.stream import masking, noise
+from polymt.stream.batch import NO_LABEL, Batch
+from polymt.text.pieces import EOS
+from polymt.text.tokenizer import Frame, Tokenizer
 
 
 @dataclass(frozen=True)
-class TaskContext:
+class Context:
     tokenizer: Tokenizer
     longest: int  # the most tokens that a text may have, before it is framed
-    noise: Noise
+    settings: TrainSettings
+    has_encoder: bool
+    source: str
+    target: str
+    rng: np.random.Generator
+
+    @property
+    def frame(self) -> Frame:
+        return self.tokenizer.frame(self.source, self.target)
+
+    @property
+    def mask(self) -> int:
+        if self.tokenizer.mask is None:
+            raise PolymtError("this task needs a mask, and this tokenizer has none. Prepare with tokenizer.adapt.")
+        return self.tokenizer.mask
+
+    @property
+    def sentinels(self) -> list[int]:
+        if not self.tokenizer.sentinels:
+            raise PolymtError("this task needs sentinel tokens, which only a tokenizer that polymt trained has")
+        return self.tokenizer.sentinels
+
+    def instances(self, documents: Ragged, room: int = 0) -> Ragged:
+        return noise.pack_instances(documents, self.longest - room).joined()
+
+    def masked(self, text: Ragged, in_spans: bool = False) -> tuple[Ragged, Ragged]:
+        settings, tokenizer = self.settings.masking, self.tokenizer
+        units = tokenizer.starts_word if settings.whole_words or in_spans else np.ones(len(tokenizer), bool)
+        hide = partial(masking.mask, text, units, settings.share, self.mask, tokenizer.text_ids, self.rng)
+        return hide(masking.geometric_spans(self.rng)) if in_spans else hide()
 
 
-# From text in the target language, and its counterpart in the source language if there is one, to (input, target).
-Task = Callable[[Ragged, Ragged, TaskContext, np.random.Generator], tuple[Ragged, Ragged]]
+def translate(source: Ragged, target: Ragged, context: Context) -> Batch:
+    batch = Batch.of(source, target, context.frame)
+    if not context.settings.consistency or is_task(context.target):
+        return batch
+    frame = context.tokenizer.frame(context.target, context.target)
+    return replace(batch, copy=target.framed(frame.before_source, frame.after_source))
 
 
-def translate(source: Ragged, target: Ragged, context: TaskContext, rng: np.random.Generator) -> tuple[Ragged, Ragged]:
-    fits = np.maximum(source.lengths, target.lengths) <= context.longest
-    return source.take(fits), target.take(fits)
+def denoise(_: Ragged, text: Ragged, context: Context) -> Batch:
+    settings, rng = context.settings.noise, context.rng
+    instances = noise.pack_instances(text, context.longest)
+    noised = (noise.permute_sentences(instances, rng) if settings.permute_sentences else instances).joined()
+    if settings.rotate:
+        noised = noise.rotate(noised, rng)
+    noised = noise.infill(noised, context.tokenizer.starts_word, context.mask, settings.mask, settings.span_length, rng)
+    if settings.mask_tokens:
+        chosen = noise.some_tokens(noised, settings.mask_tokens, rng)
+        noised = noised.with_tokens(np.where(chosen, context.mask, noised.tokens))
+    if settings.delete_tokens:
+        noised = noised.keep(~noise.some_tokens(noised, settings.delete_tokens, rng))
+    return Batch.of(noised.truncated(context.longest), instances.joined(), context.frame)  # masks can lengthen a text
 
 
-def denoise(_: Ragged, text: Ragged, context: TaskContext, rng: np.random.Generator) -> tuple[Ragged, Ragged]:
-    noise, tokenizer = context.noise, context.tokenizer
-    if tokenizer.mask is None:
-        raise PolymtError("denoising needs a mask, and this tokenizer has none. Prepare with tokenizer.adapt.")
-    instances = pack_instances(text, context.longest)
-    shuffled = permute_sentences(instances, rng) if noise.permute_sentences else instances
-    noised = infill(shuffled.joined(), tokenizer.starts_word, tokenizer.mask, noise.mask, noise.span_length, rng)
-    return noised.truncated(context.longest), instances.joined()  # inserted masks can lengthen a text
+def span_corruption(_: Ragged, text: Ragged, context: Context) -> Batch:
+    settings, text = context.settings.corruption, context.instances(text, room=1)  # for a sentinel before all of it
+    sides = noise.corrupt_spans(text, np.array(context.sentinels), settings.share, settings.span_length, context.rng)
+    return Batch.of(*sides, context.frame).standing_for(text.lengths)
 
 
-TASKS: dict[str, Task] = {"translate": translate, "denoise": denoise}
+def lm(_: Ragged, text: Ragged, context: Context) -> Batch:
+    text = context.instances(text)
+    return Batch.of(Ragged.empty(len(text)), text, context.frame)
+
+
+def prefix_lm(_: Ragged, text: Ragged, context: Context) -> Batch:
+    """The encoder reads the prefix. Without an encoder, the decoder reads it and is not scored on it."""
+    text = context.instances(text)
+    cuts = context.rng.integers(np.minimum(text.lengths - 1, 1), text.lengths)
+    in_prefix = text.positions < np.repeat(cuts, text.lengths)
+    if context.has_encoder:
+        return Batch.of(text.keep(in_prefix), text.keep(~in_prefix), context.frame).standing_for(text.lengths)
+    nothing, scored = Ragged.empty(len(text)), text.with_tokens(np.where(in_prefix, NO_LABEL, text.tokens))
+    batch = replace(Batch.of(nothing, text, context.frame), labels=Batch.of(nothing, scored, context.frame).labels)
+    return batch.standing_for(text.lengths)
+
+
+def mlm(_: Ragged, text: Ragged, context: Context) -> Batch:
+    text = context.instances(text)
+    return Batch.for_encoder(*context.masked(text)).standing_for(text.lengths)
+
+
+def span_boundary(_: Ragged, text: Ragged, context: Context) -> Batch:
+    text = context.instances(text)
+    batch = Batch.for_encoder(*context.masked(text, in_spans=True)).standing_for(text.lengths)
+    return replace(batch, span_labels=batch.masked_labels)
+
+
+def tlm(source: Ragged, target: Ragged, context: Context) -> Batch:
+    (first, first_labels), (second, second_labels) = context.masked(source), context.masked(target)
+    both = first.framed(after=[EOS]).followed_by(second)
+    labels = first_labels.framed(after=[NO_LABEL]).followed_by(second_labels)
+    return Batch.for_encoder(both, labels).standing_for(both.lengths)
+
+
+def camlm(source: Ragged, target: Ragged, context: Context) -> Batch:
+    """The masks may see only the other language, so the rest of their own sentence is left out, and its places kept."""
+    _, labels = context.masked(target)
+    hidden = labels.tokens != NO_LABEL
+    masks = target.with_tokens(np.where(hidden, context.mask, NO_LABEL))
+    no_labels = source.with_tokens(np.full(len(source.tokens), NO_LABEL)).framed(after=[NO_LABEL])
+    both = source.framed(after=[EOS]).followed_by(masks)
+    batch = Batch.for_encoder(both, no_labels.followed_by(labels)).standing_for(both.lengths)
+    assert batch.masked_labels is not None
+    seen, places = batch.source.tokens != NO_LABEL, batch.source.with_tokens(batch.source.positions)
+    return replace(
+        batch, source=batch.source.keep(seen), masked_labels=batch.masked_labels.keep(seen), positions=places.keep(seen)
+    )
+
+
+@dataclass(frozen=True)
+class Task:
+    make: Callable[[Ragged, Ragged, Context], Batch]  # from source and target; only the latter, for `text`
+    reads: Literal["text", "pairs", "joined pairs"] = "text"
+    needs: tuple[Literal["encoder", "decoder", "masked_head", "span_head"], ...] = ("encoder", "decoder")
+
+    def longest_side(self, longest: int) -> int:
+        return (longest - 1) // 2 if self.reads == "joined pairs" else longest
+
+
+BUILT_IN = {
+    "translate": Task(translate, "pairs"),
+    "denoise": Task(denoise),
+    "span_corruption": Task(span_corruption),
+    "lm": Task(lm, needs=("decoder",)),
+    "prefix_lm": Task(prefix_lm, needs=("decoder",)),
+    "mlm": Task(mlm, needs=("encoder", "masked_head")),
+    "tlm": Task(tlm, "joined pairs", ("encoder", "masked_head")),
+    "camlm": Task(camlm, "joined pairs", ("encoder", "masked_head")),
+    "span_boundary": Task(span_boundary, needs=("encoder", "masked_head", "span_head")),
+}
+
+
+def _users_task(name: str, function: Callable[..., Any], _: Ragged, text: Ragged, context: Context) -> Batch:
+    text = context.instances(text, room=1)
+    made = [function(tokens, context) for tokens in text.tolist()]
+    sides = [Ragged.of(side) for side in zip(*made, strict=True)]
+    for side in sides:
+        if side.lengths.max() > context.longest:
+            raise PolymtError(f"{name} made a text of {side.lengths.max()} tokens, and only {context.longest} fit")
+        if np.any((side.tokens < 0) | (side.tokens >= len(context.tokenizer))):
+            raise PolymtError(f"{name} made an id that is not in the vocabulary")
+    return Batch.of(sides[0], sides[1], context.frame).standing_for(text.lengths)
+
+
+def task_named(name: str) -> Task:
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    try:
+        return Task(partial(_users_task, name, pkgutil.resolve_name(name)))
+    except (ImportError, AttributeError) as error:
+        raise PolymtError(f"cannot load the task '{name}': {error}. Is its folder in PYTHONPATH?") from None

@@ -13,14 +13,14 @@ from pathlib import Path
 import numpy as np
 
 from polymt.config.languages import is_task
-from polymt.config.schema import Noise
+from polymt.config.schema import TrainSettings
 from polymt.corpus.ragged import Ragged
 from polymt.corpus.reader import CorpusReader
 from polymt.corpus.shards import BLOCK_EXAMPLES
 from polymt.seeds import generator
 from polymt.stream.batch import Batch, Split, Step, cut_evenly
 from polymt.stream.mixture import Stream
-from polymt.stream.tasks import TASKS, TaskContext
+from polymt.stream.tasks import Context, task_named
 from polymt.text.tokenizer import Tokenizer
 
 VERSION = 1  # of this algorithm: raise it with any change to the batches that a seed gives
@@ -33,21 +33,21 @@ class StreamPlan:
     streams: list[Stream]
     tokenizer: Path
     longest: int
-    noise: Noise
-    batch_tokens: int
+    settings: TrainSettings
     key: tuple[int | str, ...]  # seeds everything
+    has_encoder: bool = True
 
     @property
     def window_steps(self) -> int:
         """Enough for the average stream to use up two blocks."""
         tokens = sum(2 * BLOCK_EXAMPLES * stream.tokens / stream.corpus.examples for stream in self.streams)
-        return math.ceil(min(max(tokens, _MIN_WINDOW_TOKENS), _MAX_WINDOW_TOKENS) / self.batch_tokens)
+        return math.ceil(min(max(tokens, _MIN_WINDOW_TOKENS), _MAX_WINDOW_TOKENS) / self.settings.batch_tokens)
 
 
 class Windows:
     def __init__(self, plan: StreamPlan, split: Split) -> None:
         self._plan, self._split = plan, split
-        self._context = TaskContext(Tokenizer(plan.tokenizer), plan.longest, plan.noise)
+        self._tokenizer = Tokenizer(plan.tokenizer)
         self._readers = [CorpusReader(stream.corpus, (*plan.key, stream.name)) for stream in plan.streams]
         self._window_steps = plan.window_steps
         self.whole_steps = lru_cache(maxsize=2)(self._whole_steps)  # each rank asks for the same window
@@ -59,27 +59,35 @@ class Windows:
         parts = [self._stream_part(index, window) for index in range(len(self._plan.streams))]
         batch = Batch.concatenate([part for part in parts if part is not None])
         order = generator(*self._plan.key, window).permutation(len(batch))
-        return [batch.take(rows) for rows in cut_evenly(order, batch.target_tokens()[order], self._window_steps)]
+        return [batch.take(rows) for rows in cut_evenly(order, batch.target_tokens[order], self._window_steps)]
 
     def _stream_part(self, index: int, window: int) -> Batch | None:
         stream, plan = self._plan.streams[index], self._plan
-        epochs_per_window = stream.share * self._window_steps * plan.batch_tokens / stream.tokens
+        epochs_per_window = stream.share * self._window_steps * plan.settings.batch_tokens / stream.tokens
         start, stop = (round(k * epochs_per_window * stream.corpus.examples) for k in (window, window + 1))
         if start == stop:
             return None
-        rng, batches = generator(*plan.key, stream.name, "noise", window), []
+        return self.examples(index, start, stop, generator(*plan.key, stream.name, "noise", window))
+
+    def examples(self, index: int, start: int, stop: int, rng: np.random.Generator) -> Batch:
+        """A range of one stream, as the model sees it."""
+        stream, plan, batches = self._plan.streams[index], self._plan, []
         for language, source, target in self._sides(stream, list(self._readers[index].read(start, stop))):
-            sides = TASKS[stream.task](source, target, self._context, rng)
-            batches.append(Batch.of(*sides, self._context.tokenizer.frame(language, stream.target), index))
-        return Batch.concatenate(batches)
+            if len(target):
+                context = Context(
+                    self._tokenizer, plan.longest, plan.settings, plan.has_encoder, language, stream.target, rng
+                )
+                batches.append(task_named(stream.task).make(source, target, context))
+        return Batch.concatenate(batches).in_group(index)
 
     def _sides(self, stream: Stream, columns: list[Ragged]) -> Iterator[tuple[str, Ragged, Ragged]]:
         """The source language, source and target of each part that needs a frame of its own."""
-        tokenizer, longest = self._context.tokenizer, self._plan.longest
+        tokenizer, longest = self._tokenizer, task_named(stream.task).longest_side(self._plan.longest)
         if stream.corpus.kind == "synthetic":
             source, target, source_tags = columns
             for codes in zip(stream.sources) if tokenizer.needs_source else [stream.sources]:
                 wanted = np.isin(source_tags.tokens, [tokenizer.tags[code] for code in codes])
+                wanted &= np.maximum(source.lengths, target.lengths) <= longest
                 yield codes[0], source.take(wanted), target.take(wanted)
             return
         column_of = dict(zip(stream.corpus.languages, columns, strict=True))
@@ -87,7 +95,8 @@ class Windows:
         if not stream.sources:
             yield stream.target, Ragged.of([]), target
         elif is_task(stream.target):
-            yield stream.sources[0], column_of[stream.sources[0]].truncated(longest), target
+            fits = target.lengths <= longest
+            yield stream.sources[0], column_of[stream.sources[0]].truncated(longest).take(fits), target.take(fits)
         else:
             # A row with any side too long is left out of every direction, as the manifest counts it.
             fits = np.max([column.lengths for column in columns], axis=0) <= longest

@@ -1,6 +1,7 @@
 """Language identification."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable
 from functools import cache, lru_cache
 
 from py3langid.langid import MODEL_FILE, LanguageIdentifier
@@ -38,11 +39,18 @@ def identify(lines: Iterable[str], among: Iterable[str] | None = None) -> list[s
     return [identifier.classify(line)[0] for line in lines]
 
 
-def off_target_percent(lines: Sequence[str], language: str, among: Iterable[str] | None = None) -> float | None:
-    """The share of the lines with letters that are in another language. None where that cannot be told."""
-    label = label_of(language)
+def languages_found(lines: Iterable[str], language: str, among: Iterable[str] | None = None) -> Counter[str]:
+    """The labels of the lines with letters. Empty if the identifier does not know `language`."""
+    if label_of(language) is None:
+        return Counter()
     worded = [line for line in lines if any(map(str.isalpha, line))]
-    if label is None or not worded:
-        return None
-    found = identify(worded, None if among is None else {language, *among})
-    return 100 * sum(other != label for other in found) / len(found)
+    return Counter(identify(worded, None if among is None else {language, *among}))
+
+
+def percent_off_target(found: Counter[str], language: str) -> float | None:
+    return 100 - 100 * found[str(label_of(language))] / found.total() if found else None
+
+
+def off_target_percent(lines: Iterable[str], language: str, among: Iterable[str] | None = None) -> float | None:
+    """None where it cannot be told."""
+    return percent_off_target(languages_found(lines, language, among), language)

@@ -1,7 +1,9 @@
 """BLEU, chrF++ and the off-target rate."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 from sacrebleu.metrics import BLEU, CHRF
 
@@ -23,6 +25,18 @@ class Score:
     chrf_signature: str
 
 
+def sacrebleu_metric(name: str, language: str, **options: Any) -> BLEU | CHRF:
+    if name == "chrf":
+        return CHRF(word_order=2, **options)
+    return BLEU(tokenize=_BLEU_TOKENIZERS.get(base_language(language), "13a"), force=True, **options)
+
+
+@cache
+def sentence_scorer(name: str, language: str) -> Callable[[str, str], float]:
+    metric = sacrebleu_metric(name, language, **({"effective_order": True} if name == "bleu" else {}))
+    return lambda hypothesis, reference: metric.sentence_score(hypothesis, [reference]).score
+
+
 def score(
     hypotheses: Sequence[str], references: Sequence[Sequence[str]], language: str, among: Iterable[str] | None = None
 ) -> Score:
@@ -30,8 +44,7 @@ def score(
     if not hypotheses or any(len(lines) != len(hypotheses) for lines in references):
         counts = ", ".join(str(len(lines)) for lines in references)
         raise PolymtError(f"cannot score {len(hypotheses)} lines against references of {counts} lines")
-    bleu = BLEU(tokenize=_BLEU_TOKENIZERS.get(base_language(language), "13a"))
-    chrf = CHRF(word_order=2)
+    bleu, chrf = sacrebleu_metric("bleu", language), sacrebleu_metric("chrf", language)
     return Score(
         bleu=bleu.corpus_score(hypotheses, references).score,
         chrf=chrf.corpus_score(hypotheses, references).score,

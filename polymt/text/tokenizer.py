@@ -19,9 +19,10 @@ from polymt.text.lines import normalize
 from polymt.text.pieces import BOS, BYTES, EOS, PAD, SPACE, UNK, Pieces
 
 FORMAT = 1
-SENTINELS = 100
 SCHEME_FILE = "scheme.json"
 
+_SENTINELS = [f"<extra_id_{n}>" for n in range(100)]
+_SYNTHETIC_TAG = "<bt>"
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 # In scripts without spaces a piece counts as a word. E3 to E9 open the UTF-8 of kana and Han characters.
 _WORD_START = regex.compile(rf"[{SPACE}{_UNSPACED}]|<0xE[3-9]>")
@@ -50,7 +51,7 @@ class Scheme:
 
 
 class Tokenizer:
-    overhead = 2  # the most ids that a frame adds to a text, on either side
+    overhead = 2  # the most ids that a frame adds to a text, on either side; a source tag may add one
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -62,6 +63,7 @@ class Tokenizer:
             raise Damaged(f"{self.file} is damaged: its checksum has changed")
         self.scheme, self._backend = Scheme(**saved), backend_of(self.file)
         self.tags, self.mask = self.scheme.tags, self.scheme.mask
+        self.overhead = max(self.overhead, len(self.scheme.encoder.split()) - 1)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizer, (self.folder,)
@@ -106,6 +108,23 @@ class Tokenizer:
         return self._backend.table()
 
     @cached_property
+    def _special_ids(self) -> dict[str, int]:
+        return {self.pieces()[id_]: id_ for id_ in self._backend.special}
+
+    @cached_property
+    def sentinels(self) -> list[int]:
+        """An imported tokenizer has none, nor a `synthetic_tag`."""
+        return [self._special_ids[name] for name in _SENTINELS if name in self._special_ids]
+
+    @property
+    def synthetic_tag(self) -> int | None:
+        return self._special_ids.get(_SYNTHETIC_TAG)
+
+    @cached_property
+    def text_ids(self) -> np.ndarray:
+        return np.setdiff1d(np.arange(len(self)), [EOS, *self.never_generated])
+
+    @cached_property
     def starts_word(self) -> np.ndarray:
         return np.array([bool(_WORD_START.match(piece)) for piece in self._backend.spellings])
 
@@ -143,10 +162,12 @@ class Tokenizer:
     def train(cls, lines: Sequence[str], languages: Iterable[str], spec: TokenizerSpec, folder: Path) -> Self:
         tags = {language: f"<2{language}>" for language in sorted(languages)}
         # Control symbols, unlike user-defined ones, never match typed text.
-        symbols = ["<mask>", "<bt>", *(f"<extra_id_{n}>" for n in range(SENTINELS)), *tags.values()]
+        symbols = ["<mask>", _SYNTHETIC_TAG, *_SENTINELS, *tags.values()]
         model = _train_pieces(lines, symbols, spec)
         ids = sentencepiece.SentencePieceProcessor(model_proto=model).piece_to_id
-        scheme = Scheme({language: ids(tag) for language, tag in tags.items()}, ids("<mask>"))
+        encoder = "target " * (spec.target_tag != "decoder") + "source " * spec.source_tag + "text end"
+        decoder = "end" if spec.target_tag == "encoder" else "end target"
+        scheme = Scheme({language: ids(tag) for language, tag in tags.items()}, ids("<mask>"), encoder, decoder)
         return cls._saved(MODEL_FILE, model, scheme, folder)
 
 

@@ -26,7 +26,13 @@ class Progress:
     tokens: int = 0
     optimization: Optimization = field(default_factory=Optimization)
     skipped_in_a_row: int = 0
-    unlogged: dict[str, list[float]] = field(default_factory=dict)  # task -> [loss, tokens] since the last log row
+    unlogged: dict[str, list[float]] = field(default_factory=dict)  # TASK/LANGUAGE -> [loss, tokens] since the last row
+    best: float | None = None  # of the validations so far
+    since_best: int = 0
+
+    def validated(self, cost: float | None) -> None:
+        is_best = cost is not None and (self.best is None or cost < self.best)
+        self.best, self.since_best = (cost, 0) if is_best else (self.best, self.since_best + 1)
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class Checkpoint:
     model: SavedModel
     progress: Progress
     scheduled: bool  # False if it was written because the run was told to stop
-    valid_loss: float | None
+    valid_loss: float | None  # or the negated score, where `valid_metric` names one
     data_fingerprint: str
     stream_version: int
     optimizer_files: TensorFiles
@@ -48,8 +54,8 @@ class Checkpoint:
         """Tensors named `PARAMETER/exp_avg` and `PARAMETER/exp_avg_sq`."""
         return TensorReader(self.folder, self.optimizer_files)
 
-    def describe(self, tokenizer: Path) -> None:
-        self.model.describe(tokenizer)
+    def describe(self) -> None:
+        """Complete a model's folder whose moments have been written."""
         state = asdict(self)
         del state["model"]
         write_json(self.folder / STATE, {"format": FORMAT, "checksum": fingerprint(state), **state})

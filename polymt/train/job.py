@@ -7,7 +7,7 @@ from polymt.config.schema import TrainStage
 from polymt.corpus.manifest import HeldOutSet
 from polymt.model.shape import Shape
 from polymt.model.store import History, SavedModel
-from polymt.model.transformer import WeightSource, initial_weight
+from polymt.model.transformer import WeightSource, initial_weight, parameter_sizes
 from polymt.stream.windows import StreamPlan
 from polymt.train.checkpoint import Checkpoint
 from polymt.train.schedule import Optimization
@@ -41,14 +41,20 @@ class TrainJob:
 
     @property
     def weights(self) -> WeightSource:
-        start = self.resume.model if self.resume else self.init
-        return start.weights if start else partial(initial_weight, self.seed)
+        """A head or a stack that the starting model lacks is new."""
+        start, fresh = self.resume.model if self.resume else self.init, partial(initial_weight, self.seed)
+        if not start:
+            return fresh
+        saved, names = start.weights, parameter_sizes(start.shape)
+        return lambda name, size: saved(name) if name in names else fresh(name, size)
 
     @property
     def history(self) -> History:
-        pairs = [(s.corpus.kind, (source, s.target)) for s in self.plan.streams for source in s.sources]
+        streams = [stream for stream in self.plan.streams if stream.task == "translate"]
+        pairs = [(s.corpus.kind, (source, s.target)) for s in streams for source in s.sources]
         return (self.init.history if self.init else History()).plus(
             supervised=[direction for kind, direction in pairs if kind == "parallel"],
             synthetic=[direction for kind, direction in pairs if kind == "synthetic"],
             corpora=[stream.corpus.summary for stream in self.plan.streams],
+            tasks=self.stage.tasks,
         )

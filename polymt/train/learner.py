@@ -63,10 +63,12 @@ class Learner(nn.Module):
         batch, key = self._waiting.popleft()
         stage = self._job.stage
         with autocast(self.device, self.precision):
-            packed = pack(batch, self.device)
-            run = Pass(packed, self._dropout, stage.label_smoothing, key) if self.training else Pass(packed)
-            sides = () if activations is None else activations.tensor_split([len(packed.source.tokens)])
-            state = self.model(run, tuple(filter(len, sides)), self.training and stage.activation_checkpointing)
+            packed = pack(batch, self.model.shape.heads, self.device)
+            smoothing = 0.0 if stage.minimum_risk else stage.label_smoothing  # it would pull on rejected samples
+            run = Pass(packed, self._dropout, smoothing, key, stage.consistency, stage.compile)
+            run = run if self.training else Pass(packed)
+            recompute = self.training and stage.activation_checkpointing
+            state = self.model(run, self.model.state_from(activations, run), recompute)
         if not self.model.ends_in_loss:
             return torch.cat(state)
         loss, label_losses = state

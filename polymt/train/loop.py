@@ -1,12 +1,12 @@
 """The training loop. It commands a team of ranks, and knows nothing of how they are laid out."""
 
 import math
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 
@@ -20,10 +20,10 @@ from polymt.stream import windows
 from polymt.train import checkpoint
 from polymt.train.checkpoint import Checkpoint, Progress
 from polymt.train.job import TrainJob
-from polymt.train.log import MetricsLog, Row
+from polymt.train.log import MetricsLog
 from polymt.train.rank import Launch, Rank, StepReport, Team
-from polymt.train.schedule import learning_rate
-from polymt.train.validation import validation_groups, validation_metrics
+from polymt.train.rows import Meter, training_row
+from polymt.train.validation import scored_directions, validation_groups, validation_metrics
 
 MAX_SKIPPED_IN_A_ROW = 25  # fp16 may need 16 to bring its loss scale down
 
@@ -36,26 +36,30 @@ def train(job: TrainJob, folder: Path, launch: Launch, log: MetricsLog) -> None:
     progress = deepcopy(job.resume.progress) if job.resume else Progress()
     total, every = job.stage.total_steps, job.stage.checkpoint_every
     log.rewind(job.name, progress.step)
-    if progress.step < total:
+
+    def goes_on() -> bool:
+        return progress.step < total and progress.since_best < (job.stage.patience or math.inf)
+
+    if goes_on():
         with (
             launch(job) as team,
             stop_when_ready() as stopping,
             console.progress(job.name, total, progress.step) as advance,
         ):
-            while progress.step < total and not stopping():
+            while goes_on() and not stopping():
                 until = min(total, (progress.step // every + 1) * every)
-                meter, note = _Meter(progress.tokens), ""
+                meter, note = Meter(job), ""
                 for reports in _steps(team, range(progress.step + 1, until + 1), stopping):
                     _account(job, progress, reports)
+                    meter.add(reports)
                     if progress.step % job.stage.log_every == 0 or progress.step == total:
-                        log.write(row := _row(job, progress, reports[0].grad_norm, meter.rate(progress.tokens)))
+                        log.write(row := training_row(job, progress, reports[0].grad_norm) | meter.read())
                         note = f"loss {row['loss']:.3f}, {row['tokens_per_s']:,.0f} tokens/s"
                     advance(note=note)
-                scheduled = progress.step == until
-                valid_loss = _validate(job, team, progress.step, log) if scheduled else None
-                log.flush_to_disk()
-                _save(job, team, folder, progress, scheduled, valid_loss)
+                _validate_and_save(job, team, folder, progress, log, scheduled=progress.step == until)
                 checkpoint.prune(folder, job.stage.keep_checkpoints)
+    if progress.step < total:
+        console.say(f"{job.name}: stopped early at step {progress.step}: {progress.since_best} validations set no best")
     checkpoint.prune(folder, job.stage.keep_checkpoints)
 
 
@@ -91,7 +95,7 @@ def _account(job: TrainJob, progress: Progress, reports: list[StepReport]) -> No
         progress.skipped_in_a_row = 0
         losses = np.sum([report.loss_sums for report in reports], axis=0)
         for stream, loss, tokens in zip(job.plan.streams, losses.tolist(), first.tokens.tolist(), strict=True):
-            sums = progress.unlogged.setdefault(stream.task, [0.0, 0])
+            sums = progress.unlogged.setdefault(f"{stream.task}/{stream.target}", [0.0, 0])
             sums[0] += loss
             sums[1] += tokens
         return
@@ -105,48 +109,25 @@ def _account(job: TrainJob, progress: Progress, reports: list[StepReport]) -> No
         )
 
 
-class _Meter:
-    def __init__(self, tokens: int) -> None:
-        self._time, self._tokens = time.perf_counter(), tokens
-
-    def rate(self, tokens: int) -> float:
-        """Tokens a second since the last call."""
-        since, before = self._time, self._tokens
-        self._time, self._tokens = time.perf_counter(), tokens
-        return (tokens - before) / (self._time - since)
-
-
-def _row(job: TrainJob, progress: Progress, grad_norm: float, tokens_per_s: float) -> Row:
-    by_task = {task: sums for task, sums in progress.unlogged.items() if sums[1]}
-    progress.unlogged = {}
-    tokens = sum(count for _, count in by_task.values())
-    return {
-        "stage": job.name,
-        "step": progress.step,
-        "tokens": progress.tokens,
-        "loss": sum(loss for loss, _ in by_task.values()) / tokens if tokens else math.nan,
-        "grad_norm": grad_norm,
-        "lr": learning_rate(job.stage, progress.step),
-        "tokens_per_s": round(tokens_per_s, 1),
-        "skipped_steps": progress.step - progress.optimization.updates,
-        **{f"loss/{task}": loss / count for task, (loss, count) in by_task.items()},
-    }
-
-
-def _validate(job: TrainJob, team: Team, step: int, log: MetricsLog) -> float | None:
-    if not validation_groups(job):
-        return None
-    answers = team(Rank.validate)()
-    metrics = validation_metrics(job, np.sum([sums for sums, _ in answers], axis=0), answers[0][1])
+def _validate(job: TrainJob, team: Team, model: SavedModel, step: int, log: MetricsLog) -> float | None:
+    """Lower is better."""
+    answers = team(Rank.validate)() if validation_groups(job) else []
+    metrics = answers and validation_metrics(job, np.sum([sums for sums, _ in answers], axis=0), answers[0][1])
     if not metrics:
         return None
+    cost, name = metrics["valid_loss"], job.stage.valid_metric
+    shown = f"loss {cost:.3f}"
+    if scored_directions(job):
+        scores = dict(sorted(item for own in team(Rank.score, model, len(answers))() for item in own.items()))
+        cost = -fmean(scores.values())
+        metrics, shown = metrics | {f"valid_{name}": -cost} | scores, f"{shown}, {name} {-cost:.1f}"
     log.write({"stage": job.name, "step": step, **metrics})
-    console.say(f"{job.name}: validation loss {metrics['valid_loss']:.3f} at step {step}")
-    return metrics["valid_loss"] if math.isfinite(metrics["valid_loss"]) else None
+    console.say(f"{job.name}: validation {shown} at step {step}")
+    return cost if math.isfinite(cost) else None
 
 
-def _save(
-    job: TrainJob, team: Team, folder: Path, progress: Progress, scheduled: bool, valid_loss: float | None
+def _validate_and_save(
+    job: TrainJob, team: Team, folder: Path, progress: Progress, log: MetricsLog, scheduled: bool
 ) -> None:
     with written_aside(checkpoint_folder(folder, progress.step)) as aside:
         aside.mkdir()
@@ -155,6 +136,9 @@ def _save(
         for its_weights, its_moments in team(Rank.save, aside)():
             weights |= its_weights
             moments |= its_moments
-        model = SavedModel(aside, job.shape, job.history, weights)
-        saved = Checkpoint(model, progress, scheduled, valid_loss, job.data_fingerprint, windows.VERSION, moments)
-        saved.describe(job.plan.tokenizer)
+        model, cost = SavedModel(aside, job.shape, job.history, weights), None
+        model.describe(job.plan.tokenizer)
+        if scheduled:
+            progress.validated(cost := _validate(job, team, model, progress.step, log))
+        log.flush_to_disk()
+        Checkpoint(model, progress, scheduled, cost, job.data_fingerprint, windows.VERSION, moments).describe()

@@ -1,4 +1,4 @@
-"""Validation loss for each direction and language that a stage trains, with the same noise every time."""
+"""Validation of each direction and language that a stage trains, with the same noise every time."""
 
 import math
 from collections.abc import Sequence
@@ -7,10 +7,15 @@ from functools import cache
 import numpy as np
 
 from polymt.config.languages import is_task
+from polymt.config.schema import Search
 from polymt.corpus.ragged import Ragged
+from polymt.decode.decoder import Decoder
+from polymt.decode.lines import translate_lines
+from polymt.model.store import SavedModel
 from polymt.seeds import generator
 from polymt.stream.batch import Batch
-from polymt.stream.tasks import TASKS, TaskContext
+from polymt.stream.tasks import Context, task_named
+from polymt.text.metrics import sacrebleu_metric
 from polymt.text.tokenizer import Tokenizer
 from polymt.train.job import TrainJob
 
@@ -26,25 +31,51 @@ def validation_groups(job: TrainJob) -> list[Group]:
 
 
 def validation_batch(job: TrainJob) -> Batch:
-    tokenizer = Tokenizer(job.plan.tokenizer)
-    context = TaskContext(tokenizer, job.plan.longest, job.plan.noise)
+    plan, tokenizer = job.plan, Tokenizer(job.plan.tokenizer)
+    settings = job.stage.model_copy(update={"consistency": 0})
 
     @cache
     def encoded(index: int, language: str) -> Ragged:
         return Ragged.of(tokenizer.encode(job.valid[index].lines(language)))
 
     batches = []
-    for group, (task, languages) in enumerate(validation_groups(job)):
+    for group, (name, languages) in enumerate(validation_groups(job)):
+        task = task_named(name)
         for index, valid in enumerate(job.valid):
             if set(languages) <= set(valid.languages):
                 source, target = encoded(index, languages[0]), encoded(index, languages[-1])
-                source = source.truncated(job.plan.longest) if is_task(languages[-1]) else source
-                filled = (source.lengths > 0) & (target.lengths > 0)
-                sides = TASKS[task](
-                    source.take(filled), target.take(filled), context, generator(valid.name, *languages)
-                )
-                batches.append(Batch.of(*sides, tokenizer.frame(languages[0], languages[-1]), group))
+                source = source.truncated(plan.longest) if is_task(languages[-1]) else source
+                usable = (source.lengths > 0) & (target.lengths > 0)
+                if task.reads != "text":
+                    usable &= np.maximum(source.lengths, target.lengths) <= task.longest_side(plan.longest)
+                rng = generator(valid.name, *languages)
+                context = Context(tokenizer, plan.longest, settings, plan.has_encoder, languages[0], languages[-1], rng)
+                if usable.any():
+                    batches.append(task.make(source.take(usable), target.take(usable), context).in_group(group))
     return Batch.concatenate(batches)
+
+
+def scored_directions(job: TrainJob) -> list[tuple[str, ...]]:
+    translated = [languages for task, languages in validation_groups(job) if task == "translate"]
+    return translated if job.stage.valid_metric != "loss" else []
+
+
+def validation_scores(
+    job: TrainJob, model: SavedModel, directions: Sequence[tuple[str, ...]], device: str
+) -> dict[str, float]:
+    """Of greedy translations, over all the validation sets that have the direction."""
+    if not directions:
+        return {}
+    decoder, scores = Decoder(model, device), {}
+    for source, target in directions:
+        sets = [valid for valid in job.valid if {source, target} <= set(valid.languages)]
+        lines, references = ([line for valid in sets for line in valid.lines(code)] for code in (source, target))
+        translated = translate_lines(decoder, lines, source, target, Search(beam=1)).lines
+        metric = sacrebleu_metric(job.stage.valid_metric, target)
+        scores[f"valid_{job.stage.valid_metric}/{source}-{target}"] = metric.corpus_score(
+            translated, [references]
+        ).score
+    return scores
 
 
 def validation_metrics(job: TrainJob, sums: np.ndarray, tokens: Sequence[int]) -> dict[str, float]:

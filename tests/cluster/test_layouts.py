@@ -71,8 +71,7 @@ def test_fp16_skips_overflows_like_one_process(layout, toy_folder, tmp_path):
         (folder,) = checkpoint_folders(run(toy_folder, tmp_path / name, {}, steps=1, **settings) / "main")
         saved = Checkpoint.open(folder)
         saved.progress.optimization = Optimization(updates=1, loss_scale=2.0**22)
-        shutil.rmtree(folder / "tokenizer")
-        saved.describe(toy_folder / "tokenizer")
+        saved.describe()
         runs.append(metrics(run(toy_folder, tmp_path / name, cluster, **settings)))
     alone, together = runs
     assert 0 < together[-1]["skipped_steps"] < STEPS

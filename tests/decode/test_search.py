@@ -24,8 +24,12 @@ def _no_gradients():
         yield
 
 
+def stepper(model, sources):
+    return Stepper(model, sources, [[EOS, TAG]] * len(sources))
+
+
 def rules(limits, banned=BANNED):
-    return Rules([EOS, TAG], torch.tensor(banned), torch.tensor(limits))
+    return Rules(torch.tensor(banned), torch.tensor(limits))
 
 
 def log_probabilities(twin, source, tokens):
@@ -38,7 +42,7 @@ def log_probabilities(twin, source, tokens):
 def test_greedy_search_equals_transformers_generate(norm):
     model, sources = random_model(norm), random_batch([(n, 1) for n in (3, 20, 7, 41, 9)]).source
     limits, source = [40, 5, 18, 33, 1], padded(sources, PAD)
-    found = single_path(Stepper(model, sources), rules(limits, [0, 1, 3]), Search(beam=1), torch.Generator())
+    found = single_path(stepper(model, sources), rules(limits, [0, 1, 3]), Search(beam=1), torch.Generator())
     opening = torch.tensor([[EOS, TAG]] * 5)
     expected = transformers_twin(model).generate(
         source,
@@ -63,7 +67,7 @@ def test_a_beam_wide_enough_finds_the_best_of_all_sequences(length_penalty):
         total = log_probabilities(twin, source, tokens)[range(len(tokens) + 1), [*tokens, EOS]].sum()
         return total / (len(tokens) + 1) ** length_penalty
 
-    found = beam_search(Stepper(model, sources), rules(limits), Search(beam=120, length_penalty=length_penalty))
+    found = beam_search(stepper(model, sources), rules(limits), Search(beam=120, length_penalty=length_penalty))
     for hypotheses, source, limit in zip(found, sources.tolist(), limits, strict=True):
         every = [list(tokens) for length in range(1, limit + 1) for tokens in product(WORDS, repeat=length)]
         best = sorted(((float(score(source, tokens)), tokens) for tokens in every), reverse=True)[:5]
@@ -74,9 +78,9 @@ def test_a_beam_wide_enough_finds_the_best_of_all_sequences(length_penalty):
 def test_a_sentences_beam_does_not_depend_on_its_batch():
     model, sources = random_model(), random_batch([(n, 1) for n in (3, 20, 7, 41)]).source
     limits = [30, 6, 19, 12]
-    together = beam_search(Stepper(model, sources), rules(limits), Search(beam=3))
+    together = beam_search(stepper(model, sources), rules(limits), Search(beam=3))
     alone = [
-        beam_search(Stepper(model, sources.slice(n, n + 1)), rules([limits[n]]), Search(beam=3))[0] for n in range(4)
+        beam_search(stepper(model, sources.slice(n, n + 1)), rules([limits[n]]), Search(beam=3))[0] for n in range(4)
     ]
     assert [[h.tokens for h in own] for own in together] == [[h.tokens for h in own] for own in alone]
 
@@ -85,8 +89,8 @@ def test_a_sentences_beam_does_not_depend_on_its_batch():
 def test_the_guard_against_repetition_holds_in_every_search(size):
     model, sources = random_model(), random_batch([(n, 1) for n in (3, 20, 7, 41)]).source
     limits, search = rules([40] * 4, [0, 1, 2, 3]), Search(beam=3, no_repeat_ngram=size)
-    greedy = single_path(Stepper(model, sources), limits, search, torch.Generator())
-    beams = beam_search(Stepper(model, sources), rules([40] * 4, [0, 1, 3]), search)
+    greedy = single_path(stepper(model, sources), limits, search, torch.Generator())
+    beams = beam_search(stepper(model, sources), rules([40] * 4, [0, 1, 3]), search)
     width = size or 3
     ngrams = [
         [tuple(h.tokens[at : at + width]) for at in range(len(h.tokens) - width + 1)] for h in chain(greedy, *beams)
@@ -99,7 +103,7 @@ def test_sampling_follows_its_distribution(options):
     model, source, search = random_model(), [TAG, 20, 21, EOS], Search(sample=True, **options)
     banned = [0, 1, 3, TAG]
     drawn = single_path(
-        Stepper(model, Ragged.of([source] * 6000)), rules([1] * 6000, banned), search, torch.manual_seed(0)
+        stepper(model, Ragged.of([source] * 6000)), rules([1] * 6000, banned), search, torch.manual_seed(0)
     )
     scores = log_probabilities(transformers_twin(model), source, [])[0].index_fill(
         0, torch.tensor([EOS, *banned]), -torch.inf

@@ -25,7 +25,7 @@ from polymt.text.tokenizer import Frame
 from tools.peer import padded
 
 CPU = torch.device("cpu")
-LENGTHS = st.lists(st.tuples(st.integers(1, 90), st.integers(1, 90)), min_size=1, max_size=24)
+LENGTHS = st.lists(st.tuples(st.integers(1, 98), st.integers(1, 98)), min_size=1, max_size=24)
 
 
 def random_model(norm="pre", width=24):
@@ -41,7 +41,7 @@ def random_model(norm="pre", width=24):
 def random_batch(lengths):
     rng = generator(len(lengths))
     source, target = (Ragged.of([rng.integers(5, 50, n).tolist() for n in side]) for side in zip(*lengths, strict=True))
-    return Batch.of(source, target, Frame((4,), (2,), (2, 4)), group=0)
+    return Batch.of(source, target, Frame((4,), (2,), (2, 4)))
 
 
 def as_transformers_names(ours, shape):
@@ -102,7 +102,7 @@ def test_loss_and_every_gradient_equal_transformers(norm, lengths):
     logits = twin(source, source != PAD, padded(batch.decoder_input, PAD)).logits
     labels = padded(batch.labels, NO_LABEL).flatten()
     expected = functional.cross_entropy(logits.flatten(0, 1), labels, ignore_index=NO_LABEL, label_smoothing=0.1)
-    loss = model(Pass(pack(batch, CPU), label_smoothing=0.1))[0] / batch.target_tokens().sum()
+    loss = model(Pass(pack(batch, 2, CPU), label_smoothing=0.1))[0] / batch.target_tokens.sum()
     expected.backward()
     loss.backward()
     torch.testing.assert_close(loss, expected)
@@ -127,7 +127,7 @@ def test_the_chunked_loss_equals_the_plain_one_over_many_chunks(smoothing):
 def test_activation_checkpointing_changes_no_gradient_with_dropout_on():
     def gradients(recompute, key):
         model = random_model()
-        model(Pass(pack(random_batch([(5, 9), (30, 12)]), CPU), 0.3, 0.1, key), recompute=recompute)[0].backward()
+        model(Pass(pack(random_batch([(5, 9), (30, 12)]), 2, CPU), 0.3, 0.1, key), recompute=recompute)[0].backward()
         return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
     assert torch.equal(gradients(True, (1,)), gradients(False, (1,)))
@@ -155,7 +155,7 @@ def test_the_gpu_path_agrees_with_the_cpu():
     for device in (CPU, torch.device("cuda")):
         model = random_model(width=64).to(device)
         with partial(torch.autocast, "cuda", torch.bfloat16)(enabled=device != CPU):
-            loss = model(Pass(pack(batch, device)))[0]
+            loss = model(Pass(pack(batch, 2, device)))[0]
         loss.backward()
         results.append((loss.item(), model.embedding.weight.grad.norm().item()))
     assert results[1] == pytest.approx(results[0], rel=0.03)

@@ -1,0 +1,75 @@
+"""What an evaluation measures."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import permutations
+from pathlib import Path
+
+from polymt.config.languages import is_task, known_language
+from polymt.config.schema import EvaluateStage
+from polymt.corpus.manifest import HeldOutSet
+from polymt.errors import PolymtError
+from polymt.evaluate.comet import COMMAND
+from polymt.model.shape import Shape
+from polymt.model.store import History, SavedModel
+from polymt.stream.mixture import allowed_directions, allowed_languages, names_matching
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    stage: EvaluateStage
+    folder: Path
+    model: SavedModel
+    device: str
+
+    @property
+    def pivot(self) -> str | None:
+        named = self.stage.pivot
+        return known_language(named, self.model.tokenizer.languages) if named else self.model.history.best_pivot()
+
+
+@dataclass(frozen=True)
+class Route:
+    test: HeldOutSet
+    source: str
+    target: str
+    pivot: str | None = None
+
+    def path(self, folder: Path) -> Path:
+        via = f".via-{self.pivot}" if self.pivot else ""
+        return folder / "translations" / self.test.name / f"{self.source}.to-{self.target}{via}.txt"
+
+
+@dataclass(frozen=True)
+class Work:
+    translation: list[Route]
+    retrieval: list[Route]
+    perplexity: list[tuple[HeldOutSet, str]]
+
+
+def plan_work(
+    stage: EvaluateStage, sets: Sequence[HeldOutSet], languages: Sequence[str], shape: Shape, history: History
+) -> Work:
+    """Whatever the model can do. Here `corpora` names test sets."""
+    for path in filter(None, (stage.spbleu, stage.comet)):
+        if not Path(path).is_file():
+            raise PolymtError(f"{path} is not a file")
+    if stage.comet and not (stage.comet.endswith(".ckpt") and shutil.which(COMMAND)):
+        raise PolymtError(f"`comet` needs a .ckpt file, and {COMMAND} in PATH: pipx install unbabel-comet")
+    if stage.corpora:
+        names = [test.name for test in sets]
+        chosen = {name for pattern in stage.corpora for name in names_matching(pattern, names, f"{stage.split} set")}
+        sets = [test for test in sets if test.name in chosen]
+    directions, allowed = allowed_directions(stage, languages), allowed_languages(stage, languages)
+    routes = [Route(test, *pair) for test in sets for pair in permutations(test.languages, 2) if pair in directions]
+    texts = [(test, code) for test in sets for code in test.languages if code in allowed and not is_task(code)]
+    work = Work(
+        translation=routes if shape.translates else [],
+        retrieval=[route for route in routes if shape.encoder_layers and not is_task(route.target)],
+        perplexity=texts if "lm" in history.tasks or not shape.encoder_layers else [],
+    )
+    if not any(vars(work).values()):
+        needed = "two" if shape.encoder_layers else "one"
+        raise PolymtError(f"there is nothing to evaluate: no {stage.split} set has {needed} of the model's languages")
+    return work

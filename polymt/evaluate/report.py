@@ -1,0 +1,142 @@
+"""One self-contained page about an evaluation. It has no script, and loads nothing."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+import numpy as np
+
+from polymt.evaluate.examples import Example
+from polymt.evaluate.job import Evaluation
+from polymt.evaluate.table import MOST_DIRECTIONS_LISTED, Results, other_tables, score_table, tests_of
+from polymt.files import read_versioned
+from polymt.layout import MIXTURE, RUN_FORMAT, RUN_RECORD, run_holding
+from polymt.text.identify import label_of
+from polymt.train.log import Row, read_metrics
+
+REPORT = "report.html"
+_MOST_POINTS, _MOST_SHARES = 300, 24
+
+
+@dataclass(frozen=True)
+class Cell:
+    value: float
+    strength: float  # from -1, bad, to 1
+    note: str = ""
+    marked: bool = False
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    title: str
+    caption: str
+    cells: Mapping[tuple[str, str], Cell]  # by row and column
+
+    @property
+    def axes(self) -> list[list[str]]:
+        return [sorted(set(names)) for names in zip(*self.cells, strict=True)]
+
+
+@dataclass(frozen=True)
+class Training:
+    stage: str
+    curves: dict[str, list[tuple[float, float]]]  # step and loss
+    shares: list[tuple[str, float]]
+
+
+def _heat_maps(results: Results, found: Sequence[Counter[str]], test: str, pivot: str | None) -> list[HeatMap]:
+    places = results.places(test, "direct")
+    direct = {pair: results.rows[at] for pair, at in places.items()}
+    highest = max(1e-9, *(row["chrf"] for row in direct.values()))
+    scores = {
+        pair: Cell(
+            row["chrf"], row["chrf"] / highest, f"BLEU {row['bleu']:.1f}, {row['kind']}", row["kind"] == "supervised"
+        )
+        for pair, row in direct.items()
+    }
+    gains = {
+        pair: direct[pair]["chrf"] - results.rows[at]["chrf"] for pair, at in results.places(test, "pivot").items()
+    }
+    widest = max([2.0, *map(abs, gains.values())])
+
+    outputs: dict[str, Counter[str]] = {}
+    for (_, target), at in places.items():
+        outputs.setdefault(target, Counter()).update(found[at])
+    mixed_up = {
+        (target, label): Cell(100 * share, share if label == label_of(target) else -(share**0.4), f"{count:,} lines")
+        for target, counts in outputs.items()
+        for label, count in counts.items()
+        for share in [count / counts.total()]
+    }
+    maps = [
+        HeatMap("chrF++", "From the row's language into the column's. Outlined directions had real bitext.", scores),
+        HeatMap(
+            "Direct against pivot",
+            f"chrF++ of the direct route, less that through {pivot}. Blue is a win for the direct route.",
+            {pair: Cell(gain, gain / widest) for pair, gain in gains.items()},
+        ),
+        HeatMap("Which language came out", "The row was asked for; % of lines identified as the column.", mixed_up),
+    ]
+    return [each for each in maps if each.cells]
+
+
+def _curve(rows: Sequence[Row], key: str) -> list[tuple[float, float]]:
+    points = np.array([(row["step"], row[key]) for row in rows if row.get(key) is not None])
+    parts = np.array_split(points, min(len(points), _MOST_POINTS)) if len(points) else []
+    return [tuple(part.mean(0).tolist()) for part in parts]
+
+
+def _shares(path: Path) -> list[tuple[str, float]]:
+    shares: dict[str, float] = {}
+    for stream in json.loads(path.read_bytes()) if path.exists() else ():
+        name = f"{stream['task']} {stream['languages']}"
+        shares[name] = shares.get(name, 0) + stream["share"]
+    ranked = sorted(shares.items(), key=lambda item: -item[1])
+    rest = [share for _, share in ranked[_MOST_SHARES:]]
+    return ranked[:_MOST_SHARES] + [(f"{len(rest)} others", math.fsum(rest))] * bool(rest)
+
+
+def _training(model: Path) -> list[Training]:
+    """The stages of the model's run, up to the one that made it."""
+    run = run_holding(model)
+    stages = read_versioned(run / RUN_RECORD, RUN_FORMAT)["stages"] if run else []
+    if run is None or (last := model.resolve().relative_to(run).parts[0]) not in stages:
+        return []
+    metrics, trained = read_metrics(run), []
+    for stage in stages[: stages.index(last) + 1]:
+        rows = [row for row in metrics if row["stage"] == stage]
+        curves = {"training": _curve(rows, "loss"), "validation": _curve(rows, "valid_loss")}
+        if curves["training"]:
+            trained.append(Training(stage, curves, _shares(run / stage / MIXTURE)))
+    return trained
+
+
+def render_report(
+    title: str, job: Evaluation, results: Results, found: Sequence[Counter[str]], examples: Sequence[Example]
+) -> str:
+    """`found` has the output's languages, for each row."""
+    pivot, listed = job.pivot, len(results.rows) <= MOST_DIRECTIONS_LISTED
+    sets = [
+        (
+            score_table(results, test, pivot, each_direction=False),
+            _heat_maps(results, found, test, pivot),
+            score_table(results, test, pivot, each_direction=True) if listed else None,
+        )
+        for test in tests_of(results.rows)
+    ]
+    templates = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    return templates.from_string(Path(__file__).with_suffix(".html.j2").read_text("utf-8")).render(
+        title=title,
+        shape=job.model.shape,
+        search=job.stage.search,
+        sets=sets,
+        tables=other_tables(results),
+        training=_training(job.model.folder),
+        examples=examples,
+    )

@@ -1,0 +1,150 @@
+"""Translate and score each direction, directly and, where it has no bitext, through the pivot."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+
+import numpy as np
+import sentencepiece
+from sacrebleu.metrics import BLEU, CHRF
+
+from polymt.console import progress, warn
+from polymt.decode.decoder import shared_decoder
+from polymt.decode.lines import translate_lines
+from polymt.errors import PolymtError
+from polymt.evaluate import bootstrap
+from polymt.evaluate.comet import comet_scores
+from polymt.evaluate.job import Evaluation, Route
+from polymt.evaluate.table import Row
+from polymt.files import checksum, write_lines
+from polymt.taskmap import TaskMap
+from polymt.text.identify import languages_found, off_target_percent, percent_off_target
+from polymt.text.lines import read_lines
+from polymt.text.metrics import sacrebleu_metric
+
+_EXAMPLE_CHARACTERS = range(25, 161)  # enough to be telling, and few enough to draw
+_ROUTES_PER_COMET_CALL = 200
+
+
+@dataclass(frozen=True)
+class Scored:
+    route: Route
+    row: Row
+    resamples: np.ndarray  # [metrics, resamples]
+    found: Counter[str]  # the output's languages
+    extremes: list[tuple[float, int]]  # the chrF++ and number of the worst line and of the best
+
+
+@dataclass(frozen=True)
+class _Reference:
+    lines: list[str]
+    metrics: dict[str, BLEU | CHRF]
+    identifier_error: float | None
+
+
+@lru_cache(maxsize=2)
+def _reference(path: Path, _checksum: str, language: str, among: tuple[str, ...]) -> _Reference:
+    """Routes come in order of their target, so a worker analyses each reference once."""
+    lines = list(read_lines(path))
+    metrics = {name: sacrebleu_metric(name, language, references=[lines]) for name in bootstrap.METRICS}
+    return _Reference(lines, metrics, off_target_percent(lines, language, among))
+
+
+@lru_cache(maxsize=1)
+def _pieces(path: str) -> sentencepiece.SentencePieceProcessor:
+    try:
+        return sentencepiece.SentencePieceProcessor(model_file=path)
+    except (OSError, RuntimeError):
+        raise PolymtError(f"{path} is not a SentencePiece model") from None
+
+
+def _spbleu(model: str, lines: list[str], references: list[str]) -> float:
+    made, wanted = (
+        [" ".join(each) for each in _pieces(model).encode(text, out_type=str)] for text in (lines, references)
+    )
+    return BLEU(tokenize="none", force=True).corpus_score(made, [wanted]).score
+
+
+def _score(job: Evaluation, route: Route) -> Scored:
+    lines, among, path = (
+        list(read_lines(route.path(job.folder))),
+        job.model.tokenizer.languages,
+        route.test.path(route.target),
+    )
+    reference = _reference(path, checksum(path), route.target, tuple(among))
+    if len(lines) != len(reference.lines):
+        raise PolymtError(
+            f"{route.path(job.folder)} has {len(lines):,} lines, not {len(reference.lines):,}. Delete it."
+        )
+    row: Row = {"test": route.test.name, "source": route.source, "target": route.target}
+    row |= {"method": "pivot" if route.pivot else "direct", "pivot": route.pivot}
+    row["kind"], resamples = job.model.history.kind((route.source, route.target)), []
+    for name, metric in reference.metrics.items():
+        statistics = bootstrap.line_statistics(metric, lines)
+        resamples.append(bootstrap.resampled(name, statistics))
+        row[name] = float(bootstrap.FORMULAS[name](statistics.sum(0, keepdims=True))[0])
+        row |= {f"{name}_interval": bootstrap.interval(resamples[-1]), f"{name}_signature": str(metric.get_signature())}
+    found = languages_found(lines, route.target, among)
+    row |= {"off_target": percent_off_target(found, route.target), "identifier_error": reference.identifier_error}
+    row["references"] = checksum(path)
+    if job.stage.spbleu:
+        row["spbleu"] = _spbleu(job.stage.spbleu, lines, reference.lines)
+    by_line = list(zip(bootstrap.chrf_of(statistics).tolist(), range(len(lines)), strict=True))
+    by_line = [each for each in by_line if len(reference.lines[each[1]]) in _EXAMPLE_CHARACTERS] or by_line
+    return Scored(route, row, np.stack(resamples), found, [min(by_line), max(by_line)])
+
+
+def _translate_and_score(job: Evaluation, task: tuple[Route, bool]) -> tuple[Scored | None, Counter[str]]:
+    """The route's scores, unless it only feeds the pivot; and what its lines lost."""
+    (route, is_scored), losses = task, Counter[str]()
+    path, test = route.path(job.folder), route.test
+    if not path.exists():
+        source = Route(test, route.source, route.pivot).path(job.folder) if route.pivot else test.path(route.source)
+        decoder, lines = shared_decoder(job.model, job.device), list(read_lines(source))
+        done = translate_lines(
+            decoder, lines, route.pivot or route.source, route.target, job.stage.search, (path.name,)
+        )
+        write_lines(path, done.lines)
+        losses = done.losses
+    return _score(job, route) if is_scored else None, losses
+
+
+def _add_comet(job: Evaluation, checkpoint: str, results: Sequence[Scored], task_map: TaskMap) -> None:
+    routes = [result.route for result in results]
+    files = [(route.test.path(route.source), route.path(job.folder), route.test.path(route.target)) for route in routes]
+    calls = [files[at : at + _ROUTES_PER_COMET_CALL] for at in range(0, len(files), _ROUTES_PER_COMET_CALL)]
+    scores = [score for some in task_map(partial(comet_scores, checkpoint, job.device), calls) for score in some]
+    for result, score in zip(results, scores, strict=True):
+        result.row["comet"] = score
+
+
+def score_translations(
+    job: Evaluation, direct: Sequence[Route], overlap: Mapping[str, int | None], task_map: TaskMap
+) -> list[Scored]:
+    """Translations that are already in the folder are kept."""
+    folder, pivot = job.folder, job.pivot
+    pivoted = [
+        Route(route.test, route.source, route.target, pivot)
+        for route in direct
+        if job.model.history.goes_through(pivot, route.source, route.target)
+    ]
+    # Each source is translated into the pivot once, for all its targets.
+    first_legs = [(Route(route.test, route.source, str(pivot)), False) for route in pivoted]
+    first = {task[0].path(folder): task for task in [*first_legs, *((route, True) for route in direct)]}
+    results, losses = [], Counter[str]()
+    with progress(folder.name, len(first) + len(pivoted)) as advance:
+        for tasks in (list(first.values()), [(route, True) for route in pivoted]):
+            tasks.sort(key=lambda task: (task[0].test.name, task[0].target))
+            for result, its_losses in task_map(partial(_translate_and_score, job), tasks):
+                results += [result] if result else []
+                losses += its_losses
+                advance()
+    for loss, count in losses.items():
+        warn(f"{count:,} of the scored lines {loss}")
+    if job.stage.comet:
+        _add_comet(job, job.stage.comet, results, task_map)
+    for result in results:
+        result.row["overlap"] = overlap[result.row["test"]]
+    return sorted(results, key=lambda result: [result.row[key] for key in ("test", "source", "target", "method")])

@@ -1,0 +1,86 @@
+"""Minimum-risk training (Shen et al. 2016), with scores normalised by length (Edunov et al. 2018).
+
+The gradient of the expected cost is that of a cross-entropy on the samples, weighted by how far each is above the
+sentence's mean reward. So a micro-batch only grows, and the engines need not know.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from polymt.config.schema import Search
+from polymt.corpus.ragged import Ragged
+from polymt.decode.decoder import length_limits
+from polymt.decode.search import Hypothesis, Rules, single_path
+from polymt.decode.stepper import Stepper
+from polymt.model.devices import autocast
+from polymt.seeds import derive_seed
+from polymt.stream.batch import NO_LABEL, Batch
+from polymt.text.metrics import sentence_scorer
+from polymt.text.pieces import EOS
+from polymt.text.tokenizer import Tokenizer
+from polymt.train.job import TrainJob
+from polymt.train.learner import Learner
+
+
+def sample_weights(scores: np.ndarray, rewards: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, float]:
+    """The weight of each sample's tokens, and the sentence's risk. `scores` are mean log-probabilities."""
+    shares = np.exp(scores - scores.max())
+    shares /= shares.sum()
+    expected = float(shares @ rewards)
+    return shares * (rewards - expected) / lengths, 1 - expected
+
+
+class RiskSampler:
+    def __init__(self, job: TrainJob, learner: Learner) -> None:
+        assert job.stage.minimum_risk
+        self._job, self._learner, self._settings = job, learner, job.stage.minimum_risk
+        self._tokenizer = Tokenizer(job.plan.tokenizer)
+        self._opening_length = len(self._tokenizer.scheme.decoder.split())
+
+    def _draw(self, batch: Batch, key: tuple[int | str, ...]) -> list[Hypothesis]:
+        device, plan = self._learner.device, self._job.plan
+        rows = np.arange(len(batch)).repeat(self._settings.samples)
+        limits = [
+            length_limits(length, plan.streams[group].target, plan.longest)
+            for length, group in zip(batch.source.lengths[rows], batch.groups[rows], strict=True)
+        ]
+        banned = torch.tensor(self._tokenizer.never_generated, device=device)
+        rules = Rules(banned, torch.tensor(limits, device=device), scored=True)
+        with torch.no_grad(), autocast(device, self._learner.precision):
+            openings = batch.decoder_input.truncated(self._opening_length).tolist()
+            stepper = Stepper(self._learner.model, batch.source.take(rows), [openings[row] for row in rows])
+            generator = torch.Generator(device).manual_seed(derive_seed(*key, "samples"))
+            return single_path(stepper, rules, Search(sample=True), generator)
+
+    def extend(self, batch: Batch, key: tuple[int | str, ...]) -> tuple[Batch, np.ndarray]:
+        """The batch with its samples, which make one more group; and each stream's risk, summed by target tokens."""
+        streams, count, decode = self._job.plan.streams, self._settings.samples, self._tokenizer.decode
+        risks = np.zeros(len(streams))
+        if np.all(batch.labels.tokens == NO_LABEL):
+            return batch, risks
+        drawn, rows, texts, weights = self._draw(batch, key), [], [], []
+        for row, ids in enumerate(batch.decoder_input.tolist()):
+            distinct = list({tuple(each.tokens): each for each in drawn[row * count :][:count]}.values())
+            group, reference = batch.groups[row], decode(ids[self._opening_length :])
+            reward = sentence_scorer(self._settings.metric, streams[group].target)
+            own_weights, risk = sample_weights(
+                np.array([each.score for each in distinct]),
+                np.array([reward(decode(each.tokens), reference) for each in distinct]) / 100,
+                np.array([len(each.tokens) + 1 for each in distinct]),
+            )
+            risks[group] += risk * batch.target_tokens[row]
+            rows += [row] * len(distinct)
+            texts += [each.tokens for each in distinct]
+            weights.append(own_weights * batch.target_tokens[row])
+        of_rows, samples = batch.take(np.array(rows)), Ragged.of(texts)
+        sampled = replace(
+            of_rows.in_group(len(streams)),
+            decoder_input=of_rows.decoder_input.truncated(self._opening_length).followed_by(samples),
+            labels=samples.framed([NO_LABEL] * (self._opening_length - 1), [EOS]),
+            weights=np.concatenate(weights),
+            copy=None,
+        )
+        both = Batch.concatenate([replace(batch, weights=batch.weights * self._settings.cross_entropy), sampled])
+        return both.take(np.argsort(both.sizes(), kind="stable")), risks

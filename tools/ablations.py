@@ -1,0 +1,81 @@
+"""What each method adds on Multi30k, scored on its validation set with greedy search.
+
+    python tools/ablations.py OUT [GROUP or GROUP/VARIANT]... [--root DATA] [--start RUN/bitext]
+
+`design` and `pretraining` train small models from scratch. `branch` continues --start, the benchmark's model after its
+bitext stage. `unsupervised` is configs/multi30k_unsupervised.yaml. Finished variants are kept, and each group ends
+with its `polymt compare` table, against its first variant.
+"""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+import polymt
+
+CONFIG = Path(__file__).parent.parent / "configs/multi30k.yaml"
+SCORES = "scores: {kind: evaluate, split: valid, search: {beam: 1}}"
+
+
+def from_scratch(pretraining: str | None = None, tokens: int = 500_000) -> list[str]:
+    first = f"pretrain: {{kind: train, tasks: {{{pretraining}: 1}}, tokens: 200_000}}, " if pretraining else ""
+    stages = f"stages={{{first}bitext: {{kind: train, tokens: {tokens}}}, {SCORES}}}"
+    return [stages, "train={batch_tokens: 768, lr: 0.004, warmup: 0.2, checkpoint_every: 5000}"]
+
+
+def branch(synthetic: str | None = None, train: str = "", lines: int = 10_000, tokens: int = 200_000) -> list[str]:
+    made = "" if synthetic is None else f"synthetic: {{kind: backtranslate, lines: {lines}, search: {{beam: 1}}}}, "
+    stages = f"stages={{{made}final: {{kind: train, tokens: {tokens}}}, {SCORES}}}"
+    changes = [f"stages.{name}.{change}" for name, change in (("synthetic", synthetic), ("final", train)) if change]
+    return [stages, "train={batch_tokens: 1536, lr: 0.001, checkpoint_every: 5000}", *changes]
+
+
+VARIANTS = {
+    "design/reference": from_scratch(),
+    "design/encoder-tag": [*from_scratch(), "data.tokenizer.target_tag=encoder"],
+    "design/decoder-tag": [*from_scratch(), "data.tokenizer.target_tag=decoder"],
+    "design/source-tag": [*from_scratch(), "data.tokenizer.source_tag=true"],
+    "design/post-norm": [*from_scratch(), "model.norm=post"],
+    "pretraining/none": from_scratch(tokens=700_000),
+    **{f"pretraining/{task}": from_scratch(task) for task in ("denoise", "span_corruption", "mlm")},
+    "branch/bitext": branch(),
+    "branch/consistency": branch(train="consistency=0.25"),
+    "branch/minimum-risk": branch(train="minimum_risk={samples: 4}", tokens=50_000),
+    "branch/greedy": branch(""),
+    "branch/beam": branch("search={beam: 4}"),
+    "branch/sampling": branch("search={sample: true}"),
+    "branch/top-k": branch("search={sample: true, top_k: 10}"),
+    "branch/noised-beam": [*branch("search={beam: 4}"), "stages.synthetic.noise=true"],
+    "branch/tagged": branch("tag=true"),
+    "branch/unfiltered": branch("filter=false"),
+    "branch/mostly-synthetic": branch("", "synthetic_share=0.8"),
+    "branch/two-rounds": branch("rounds=2", lines=5000, tokens=100_000),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("names", nargs="*", default=["design", "pretraining", "branch"])
+    parser.add_argument("--root", help="a folder with Multi30k's files; by default they are downloaded")
+    parser.add_argument("--start", type=Path, default=Path("runs/multi30k/bitext"))
+    parser.add_argument("--only", help="a stage")
+    options = parser.parse_args()
+
+    for wanted in options.names:
+        names = [name for name in VARIANTS if wanted in (name, name.partition("/")[0])]
+        for name in names:
+            overrides = [f"run_dir={options.out / name}", *VARIANTS[name]]
+            if name.startswith("branch/"):
+                overrides += [f"model.init={options.start}", f"data={options.start.parent / 'data'}"]
+            elif options.root:
+                overrides.append(f"data.root={options.root}")
+            polymt.run(CONFIG, overrides, only=options.only)
+        if len(names) > 1 and not options.only:
+            runs = [str(options.out / name) for name in names]
+            subprocess.run([sys.executable, "-m", "polymt", "compare", *runs], check=True)
+
+
+if __name__ == "__main__":
+    main()
