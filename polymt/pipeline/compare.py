@@ -55,7 +55,7 @@ def _systems(arguments: Sequence[str]) -> dict[str, list[Results]]:
         folder = _evaluation(Path(given)).resolve()
         if not name:
             short = Path(given).resolve().name
-            is_unique = sum(Path(other).resolve().name == short for other in arguments) == 1
+            is_unique = sum(Path(other).resolve().name == short for other in arguments if Path(other).exists()) == 1
             name = names.setdefault(_apart_from_seed(folder), short if is_unique else given)
         if not (folder / RESAMPLES).is_file():
             raise PolymtError(f"{folder} has no {RESAMPLES}. Evaluate the model again.")

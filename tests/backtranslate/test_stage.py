@@ -1,15 +1,23 @@
+import json
+import shutil
 from collections import Counter
 
+import numpy as np
 import pytest
 
-from polymt.backtranslate.plan import plan_chunks, route
+import polymt as api
+from polymt.backtranslate.plan import foreign_ids, plan_chunks, route
+from polymt.backtranslate.quality import flaw_of, with_noise
 from polymt.backtranslate.stage import back_translate, synthetic_corpora
 from polymt.config.schema import BacktranslateStage
 from polymt.corpus.manifest import fingerprint_of
+from polymt.corpus.ragged import Ragged
+from polymt.corpus.reader import CorpusReader
 from polymt.model.find import find_model
 from polymt.model.store import History
+from polymt.seeds import generator
 from polymt.text.identify import off_target_percent
-from tests.support import examples_of
+from tests.support import examples_of, metrics, small_job
 
 
 def stage(**settings):
@@ -59,3 +67,67 @@ def test_a_restart_redoes_no_chunk_and_samples_the_same(trained_run, toy_data, t
         run(tmp_path / "broken", failing_once)
     assert run(tmp_path / "broken", failing_once) == run(tmp_path / "whole", map)
     assert len(done) == len(set(done)) > 2
+
+
+@pytest.mark.parametrize(
+    ("made", "language", "flaw"),
+    [
+        ("Zwei Hunde laufen über eine grüne Wiese.", "de", None),
+        ("Two dogs run across a green field!", "de", "copied"),
+        ("Zwei Hunde und Hunde und Hunde und Hunde.", "de", "looping"),
+        ("Hunde.", "de", "length"),
+        ("Deux chiens courent dans un champ vert.", "de", "off_target"),
+        ("Deux chiens courent dans un champ vert.", "qaa", None),
+        ("两只狗跑过绿色的田野。", "zh", None),
+    ],
+)
+def test_flaws_are_named(made, language, flaw):
+    assert flaw_of(made, "Two dogs run across a green field.", language, ["en", "de", "fr", "zh"]) == flaw
+
+
+def test_noise_deletes_blanks_and_moves_words_at_its_rates():
+    noised = with_noise(Ragged.of([[*range(10, 50)]] * 2000 + [[10]] * 200), np.ones(50, bool), 4, generator(1))
+    assert noised.lengths.min() == 1
+    assert [noised.lengths[:2000].mean() / 40, np.sum(noised.tokens == 4) / 80_200] == pytest.approx(
+        [0.9, 0.1], abs=0.005
+    )
+    steps = np.concatenate([np.diff([token for token in row if token != 4]) for row in noised.tolist()[:2000]])
+    assert steps.min() == -3
+
+
+def test_each_round_replaces_the_last_at_the_set_share(trained_run, toy_data, tmp_path):
+    stages = {
+        "made": {"kind": "backtranslate", "lines": 150, "rounds": 2, "tag": True, "noise": True, "search": {"beam": 1}},
+        "main": {"kind": "train", "steps": 2, "synthetic_share": 0.25, "weights": {"made": 2}},
+    }
+    job = small_job(toy_data.folder, tmp_path) | {"stages": stages, "model": {"init": str(trained_run)}}
+    run = api.run(job)
+    assert list(dict.fromkeys(row["stage"] for row in metrics(run))) == ["main", "main-2"]
+    first, second = (synthetic_corpora(run / name) for name in ("made", "made-2"))
+    assert fingerprint_of(first) != fingerprint_of(second)
+    shares = [row["share"] for row in json.loads((run / "main-2/mixture.json").read_text()) if row["corpus"] == "made"]
+    assert (len(shares), sum(shares)) == (len(second), pytest.approx(0.25))
+    sources = CorpusReader(second[0], ()).read(0, second[0].examples)[0]
+    assert set(sources.tokens[sources.starts]) == {toy_data.tokenizer.synthetic_tag}
+    assert toy_data.tokenizer.mask in sources.tokens
+    api.run(run / "config.yaml")
+
+
+def test_a_language_without_bitext_is_written_in_its_own_pieces_and_bad_output_fails_the_stage(toy_data, tmp_path):
+    made = {
+        "kind": "backtranslate",
+        "lines": 100,
+        "directions": ["fr-en"],
+        "corpora": ["en"],
+        "search": {"sample": True},
+    }
+    job = small_job(toy_data.folder, tmp_path, stages={"main": {"corpora": ["en-de", "fr"], "steps": 40}, "made": made})
+    with pytest.raises(api.PolymtError, match=r"only \d+ lines were usable; dropped"):
+        api.run(job, ["stages.made.search.temperature=5"])
+    shutil.rmtree(tmp_path / "made")
+    (corpus,) = synthetic_corpora(api.run(job, ["stages.made.filter=false"]) / "made")
+    assert corpus.sources.keys() == {"fr"} and corpus.report["dropped"].keys() <= {"cut_off"}
+    foreign = set(foreign_ids("fr", toy_data.corpora, len(toy_data.tokenizer)))
+    french, english = toy_data.tokenizer.encode(["janvier", "January"])
+    assert np.isin(CorpusReader(corpus, ()).read(0, corpus.examples)[0].tokens, list(foreign)).mean() < 0.05
+    assert foreign.isdisjoint(french) and not foreign.isdisjoint(english)

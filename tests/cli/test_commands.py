@@ -55,6 +55,7 @@ def test_the_demo_runs_every_stage_and_its_printed_command_works(tmp_path):
         "stages.pretrain.steps=5",
         "stages.bitext.steps=150",
         "stages.synthetic.lines=200",
+        "stages.synthetic.filter=false",
         "stages.final.steps=5",
     ]
     narrower = [f"stages.{name}.directions=[de-fr]" for name in ("before", "after")]

@@ -9,7 +9,7 @@ import torch
 from polymt.config.schema import Search
 from polymt.corpus.ragged import Ragged
 from polymt.decode.search import Rules, _best_of_each_row, beam_search, single_path
-from polymt.decode.stepper import Stepper
+from polymt.decode.stepper import ContrastiveStepper, Stepper
 from polymt.text.pieces import EOS, PAD
 from tests.model.test_transformer import random_batch, random_model, transformers_twin
 from tools.peer import padded
@@ -119,3 +119,14 @@ def test_sampling_follows_its_distribution(options):
 def test_the_blocked_top_k_equals_torchs():
     scores = torch.randn(200, 3001, generator=torch.manual_seed(0))
     torch.testing.assert_close(tuple(_best_of_each_row(scores, 4)), tuple(scores.topk(4)))
+
+
+def test_contrast_subtracts_the_other_languages_probabilities():
+    model, source, other = random_model(), [TAG, 20, 21, EOS], [7, 30, EOS]
+    twin = transformers_twin(model)
+    contrasted = ContrastiveStepper(stepper(model, Ragged.of([source])), [stepper(model, Ragged.of([other]))], 0.1)
+    (hypotheses,) = beam_search(contrasted, rules([4]), Search(beam=3, length_penalty=0))
+    for each in hypotheses:
+        places = range(len(each.tokens) + 1), [*each.tokens, EOS]
+        wanted, rival = (log_probabilities(twin, own, each.tokens)[places].exp() for own in (source, other))
+        assert each.score == pytest.approx((wanted - 0.1 * rival).log().sum().item(), abs=1e-3)

@@ -1,8 +1,12 @@
 import json
+from statistics import fmean
 
 import pytest
+import sacrebleu
 
 from polymt import PolymtError, Translator
+from polymt.decode.mbr import by_expected_chrf
+from polymt.decode.search import Hypothesis
 from tests.support import polymt, refusal
 
 
@@ -63,3 +67,21 @@ def test_n_best_lists_are_ranked_and_scored_alike_by_every_search(trained_run, t
         assert scores == sorted(scores, reverse=True)
     [[(text, score)]] = translator.n_best(lines[:1], "de", 1, beam=1)
     assert score == pytest.approx({x["translation"]: x["score"] for x in records[0]["n_best"]}[text], abs=1e-4)
+
+
+def test_mbr_ranks_samples_by_their_mean_chrf_against_all(toy_data):
+    texts = ["3 May 2020", "3 May 2021", "3 May 2021", "in 5 hours", "13 May 2021"]
+    samples = [Hypothesis(ids, False, 0) for ids in toy_data.tokenizer.encode(texts)]
+    ranked = {toy_data.tokenizer.decode(h.tokens): h.score for h in by_expected_chrf(samples, toy_data.tokenizer)}
+    expected = {text: fmean(sacrebleu.sentence_chrf(text, [other]).score for other in texts) for text in texts}
+    assert ranked == pytest.approx(expected, abs=0.01)
+    assert list(ranked) == sorted(expected, key=expected.get, reverse=True)
+
+
+def test_mbr_contrast_and_a_pivot_translate(trained_run, toy_data):
+    translator, (german, french) = Translator.load(trained_run), map(toy_data.test[0].lines, ("de", "fr"))
+    for options in ({"mbr": 6}, {"contrast": 0.1, "source": "de"}):
+        found = translator.translate([*german, ""], "fr", **options)
+        assert found.pop() == "" and sacrebleu.corpus_chrf(found, [french]).score > 75
+    piped = polymt("translate", trained_run, "--to", "fr", "--pivot", "EN", stdin="\n".join(german).encode()).stdout
+    assert piped.splitlines() == translator.translate(translator.translate(german, "en"), "fr")

@@ -159,3 +159,16 @@ def test_the_gpu_path_agrees_with_the_cpu():
         loss.backward()
         results.append((loss.item(), model.embedding.weight.grad.norm().item()))
     assert results[1] == pytest.approx(results[0], rel=0.03)
+
+
+def test_compiled_layers_give_the_same_gradients_and_never_recompile_for_a_new_length():
+    def gradients(lengths, compiled):
+        model.zero_grad()
+        model(Pass(pack(random_batch(lengths), 2, CPU), 0.1, key=(1,), compiled=compiled))[0].backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    model, other_lengths = random_model(), [(90, 70), (60, 95), (3, 50)]
+    with torch.compiler.set_stance(force_backend="eager"):  # which traces alike, and needs no compiler
+        gradients([(5, 9), (70, 12)], True)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            torch.testing.assert_close(gradients(other_lengths, True), gradients(other_lengths, False))

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from polymt.config.schema import Noise
+from polymt.config.schema import TrainSettings
 from polymt.corpus.ragged import Ragged
 from polymt.corpus.reader import CorpusReader
 from polymt.seeds import generator
 from polymt.stream.noise import infill, pack_instances
-from polymt.stream.tasks import TaskContext, denoise
+from polymt.stream.tasks import Context, denoise
 from polymt.text.pieces import EOS
 from tests.support import prepare_files
 
@@ -58,7 +58,10 @@ def test_the_sentences_of_a_line_are_permuted_in_the_input_alone(tmp_path):
     lines = [f"First comes {n} here. Then it rains. At last we stop." for n in range(60)]
     data = prepare_files(tmp_path, {"en": lines}, corpora=[{"files": {"en": "en"}}])
     (text,) = CorpusReader(data.corpora[0], ()).read(0, 60)
-    sides = denoise(text, text, TaskContext(data.tokenizer, 200, Noise(mask=0)), generator(1))
+    batch = denoise(
+        text, text, Context(data.tokenizer, 200, TrainSettings(noise={"mask": 0}), True, "en", "en", generator(1))
+    )
+    sides = batch.source, batch.decoder_input
     inputs, targets = ([data.tokenizer.decode(ids) for ids in side.tolist()] for side in sides)
     assert sorted(targets) == sorted(lines)
     assert all(sorted(a.split()) == sorted(b.split()) for a, b in zip(inputs, targets, strict=True))

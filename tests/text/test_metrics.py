@@ -4,8 +4,10 @@ import sys
 
 import pytest
 
+from polymt.config.languages import canonical
 from polymt.text.identify import off_target_percent
 from polymt.text.lines import read_lines
+from polymt.text.metrics import score
 from tests.support import polymt, refusal, shared
 
 
@@ -35,3 +37,18 @@ def test_off_target_counts_other_languages_and_is_blank_for_unknown_ones():
     lines = ["Der Hund schläft unter dem Tisch."] * 3 + ["The dog is sleeping under the table.", "1234"]
     assert off_target_percent(lines, "de", among=["en", "fr"]) == 25
     assert off_target_percent(lines, "qaa") is None
+
+
+@pytest.mark.parametrize(
+    ("spellings", "tokenizer"),
+    [
+        ("de DE deu ger deu_Latn de_DE de-AT", "13a"),
+        ("zh ZH zho chi cmn zho_Hans zh_CN zh-TW zho_Hant zh-Hans", "zh"),
+        ("ja JA jpn jpn_Jpan ja_XX ja-JP", "ja-mecab"),
+        ("ko KO kor kor_Hang ko_KR", "ko-mecab"),
+        ("th tha tha_Thai th_TH", "char"),
+    ],
+)
+def test_every_spelling_of_a_code_gets_its_tokenizer(spellings, tokenizer):
+    for code in spellings.split():
+        assert f"tok:{tokenizer}" in score(["a"], [["a"]], canonical(code)).bleu_signature
