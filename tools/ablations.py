@@ -1,9 +1,9 @@
-"""What each method adds on Multi30k, scored on its validation set with greedy search.
+"""What each method adds on Multi30k, scored on the first 300 lines of its validation set with greedy search.
 
     python tools/ablations.py OUT [GROUP or GROUP/VARIANT]... [--root DATA] [--start RUN/bitext]
 
 `design` and `pretraining` train small models from scratch. `branch` continues --start, the benchmark's model after its
-bitext stage. `unsupervised` is configs/multi30k_unsupervised.yaml. Finished variants are kept, and each group ends
+bitext stage. Finished variants are kept, and each group ends
 with its `polymt compare` table, against its first variant.
 """
 
@@ -15,7 +15,7 @@ from pathlib import Path
 import polymt
 
 CONFIG = Path(__file__).parent.parent / "configs/multi30k.yaml"
-SCORES = "scores: {kind: evaluate, split: valid, search: {beam: 1}}"
+SCORES = "scores: {kind: evaluate, split: valid, lines: 300, search: {beam: 1}}"
 
 
 def from_scratch(pretraining: str | None = None, tokens: int = 500_000) -> list[str]:
@@ -24,11 +24,11 @@ def from_scratch(pretraining: str | None = None, tokens: int = 500_000) -> list[
     return [stages, "train={batch_tokens: 768, lr: 0.004, warmup: 0.2, checkpoint_every: 5000}"]
 
 
-def branch(synthetic: str | None = None, train: str = "", lines: int = 10_000, tokens: int = 200_000) -> list[str]:
+def branch(synthetic: str | None = None, train: str = "", lines: int = 6000, tokens: int = 120_000) -> list[str]:
     made = "" if synthetic is None else f"synthetic: {{kind: backtranslate, lines: {lines}, search: {{beam: 1}}}}, "
     stages = f"stages={{{made}final: {{kind: train, tokens: {tokens}}}, {SCORES}}}"
     changes = [f"stages.{name}.{change}" for name, change in (("synthetic", synthetic), ("final", train)) if change]
-    return [stages, "train={batch_tokens: 1536, lr: 0.001, checkpoint_every: 5000}", *changes]
+    return [stages, "train={batch_tokens: 1024, lr: 0.001, checkpoint_every: 5000}", *changes]
 
 
 VARIANTS = {
@@ -41,7 +41,7 @@ VARIANTS = {
     **{f"pretraining/{task}": from_scratch(task) for task in ("denoise", "span_corruption", "mlm")},
     "branch/bitext": branch(),
     "branch/consistency": branch(train="consistency=0.25"),
-    "branch/minimum-risk": branch(train="minimum_risk={samples: 4}", tokens=50_000),
+    "branch/minimum-risk": branch(train="minimum_risk={samples: 4}", tokens=30_000),
     "branch/greedy": branch(""),
     "branch/beam": branch("search={beam: 4}"),
     "branch/sampling": branch("search={sample: true}"),
@@ -50,7 +50,7 @@ VARIANTS = {
     "branch/tagged": branch("tag=true"),
     "branch/unfiltered": branch("filter=false"),
     "branch/mostly-synthetic": branch("", "synthetic_share=0.8"),
-    "branch/two-rounds": branch("rounds=2", lines=5000, tokens=100_000),
+    "branch/two-rounds": branch("rounds=2", lines=3000, tokens=60_000),
 }
 
 

@@ -3,31 +3,30 @@
     python tools/baseline.py RUN OUT [--tokens N] [--lr 0.003] [--split test]
 
 It has the run's shape, tokenizer, tags, sampling temperature and optimizer settings. OUT keeps its weights, so that
-another split can be scored without training again.
+another split can be scored without training again. It is imported and decoded by polymt, so that only training differs.
 """
 
 import argparse
 from dataclasses import asdict
-from itertools import permutations
 from pathlib import Path
 
-import numpy as np
-import torch
-from peer import Peer, padded
+from peer import Peer
 
 from polymt.config.load import load_config
-from polymt.config.schema import TrainStage
+from polymt.config.schema import EvaluateStage, TrainStage
 from polymt.console import progress
+from polymt.convert.from_transformers import import_model
+from polymt.convert.names import RECORD
+from polymt.convert.to_transformers import write_tokenizer
 from polymt.corpus.manifest import PreparedData
-from polymt.corpus.ragged import Ragged
-from polymt.evaluate.table import Results, print_results
+from polymt.evaluate.job import Evaluation
+from polymt.evaluate.stage import evaluate
 from polymt.files import write_json
 from polymt.model.devices import keep_freed_memory
+from polymt.model.store import FORMAT, SavedModel
 from polymt.pipeline.stages import Start, train_job
 from polymt.stream.batch import Split
 from polymt.stream.feed import local_feed
-from polymt.text.metrics import score
-from polymt.text.pieces import PAD
 from polymt.text.tokenizer import Tokenizer
 
 
@@ -38,21 +37,12 @@ def train(peer: Peer) -> None:
             advance(note=f"loss {peer.train(step, number):.3f}")
 
 
-def translate(peer: Peer, tokenizer: Tokenizer, lines: list[str], to: str) -> list[str]:
-    frame, texts = tokenizer.frame(None, to), Ragged.of(tokenizer.encode(lines))
-    outputs = {}
-    for rows in np.array_split(np.argsort(texts.lengths), -(-len(texts) // 50)):
-        source = padded(texts.take(rows).framed(frame.before_source, frame.after_source), PAD)
-        generated = peer.model.eval().generate(
-            source,
-            attention_mask=source != PAD,
-            forced_bos_token_id=tokenizer.tags[to],
-            num_beams=4,
-            early_stopping=True,
-            max_length=min(2 * source.shape[1] + 16, peer.job.shape.max_length),
-        )
-        outputs |= dict(zip(rows, map(tokenizer.decode, generated.tolist()), strict=True))
-    return [outputs[row] for row in range(len(lines))]
+def save(peer: Peer, tokenizer: Tokenizer, folder: Path) -> None:
+    """As an export, so that polymt can import it."""
+    peer.model.save_pretrained(folder)
+    write_tokenizer(tokenizer, peer.job.shape.max_length, folder)
+    record = {"format": FORMAT, "scheme": asdict(tokenizer.scheme), "trained_on": peer.job.history.to_json()}
+    write_json(folder / RECORD, record)
 
 
 def main() -> None:
@@ -70,22 +60,14 @@ def main() -> None:
     tokens = options.tokens or sum(getattr(stage, "tokens", None) or 0 for stage in config.stages.values())
     stage = TrainStage(kind="train", tasks={"translate": 1}, tokens=tokens, **settings)
     peer = Peer(train_job("baseline", stage, Start(config, data, data.corpora)))
-    weights = options.out / f"tokens-{tokens}-lr-{stage.lr}"
-    if not weights.exists():
+    out = options.out / f"tokens-{tokens}-lr-{stage.lr}"
+    if not (out / "hf").exists():
         train(peer)
-        peer.model.save_pretrained(weights)
-    peer.model = peer.model.from_pretrained(weights)
-
-    rows = []
-    for test in getattr(data, options.split):
-        for source, target in permutations(test.languages, 2):
-            with torch.inference_mode():
-                lines = translate(peer, data.tokenizer, test.lines(source), target)
-            row = {"test": test.name, "source": source, "target": target, "method": "direct"}
-            row["kind"] = peer.job.history.kind((source, target))
-            rows.append(row | asdict(score(lines, [test.lines(target)], target, data.tokenizer.languages)))
-    write_json(weights / f"{options.split}-scores.json", rows)
-    print_results("transformers' MBart", Results(rows))
+        save(peer, data.tokenizer, out / "hf")
+    model = SavedModel.open(out / "model") if (out / "model").exists() else import_model(str(out / "hf"), out / "model")
+    sets = getattr(data, options.split)
+    job = Evaluation(EvaluateStage(kind="evaluate"), out / options.split, model, "cpu")
+    evaluate("transformers' MBart", job, sets, dict.fromkeys(test.name for test in sets), map)
 
 
 if __name__ == "__main__":

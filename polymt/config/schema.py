@@ -185,6 +185,7 @@ class BacktranslateStage(DataFilter):
 class EvaluateStage(DataFilter):
     kind: Literal["evaluate"]
     split: Literal["test", "valid"] = "test"
+    lines: PositiveInt | None = None  # only the first of each set
     pivot: Language | None = None
     search: Search = Field(default={}, validate_default=True)
     spbleu: str | None = None  # a SentencePiece model

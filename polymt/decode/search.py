@@ -9,6 +9,7 @@ from polymt.config.schema import Search
 from polymt.decode.stepper import Stepper
 from polymt.text.pieces import EOS
 
+_FULL_ENOUGH = 0.85  # copying the caches to drop a few finished rows costs more than running them on
 _MBR_EPSILON = 0.02  # less likely tokens are not drawn, which gives the best candidates (Freitag et al. 2023)
 
 
@@ -62,22 +63,23 @@ def single_path(stepper: Stepper, rules: Rules, search: Search, generator: torch
         logits, limits = logits[copies], limits[copies]
     sentences = torch.arange(len(limits), device=stepper.device)
     tokens = torch.full((len(limits), int(limits.max()) + 1), EOS, device=stepper.device)
-    cut_off = torch.zeros_like(limits, dtype=torch.bool)
+    cut_off, ended = torch.zeros(2, len(limits), dtype=torch.bool, device=stepper.device)
     totals = torch.zeros(len(limits), device=stepper.device)
     for length in range(tokens.shape[1]):
         logits = _constrain(
             stepper.scores(logits) if rules.scored else logits, rules, search, tokens[sentences, :length]
         )
         chosen = _draw(logits, search, generator) if search.draws else _best_of_each_row(logits, 1)[1][:, 0]
-        cut_off[sentences] = (limits[sentences] == length) & (chosen != EOS)
-        tokens[sentences, length] = chosen = chosen.masked_fill(cut_off[sentences], EOS)
+        cut_off[sentences] |= (limits[sentences] == length) & (chosen != EOS) & ~ended
+        tokens[sentences, length] = chosen = chosen.masked_fill(cut_off[sentences] | ended, EOS)
         if rules.scored:
-            totals[sentences] += logits.gather(1, chosen[:, None])[:, 0]
-        going = (chosen != EOS).nonzero()[:, 0]
+            totals[sentences] += logits.gather(1, chosen[:, None])[:, 0].masked_fill(ended, 0)
+        ended = chosen == EOS
+        going = (~ended).nonzero()[:, 0]
         if not len(going):
             break
-        if len(going) < len(sentences):
-            sentences, chosen = sentences[going], chosen[going]
+        if len(going) < _FULL_ENOUGH * len(sentences):
+            sentences, chosen, ended = sentences[going], chosen[going], ended[going]
             stepper.keep(going, going)
         logits = stepper.step(chosen)
     scores = totals / ((tokens != EOS).sum(1) + 1) ** search.length_penalty

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -14,8 +15,15 @@ from polymt.evaluate.report import REPORT, render_report
 from polymt.evaluate.retrieval import retrieval_rows
 from polymt.evaluate.table import Results, print_results
 from polymt.evaluate.translations import score_translations
-from polymt.files import write_bytes
+from polymt.files import write_bytes, write_lines
 from polymt.taskmap import TaskMap
+
+
+def _beginning(test: HeldOutSet, lines: int, folder: Path) -> HeldOutSet:
+    shorter = HeldOutSet(folder / "references" / test.name, test.languages)
+    for language in test.languages:
+        write_lines(shorter.path(language), test.lines(language)[:lines])
+    return shorter
 
 
 def evaluate(
@@ -27,6 +35,7 @@ def evaluate(
         if unknown := sorted(set(test.languages) - set(languages)):
             shown = ", ".join(unknown) if len(unknown) < 10 else f"{len(unknown)} of its languages"
             warn(f"{test.name}: the model does not know {shown}, which cannot be scored")
+    sets = [_beginning(test, job.stage.lines, job.folder) for test in sets] if job.stage.lines else sets
     work = plan_work(job.stage, sets, languages, model.shape, model.history)
     scored = score_translations(job, work.translation, overlap, task_map) if work.translation else []
     results = Results(
