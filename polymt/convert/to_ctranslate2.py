@@ -1,6 +1,7 @@
 """Export for CTranslate2."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from polymt.model.store import SavedModel
 from polymt.model.transformer import EMBEDDING
 from polymt.text.backends import JSON_FILE
 from polymt.text.pieces import BOS, EOS, UNK
+from polymt.text.tokenizer import Tokenizer
 
 # With CTranslate2's own 127, sums overflow on CPUs without VNNI, which cost a small model 1 BLEU.
 _INT8_LARGEST = 63
@@ -78,6 +80,11 @@ def _spec(saved: SavedModel, quantization: str) -> Any:
     return spec
 
 
+def forced_pieces(tokenizer: Tokenizer, opening: Sequence[int]) -> list[str]:
+    """CTranslate2 supplies a first `</s>` itself."""
+    return [tokenizer.pieces()[id_] for id_ in opening if id_ != EOS]
+
+
 def _check(saved: SavedModel, folder: Path, quantization: str) -> None:
     import ctranslate2
 
@@ -87,7 +94,7 @@ def _check(saved: SavedModel, folder: Path, quantization: str) -> None:
     translator, reference, pieces = ctranslate2.Translator(str(folder)), Reference(saved), saved.tokenizer.pieces()
     gaps, regrets = [], []
     for probe in reference.probes():
-        source, tag = ([pieces[id_] for id_ in ids] for ids in (probe.source, [*filter(EOS.__ne__, probe.opening)]))
+        source, tag = [pieces[id_] for id_ in probe.source], forced_pieces(saved.tokenizer, probe.opening)
         (result,) = translator.translate_batch(
             [source],
             target_prefix=[tag],
@@ -109,11 +116,15 @@ def _check(saved: SavedModel, folder: Path, quantization: str) -> None:
         raise Disagreement("CTranslate2", "the greedy translations differ")
 
 
-def write_ctranslate2(saved: SavedModel, folder: Path, quantization: str) -> None:
-    require("ctranslate2")
+def write_model(saved: SavedModel, folder: Path, quantization: str) -> None:
     spec = _spec(saved, quantization)
     spec.validate()
     spec.optimize()  # stores the three embeddings as one
     spec.save(str(folder))
+
+
+def write_ctranslate2(saved: SavedModel, folder: Path, quantization: str) -> None:
+    require("ctranslate2")
+    write_model(saved, folder, quantization)
     write_tokenizer(saved.tokenizer, saved.shape.max_length, folder)
     _check(saved, folder, quantization)

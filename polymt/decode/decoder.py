@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
-from pathlib import Path
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from polymt.decode.search import Hypothesis, Rules, beam_search, single_path
 from polymt.decode.stepper import ContrastiveStepper, Stepper
 from polymt.model.devices import autocast, keep_freed_memory, pick_device, pick_dtype
 from polymt.model.store import SavedModel
+from polymt.model.transformer import Transformer
 from polymt.seeds import derive_seed
 from polymt.text.tokenizer import Frame
 
@@ -34,7 +34,10 @@ class Decoder:
         self.saved, self.tokenizer, self.device = saved, saved.tokenizer, pick_device(device)
         self.longest = saved.shape.max_length - self.tokenizer.overhead
         keep_freed_memory()
-        self.model = saved.load(self.device)
+
+    @cached_property
+    def model(self) -> Transformer:
+        return self.saved.load(self.device)
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -96,17 +99,3 @@ class Decoder:
             size = max(rows // hypotheses_each, 1)
             yield order[-size:]
             order = order[:-size]
-
-
-@lru_cache(maxsize=1)
-def _cached(folder: Path, fingerprint: str, device: str) -> Decoder:
-    return Decoder(SavedModel.open(folder), device)
-
-
-def shared_decoder(saved: SavedModel, device: str) -> Decoder:
-    """A worker loads the model once for all its chunks."""
-    return _cached(saved.folder, saved.fingerprint, device)
-
-
-def release_shared_decoder() -> None:
-    _cached.cache_clear()

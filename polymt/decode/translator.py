@@ -30,7 +30,9 @@ class Translator:
         saved = find_model(Path(model))
         if not saved.shape.translates:
             raise PolymtError(f"{model} is {saved.shape.kind}, and cannot translate. `model.init` can build on it.")
-        return cls(Decoder(saved, device))
+        decoder = Decoder(saved, device)
+        decoder.model.eval()  # loads it now, before a run that goes on can delete this checkpoint
+        return cls(decoder)
 
     @property
     def languages(self) -> list[str]:

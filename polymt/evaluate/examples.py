@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from polymt.convert.bulk import shared_decoder
 from polymt.corpus.ragged import Ragged
-from polymt.decode.decoder import shared_decoder
 from polymt.decode.stepper import Stepper
 from polymt.evaluate.job import Evaluation, Route
 from polymt.evaluate.translations import Scored
