@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo test gpu-check
 
 demo: .venv/installed
 	$(BIN)/polymt demo
@@ -12,6 +12,16 @@ test: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	tools/isolated $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# In the current environment, since a GPU's build of torch is the user's to choose.
+gpu-check:
+	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU here")'
+	$(PYTHON) -m pytest tests/model/test_gpu.py
+	for compile in false true; do \
+		PYTHONPATH=.:$$PYTHONPATH $(PYTHON) tools/bench_train.py train.batch_tokens=32768 train.micro_batch_tokens=20000 \
+			train.lr=0.0001 train.compile=$$compile --device cuda --preset large --generated --vocabulary 64000 \
+			--buckets 2 4 --rounds 5 || exit; \
+	done
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,93 +1,184 @@
-"""Training speed beside transformers' MBart: the same shape, batches and threads, alternating in one run.
+"""Training speed and memory beside the peers: the same shape, batches, precision and threads, in turns.
 
-    python tools/bench_train.py [--preset tiny] [--threads 1] [--rounds 7] [KEY=VALUE...]
+    python tools/bench_train.py [--preset tiny] [--documents SOURCE TARGET] [--peers transformers eole] [KEY=VALUE...]
 
-The overrides apply to configs/multi30k.yaml, for example data.root=FOLDER. polymt is timed with its feed, and the peer
-on batches made beforehand, with the number of length buckets that is fastest for it.
+The overrides apply to configs/multi30k.yaml, as in data.root=FOLDER. --documents takes two aligned files instead, and
+joins their lines up to 512 tokens; --generated does so with the demo's text. polymt runs its real loop, with feed and
+logging. The peers get batches made beforehand, in the number of length buckets that is fastest for them.
 """
 
 import argparse
-import statistics
+import importlib
+import multiprocessing
+import resource
 import tempfile
 import time
 from collections.abc import Callable
-from itertools import count, islice
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from multiprocessing.connection import Connection
 from pathlib import Path
+from statistics import median
 
+import numpy as np
 import torch
-from peer import Peer
+from turns import seconds_in_turns, speed_ratio
 
 from polymt.cluster.workers import ThisProcess
 from polymt.config.load import load_config
 from polymt.config.schema import TrainStage
+from polymt.corpus.generated import write_corpus
+from polymt.files import write_lines
+from polymt.model.devices import keep_freed_memory, peak_flops, pick_dtype
+from polymt.model.matmul import times_transposed
+from polymt.model.shape import Shape
+from polymt.model.transformer import layers_of
 from polymt.pipeline.data import data_of_run
 from polymt.pipeline.stages import Start, train_job
-from polymt.stream.batch import Split
+from polymt.stream.batch import Batch, Split, Step
 from polymt.stream.feed import local_feed
+from polymt.text.lines import read_aligned
 from polymt.train.job import TrainJob
-from polymt.train.rank import Rank, launch_here
+from polymt.train.log import MetricsLog
+from polymt.train.loop import train
+from polymt.train.rank import launch_here
 
-WARM_UP, STEPS_PER_ROUND = 12, 6
-
-
-def seconds(work: Callable[[int], object], numbers: range) -> float:
-    began = time.perf_counter()
-    for number in numbers:
-        work(number)
-    return time.perf_counter() - began
+PEERS = {"transformers": ("peer", "Peer"), "eole": ("peer_eole", "EolePeer")}
+DOCUMENT_CHARACTERS = 1900  # about 480 tokens of news
 
 
-def compare(job: TrainJob, rounds: int) -> None:
-    steps = list(islice(local_feed(job.plan, Split(), 0, 0), WARM_UP + rounds * STEPS_PER_ROUND))
-    peer = Peer(job)
-
-    def theirs(number: int) -> float:
-        return peer.train(steps[number], number + 1)
+def run_peer(name: str, job: TrainJob, steps: list[Step], options: argparse.Namespace, pause: Callable) -> None:
+    module, kind = PEERS[name]
+    peer = getattr(importlib.import_module(module), kind)(job, options.device)
 
     def with_buckets(buckets: int) -> float:
         peer.buckets = buckets
-        return min(seconds(theirs, range(n, n + 1)) for n in range(3))
+        return min(seconds_in_turns({name: partial(peer.train, steps[0], 1)}, 2)[name])
 
-    peer.buckets = min((1, 2, 3, 4, 6), key=with_buckets)
-    with launch_here(job, "cpu") as team:
+    peer.buckets = min(options.buckets, key=with_buckets) if len(options.buckets) > 1 else options.buckets[0]
+    for number, step in enumerate(steps, 1):
+        peer.train(step, number)
+        if number % job.stage.log_every == 0:
+            pause(f"{peer.buckets} buckets")
 
-        def ours(number: int) -> object:
-            return team(Rank.train, number + 1)()
 
-        seconds(ours, range(WARM_UP))
-        ratios, rates = [], []
-        for first in islice(count(WARM_UP, STEPS_PER_ROUND), rounds):
-            numbers = range(first, first + STEPS_PER_ROUND)
-            tokens = sum(steps[number].tokens for number in numbers)
-            rates.append([tokens / seconds(work, numbers) for work in (ours, theirs)])
-            ratios.append(rates[-1][0] / rates[-1][1])
-    own, other = map(statistics.median, zip(*rates, strict=True))
-    print(f"polymt        {own:8,.0f} target tokens/s")
-    print(f"transformers  {other:8,.0f} target tokens/s, in {peer.buckets} length buckets")
-    print(
-        f"ratio         {statistics.median(ratios):8.2f} (median of {rounds}; {min(ratios):.2f} to {max(ratios):.2f})"
-    )
+def serve(name: str, job: TrainJob, steps: list[Step], options: argparse.Namespace, pipe: Connection) -> None:
+    """Each system has a process of its own, for its peak memory. It pauses after every round."""
+
+    def pause(note: object) -> None:
+        resident = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        pipe.send((torch.cuda.max_memory_allocated() if options.device == "cuda" else resident, note))
+        pipe.recv()
+
+    torch.set_num_threads(options.threads)
+    keep_freed_memory()
+    pipe.recv()
+    if name in PEERS:
+        return run_peer(name, job, steps, options, pause)
+    log = MetricsLog(options.folder, lambda row: pause(f"waited {row['data_wait']:.1%} for data"))
+    train(job, options.folder / name, partial(launch_here, device=options.device), log)
+
+
+def flops_of(batch: Batch, shape: Shape) -> float:
+    """Of the real tokens, forward and backward."""
+    source, target = (side.lengths.astype(float) for side in (batch.source, batch.decoder_input))
+    encoder = sum(layer.cost for layer in layers_of(shape) if layer.module.startswith("encoder"))
+    keys_and_values = 2 * shape.width**2 * shape.decoder_layers
+    decoder = sum(layer.cost for layer in layers_of(shape)) - encoder - keys_and_values
+    pairs = shape.encoder_layers * source**2 + shape.decoder_layers * (target**2 / 2 + target * source)
+    return 6 * np.sum((encoder + keys_and_values) * source + decoder * target + 2 * shape.width * pairs)
+
+
+def matrix_rate(device: torch.device) -> float:
+    size = 8192 if device.type == "cuda" else 1536
+    matrix, rates = torch.randn(size, size, device=device, dtype=pick_dtype("auto", device)), []
+    for _ in range(3):
+        began = time.perf_counter()
+        times_transposed(matrix, matrix)[0, 0].item()
+        rates.append(2 * size**3 / (time.perf_counter() - began))
+    return max(rates)
+
+
+def compare(job: TrainJob, options: argparse.Namespace) -> None:
+    each, device = job.stage.log_every, torch.device(options.device)
+    steps = list(islice(local_feed(job.plan, Split.of(job.stage), 0, 0), (options.rounds + 1) * each))
+    processes, latest, turns, matrix_rates = [], {}, {}, []
+
+    def turn(name: str, pipe: Connection) -> None:
+        pipe.send(None)
+        latest[name] = pipe.recv()
+
+    try:
+        for name in ["polymt", *options.peers]:
+            context = multiprocessing.get_context("spawn")
+            pipe, its_end = context.Pipe()
+            processes.append(context.Process(target=serve, args=(name, job, steps, options, its_end)))
+            processes[-1].start()
+            its_end.close()
+            turns[name] = partial(turn, name, pipe)
+            turns[name]()  # to warm up
+        seconds = seconds_in_turns(turns | {"": lambda: matrix_rates.append(matrix_rate(device))}, options.rounds)
+    finally:
+        for process in processes:
+            process.kill()
+
+    rounds = [steps[at : at + each] for at in range(each, len(steps), each)]
+    tokens = np.array([sum(step.tokens for step in own) for own in rounds])
+    flops = np.array([sum(flops_of(b, job.shape) for step in own for b in step.micro_batches) for own in rounds])
+    print(f"matrix multiplication: {median(matrix_rates) / 1e9:,.0f} GFLOP/s")
+    for name, (peak, note) in latest.items():
+        rates = flops / seconds[name]
+        parts = [
+            f"{median(tokens / seconds[name]):,.0f} target tokens/s",
+            f"{median(rates / matrix_rates):.0%} of that rate",
+        ]
+        parts += [f"{median(rates) / most:.0%} of the GPU's peak" for most in filter(None, [peak_flops(device)])]
+        parts += [f"{peak / 2**30:.2f} GiB", note]
+        parts += [f"polymt is {speed_ratio(seconds['polymt'], seconds[name])} times as fast"] * (name in PEERS)
+        print(f"{name}: {', '.join(parts)}")
+
+
+def as_documents(files: list[Path], folder: Path) -> list[str]:
+    documents = [["", ""]]
+    for row in read_aligned(files):
+        if max(len(text) + len(line) for text, line in zip(documents[-1], row, strict=True)) > DOCUMENT_CHARACTERS:
+            documents.append(["", ""])
+        documents[-1] = [f"{text} {line}" for text, line in zip(documents[-1], row, strict=True)]
+    for code, side in zip(("en", "de"), zip(*documents, strict=True), strict=True):
+        write_lines(folder / code, side)
+    corpora = "[{files: {en: en, de: de}, clean: false}]"
+    return [f"data={{root: {folder}, corpora: {corpora}, tokenizer: {{vocab_size: 8000}}}}", "model.max_length=512"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--preset", default="tiny")
+    parser.add_argument("--documents", nargs=2, type=Path)
+    parser.add_argument("--generated", action="store_true")
+    parser.add_argument("--vocabulary", type=int, help="more rows in the model's table than the tokenizer has")
+    parser.add_argument("--peers", nargs="*", choices=list(PEERS), default=["transformers"])
+    parser.add_argument("--buckets", nargs="+", type=int, default=[2, 3, 5], help="for the peers to choose from")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument(
-        "--mkl", action="store_true", help="multiply with MKL like the peer, even where oneDNN is faster"
-    )
+    parser.add_argument("--steps", type=int, default=3, help="in a round")
     options = parser.parse_args()
 
     torch.set_num_threads(options.threads)
-    torch.backends.mkldnn.enabled = not options.mkl
-    with tempfile.TemporaryDirectory() as folder:
-        overrides = [f"run_dir={folder}", f"model.preset={options.preset}", *options.overrides]
-        config = load_config(Path(__file__).parent.parent / "configs/multi30k.yaml", overrides)
+    with tempfile.TemporaryDirectory() as name:
+        options.folder = folder = Path(name)
+        overrides = [f"run_dir={folder}", f"model.preset={options.preset}", f"train.log_every={options.steps}"]
+        if options.generated:
+            write_corpus(folder / "text")
+            options.documents = [folder / "text/en-de.en", folder / "text/en-de.de"]
+        overrides += as_documents(options.documents, folder) if options.documents else []
+        config = load_config(Path(__file__).parent.parent / "configs/multi30k.yaml", overrides + options.overrides)
         data = data_of_run(config, ThisProcess(config.cluster))
-        stage = TrainStage(kind="train", steps=1000, **config.train.model_dump())
-        compare(train_job("bench", stage, Start(config, data, data.corpora)), options.rounds)
+        stage = TrainStage(kind="train", steps=10_000, **config.train.model_dump())
+        job = train_job("bench", stage, Start(config, data, data.corpora))
+        compare(replace(job, shape=replace(job.shape, vocab_size=options.vocabulary or job.shape.vocab_size)), options)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,8 @@ from torch.nn import functional
 from transformers import MBartConfig, MBartForConditionalGeneration
 
 from polymt.corpus.ragged import Ragged
-from polymt.stream.batch import NO_LABEL, Step, cut_evenly
+from polymt.model.devices import autocast, pick_dtype
+from polymt.stream.batch import NO_LABEL, Batch, Step, cut_evenly
 from polymt.text.pieces import BOS, EOS, PAD
 from polymt.train.engine import adamw_settings
 from polymt.train.job import TrainJob
@@ -19,11 +20,17 @@ def padded(texts: Ragged, filler: int) -> torch.Tensor:
     return torch.from_numpy(rows)
 
 
-class Peer:
-    """It gets fused attention, fused AdamW, and each step as `buckets` length-sorted parts, which cuts its padding."""
+def buckets_of(step: Step, count: int) -> list[Batch]:
+    """Each micro-batch as length-sorted parts, which cuts a peer's padding."""
+    parts = [(batch, cut_evenly(np.arange(len(batch)), batch.sizes(), count)) for batch in step.micro_batches]
+    return [batch.take(rows) for batch, runs in parts for rows in runs if len(rows)]
 
-    def __init__(self, job: TrainJob, buckets: int = 3) -> None:
-        shape, self.job, self.buckets = job.shape, job, buckets
+
+class Peer:
+    """It gets fused attention, fused AdamW, and each step in `buckets`."""
+
+    def __init__(self, job: TrainJob, device: str = "cpu") -> None:
+        shape, self.job, self.buckets, self._device = job.shape, job, 3, torch.device(device)
         config = MBartConfig(
             vocab_size=shape.vocab_size,
             d_model=shape.width,
@@ -43,32 +50,26 @@ class Peer:
             attn_implementation="sdpa",
         )
         torch.manual_seed(job.seed)
-        self.model = MBartForConditionalGeneration(config)
+        self.model = MBartForConditionalGeneration(config).to(device)
         self._optimizer = torch.optim.AdamW(self.model.parameters(), **adamw_settings(job.stage))
 
     def train(self, step: Step, number: int) -> float:
         stage, total = self.job.stage, 0.0
         self.model.train()
-        for batch in step.micro_batches:
-            for part in map(batch.take, cut_evenly(np.arange(len(batch)), batch.sizes(), self.buckets)):
-                source = padded(part.source, PAD)
-                logits = self.model(
-                    input_ids=source,
-                    attention_mask=source != PAD,
-                    decoder_input_ids=padded(part.decoder_input, PAD),
-                    use_cache=False,
-                ).logits
+        for part in buckets_of(step, self.buckets):
+            source, target = (padded(side, PAD).to(self._device) for side in (part.source, part.decoder_input))
+            with autocast(self._device, pick_dtype(stage.precision, self._device)):
                 loss = functional.cross_entropy(
-                    logits.flatten(0, 1),
-                    padded(part.labels, NO_LABEL).flatten(),
+                    self.model(source, source != PAD, target, use_cache=False).logits.flatten(0, 1),
+                    padded(part.labels, NO_LABEL).flatten().to(self._device),
                     ignore_index=NO_LABEL,
                     reduction="sum",
                     label_smoothing=stage.label_smoothing,
                 )
-                (loss / step.tokens).backward()
-                total += loss.item() / step.tokens
+            (loss / step.tokens).backward()
+            total += loss.detach() / step.tokens
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), stage.clip_norm, foreach=True)
         self._optimizer.param_groups[0]["lr"] = learning_rate(stage, number)
         self._optimizer.step()
         self._optimizer.zero_grad()
-        return total
+        return float(total)

@@ -1,7 +1,5 @@
 """The packed model against transformers' padded one, and its loss against torch's."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
@@ -147,18 +145,6 @@ def test_the_large_preset_has_mbarts_size():
     with torch.device("meta"):
         mbart = transformers.MBartModel(transformers.MBartConfig(vocab_size=250_027))
     assert sum(map(np.prod, sizes.values())) == mbart.num_parameters() - 2 * 2 * 1024  # it has two unused positions
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_the_gpu_path_agrees_with_the_cpu():
-    batch, results = random_batch([(5, 9), (30, 12), (70, 80)]), []
-    for device in (CPU, torch.device("cuda")):
-        model = random_model(width=64).to(device)
-        with partial(torch.autocast, "cuda", torch.bfloat16)(enabled=device != CPU):
-            loss = model(Pass(pack(batch, 2, device)))[0]
-        loss.backward()
-        results.append((loss.item(), model.embedding.weight.grad.norm().item()))
-    assert results[1] == pytest.approx(results[0], rel=0.03)
 
 
 def test_compiled_layers_give_the_same_gradients_and_never_recompile_for_a_new_length():

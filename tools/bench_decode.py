@@ -1,0 +1,128 @@
+"""Decoding speed beside transformers' generate and CTranslate2, in float32 on one thread, in turns.
+
+    python tools/bench_decode.py RUN SOURCE TARGET [--lines 300] [--rounds 3]
+
+It translates the run's first validation set. The peers get length-sorted batches, of the size that is fastest for
+them. The stages are timed whole, with filtering, scoring and writing, against CTranslate2 translating the same lines.
+"""
+
+import argparse
+import contextlib
+import io
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import ctranslate2
+import numpy as np
+import torch
+import transformers
+from peer import padded
+from turns import seconds_in_turns, speed_ratio
+
+from polymt import Translator
+from polymt.backtranslate.stage import back_translate, synthetic_corpora
+from polymt.config.schema import BacktranslateStage, EvaluateStage
+from polymt.convert.to_ctranslate2 import forced_pieces
+from polymt.corpus.manifest import PreparedData
+from polymt.corpus.ragged import Ragged
+from polymt.corpus.reader import CorpusReader
+from polymt.evaluate.job import Evaluation
+from polymt.evaluate.stage import evaluate
+from polymt.model.find import find_model
+from polymt.pipeline.export import export
+from polymt.text.pieces import PAD
+
+BATCH_SIZES = (32, 128)
+
+
+class Peers:
+    def __init__(self, run: Path, source: str, target: str, folder: Path) -> None:
+        self.model = find_model(run)
+        self._tokenizer, self._frame = self.model.tokenizer, self.model.tokenizer.frame(source, target)
+        for format_ in ("hf", "ctranslate2"):
+            export(self.model, folder / format_, format_, "float32")
+        self._hf = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder / "hf")
+        self._hf.generation_config.bad_words_ids = None  # which only slows it
+        self._ctranslate2 = ctranslate2.Translator(str(folder / "ctranslate2"), intra_threads=1)
+
+    def _framed(self, lines: list[str]) -> Ragged:
+        return Ragged.of(self._tokenizer.encode(lines)).framed(self._frame.before_source, self._frame.after_source)
+
+    def transformers(self, lines: list[str], beam: int, size: int) -> None:
+        texts = self._framed(lines)
+        for rows in np.array_split(np.argsort(texts.lengths), -(-len(texts) // size)):
+            ids = padded(texts.take(rows), PAD)
+            opening = torch.tensor([self._frame.opening] * len(rows))
+            limits = {"num_beams": beam, "max_length": 3 * ids.shape[1] + 12}
+            output = self._hf.generate(ids, attention_mask=ids != PAD, decoder_input_ids=opening, **limits)
+            self._tokenizer.decode_all(output.tolist())
+
+    def ctranslate2(self, lines: list[str], beam: int, size: int) -> None:
+        pieces, texts = self._tokenizer.pieces(), self._framed(lines)
+        self._ctranslate2.translate_batch(
+            [[pieces[id_] for id_ in ids] for ids in texts.tolist()],
+            [forced_pieces(self._tokenizer, self._frame.opening)] * len(lines),
+            beam_size=beam,
+            max_batch_size=size,
+            max_decoding_length=3 * texts.lengths.max() + 12,
+        )
+
+
+def fastest(translate: Callable[[list[str], int, int], None], lines: list[str], beam: int) -> Callable[[], None]:
+    trials = seconds_in_turns({size: partial(translate, lines, beam, size) for size in BATCH_SIZES}, 1)
+    return partial(translate, lines, beam, min(trials, key=trials.get))
+
+
+def report(title: str, lines: int, systems: dict[str, Callable[[], object]], rounds: int) -> None:
+    with contextlib.redirect_stdout(io.StringIO()):
+        seconds = seconds_in_turns(systems, rounds)
+    own = seconds.pop("polymt")
+    ratios = "; ".join(f"{speed_ratio(own, other)} times {name}" for name, other in seconds.items())
+    print(f"{title}: {lines / median(own):.0f} lines/s; {ratios}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("source")
+    parser.add_argument("target")
+    parser.add_argument("--lines", type=int, default=300)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+
+    torch.set_num_threads(1)
+    source, target, data = options.source, options.target, PreparedData.load(options.run / "data")
+    lines, translator = data.valid[0].lines(source)[: options.lines], Translator.load(options.run, device="cpu")
+    with tempfile.TemporaryDirectory() as root:
+        peers = Peers(options.run, source, target, Path(root))
+        for beam in (1, 4):
+            systems = {"polymt": partial(translator.translate, lines, target, source=source, beam=beam, split=False)}
+            systems |= {name: fastest(getattr(peers, name), lines, beam) for name in ("transformers", "ctranslate2")}
+            report(f"beam {beam}", len(lines), systems, options.rounds)
+
+        def scoring() -> None:
+            stage = EvaluateStage(kind="evaluate", directions=[f"{source}-{target}"], lines=len(lines))
+            job = Evaluation(stage, Path(tempfile.mkdtemp(dir=root)), peers.model, "cpu")
+            evaluate("bench", job, data.valid[:1], {data.valid[0].name: 0}, map)
+
+        def making() -> Path:
+            stage = BacktranslateStage(
+                kind="backtranslate", directions=[f"{target}-{source}"], lines=len(lines), corpora=monolingual
+            )
+            folder = Path(tempfile.mkdtemp(dir=root)) / "made"
+            back_translate(stage, folder, peers.model, data.corpora, 1, "cpu", map)
+            return folder
+
+        report("evaluation", len(lines), {"polymt": scoring, "ctranslate2": systems["ctranslate2"]}, options.rounds)
+        monolingual = [corpus.name for corpus in data.corpora if corpus.kind == "monolingual"]
+        (made,) = synthetic_corpora(making())
+        real = data.tokenizer.decode_all(CorpusReader(made, ()).read(0, made.examples)[1].tolist())
+        alone = partial(peers.ctranslate2, real, *systems["ctranslate2"].args[1:])
+        report("back-translation", len(lines), {"polymt": making, "ctranslate2": alone}, options.rounds)
+
+
+if __name__ == "__main__":
+    main()
