@@ -1,12 +1,12 @@
 # The benchmark on real text: four languages, bitext with English only, and 6M target tokens in all.
 run_dir: runs/multi30k
 data: ../data_recipes/multi30k.yaml
-model: {preset: tiny, dropout: 0.1, max_length: 256}
+model: {preset: tiny, norm: post, dropout: 0.1, max_length: 256}
 train: {batch_tokens: 2048, lr: 0.003, warmup: 0.1, temperature: 2, log_every: 10, checkpoint_every: 500}
 stages:
   # The first stage warms the rate up and hands it on, so the second needs almost no warm-up.
   pretrain: {kind: train, tasks: {denoise: 1}, tokens: 300_000, lr: 0.005, warmup: 0.7, decay: none}
   bitext: {kind: train, tasks: {translate: 0.9, denoise: 0.1}, tokens: 2_700_000, lr: 0.005, warmup: 0.03}
-  synthetic: {kind: backtranslate, lines: 70_000, search: {beam: 1}}
+  synthetic: {kind: backtranslate, lines: 100_000, search: {beam: 1}}
   final: {kind: train, tasks: {translate: 1}, tokens: 3_000_000, lr: 0.004, warmup: 0.03}
   scores: {kind: evaluate}

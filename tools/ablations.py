@@ -21,7 +21,7 @@ SCORES = "scores: {kind: evaluate, split: valid, lines: 300, search: {beam: 1}}"
 def from_scratch(pretraining: str | None = None, tokens: int = 500_000) -> list[str]:
     first = f"pretrain: {{kind: train, tasks: {{{pretraining}: 1}}, tokens: 200_000}}, " if pretraining else ""
     stages = f"stages={{{first}bitext: {{kind: train, tokens: {tokens}}}, {SCORES}}}"
-    return [stages, "train={batch_tokens: 768, lr: 0.004, warmup: 0.2, checkpoint_every: 5000}"]
+    return [stages, "model.norm=pre", "train={batch_tokens: 768, lr: 0.004, warmup: 0.2, checkpoint_every: 5000}"]
 
 
 def branch(synthetic: str | None = None, train: str = "", lines: int = 6000, tokens: int = 120_000) -> list[str]:

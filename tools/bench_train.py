@@ -170,6 +170,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         options.folder = folder = Path(name)
         overrides = [f"run_dir={folder}", f"model.preset={options.preset}", f"train.log_every={options.steps}"]
+        overrides.append("model.norm=pre")  # as the peers
         if options.generated:
             write_corpus(folder / "text")
             options.documents = [folder / "text/en-de.en", folder / "text/en-de.de"]
