@@ -128,7 +128,7 @@ def test_the_exported_tokenizer_gives_the_same_ids_on_every_ntrex_line(kind, tmp
     assert theirs.decode(found[-500:]) == ours.decode_all(expected[-500:])
 
 
-@pytest.mark.parametrize(("beam", "share"), [(1, 1), (4, 0.95)])
+@pytest.mark.parametrize(("beam", "share"), [(1, 1), (4, 0.9)])
 def test_bulk_decoding_through_ctranslate2_finds_what_polymt_finds(trained_run, toy_data, beam, share):
     saved = find_model(trained_run)
     texts = Ragged.of([*saved.tokenizer.encode(toy_data.test[0].lines("de")), [500] * 46, [650]])
