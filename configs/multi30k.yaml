@@ -8,5 +8,7 @@ stages:
   pretrain: {kind: train, tasks: {denoise: 1}, tokens: 300_000, lr: 0.005, warmup: 0.7, decay: none}
   bitext: {kind: train, tasks: {translate: 0.9, denoise: 0.1}, tokens: 2_700_000, lr: 0.005, warmup: 0.03}
   synthetic: {kind: backtranslate, lines: 100_000, search: {beam: 1}}
-  final: {kind: train, tasks: {translate: 1}, tokens: 3_000_000, lr: 0.004, warmup: 0.03}
+  final: {kind: train, tasks: {translate: 1}, synthetic_share: 0.7, tokens: 2_700_000, lr: 0.004, warmup: 0.03}
+  # Consistency doubles a step's cost, so it gets only the end.
+  consistent: {kind: train, tasks: {translate: 1}, synthetic_share: 0.7, consistency: 0.25, tokens: 300_000, lr: 0.0007}
   scores: {kind: evaluate}
