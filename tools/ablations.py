@@ -3,13 +3,14 @@
     python tools/ablations.py OUT [GROUP or GROUP/VARIANT]... [--root DATA] [--start RUN/bitext]
 
 `design` and `pretraining` train small models from scratch. `branch` continues --start, the benchmark's model after its
-bitext stage. Finished variants are kept, and each group ends
+bitext stage, and `decoding` only scores it. Finished variants are kept, and each group ends
 with its `polymt compare` table, against its first variant.
 """
 
 import argparse
 import subprocess
 import sys
+from itertools import permutations
 from pathlib import Path
 
 import polymt
@@ -29,6 +30,11 @@ def branch(synthetic: str | None = None, train: str = "", lines: int = 6000, tok
     stages = f"stages={{{made}final: {{kind: train, tokens: {tokens}}}, {SCORES}}}"
     changes = [f"stages.{name}.{change}" for name, change in (("synthetic", synthetic), ("final", train)) if change]
     return [stages, "train={batch_tokens: 1024, lr: 0.001, checkpoint_every: 5000}", *changes]
+
+
+def decoding(search: str) -> list[str]:
+    unpaired = [f"{source}-{target}" for source, target in permutations(["cs", "de", "fr"], 2)]
+    return [f"stages={{{SCORES}}}", f"stages.scores.search={search}", f"stages.scores.directions={unpaired}"]
 
 
 VARIANTS = {
@@ -51,13 +57,16 @@ VARIANTS = {
     "branch/unfiltered": branch("filter=false"),
     "branch/mostly-synthetic": branch("", "synthetic_share=0.8"),
     "branch/two-rounds": branch("rounds=2", lines=3000, tokens=60_000),
+    "decoding/greedy": decoding("{beam: 1}"),
+    "decoding/contrast": decoding("{beam: 1, contrast: 0.1}"),
+    "decoding/mbr": decoding("{mbr: 8}"),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
-    parser.add_argument("names", nargs="*", default=["design", "pretraining", "branch"])
+    parser.add_argument("names", nargs="*", default=["design", "pretraining", "branch", "decoding"])
     parser.add_argument("--root", help="a folder with Multi30k's files; by default they are downloaded")
     parser.add_argument("--start", type=Path, default=Path("runs/multi30k/bitext"))
     parser.add_argument("--only", help="a stage")
@@ -67,7 +76,7 @@ def main() -> None:
         names = [name for name in VARIANTS if wanted in (name, name.partition("/")[0])]
         for name in names:
             overrides = [f"run_dir={options.out / name}", *VARIANTS[name]]
-            if name.startswith("branch/"):
+            if name.startswith(("branch/", "decoding/")):
                 overrides += [f"model.init={options.start}", f"data={options.start.parent / 'data'}"]
             elif options.root:
                 overrides.append(f"data.root={options.root}")
