@@ -85,7 +85,7 @@ def measure_stream(data: PreparedData, task: str) -> None:
     streams = plan_mixture(stage, data.corpora, LANGUAGES, 254)
     plan = StreamPlan(streams, data.tokenizer.folder, 254, stage, (1,))
     windows, began = Windows(plan, Split()), time.perf_counter()
-    tokens = sum(step.tokens for window in range(100) for step in windows.steps(window, 0))
+    tokens = sum(windows.steps(window, 0).group_tokens.sum() for window in range(100))
     rate = tokens / (time.perf_counter() - began)
 
     def first_batch(step: int) -> float:

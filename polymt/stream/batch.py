@@ -1,8 +1,8 @@
 """The one batch type of all tasks, and how a step is divided among ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -99,6 +99,22 @@ class Step:
         return int(self.group_tokens.sum())
 
 
+@dataclass(frozen=True)
+class Steps:
+    """One rank's part of many steps, in a few large arrays, which travel far faster than many small ones."""
+
+    examples: Batch
+    counts: list[list[int]]  # for each step, each micro-batch's examples
+    group_tokens: np.ndarray  # [steps, groups]
+
+    def after(self, skipped: int) -> Iterator[Step]:
+        start = sum(map(sum, self.counts[:skipped]))
+        for counts, tokens in zip(self.counts[skipped:], self.group_tokens[skipped:], strict=True):
+            bounds = pairwise(accumulate(counts, initial=start))
+            yield Step([self.examples.take(np.arange(a, b)) if a < b else _NOTHING_TO_LEARN for a, b in bounds], tokens)
+            start += sum(counts)
+
+
 def cut_evenly(rows: np.ndarray, weights: np.ndarray, parts: int) -> list[np.ndarray]:
     """Consecutive runs of `rows` of about equal weight."""
     middles = np.cumsum(weights) - weights / 2
@@ -120,14 +136,20 @@ class Split:
         passes = 1 + bool(stage.consistency) + (stage.minimum_risk.samples if stage.minimum_risk else 0)
         return cls(ranks, max(stage.micro_batch_tokens // passes, 1), min_micro_batches)
 
-    def step(self, batch: Batch, rank: int, groups: int) -> Step:
-        """Every rank gets the same number of micro-batches, each sorted by length."""
-        sizes = batch.sizes()
+    def _micro_batches(self, sizes: np.ndarray, rank: int) -> list[np.ndarray]:
+        """Every rank gets the same number, each sorted by length."""
         by_size = np.argsort(sizes, kind="stable")
-        loads = np.bincount(np.arange(len(batch)) % self.ranks, sizes[by_size], minlength=1)
+        loads = np.bincount(np.arange(len(sizes)) % self.ranks, sizes[by_size], minlength=1)
         count = max(self.min_micro_batches, -(-int(loads.max()) // self.micro_batch_tokens))
         own = by_size[rank :: self.ranks]
-        return Step(
-            [batch.take(rows) if len(rows) else _NOTHING_TO_LEARN for rows in cut_evenly(own, sizes[own], count)],
-            np.bincount(batch.groups, batch.target_tokens, groups).astype(np.int64),
-        )
+        return cut_evenly(own, sizes[own], count)
+
+    def steps(self, batch: Batch, rows_by_step: Sequence[np.ndarray], rank: int, groups: int) -> Steps:
+        sizes = batch.sizes()
+        parts = [[rows[own] for own in self._micro_batches(sizes[rows], rank)] for rows in rows_by_step]
+        tokens = [np.bincount(batch.groups[rows], batch.target_tokens[rows], groups) for rows in rows_by_step]
+        own_rows = np.concatenate([rows for step in parts for rows in step])
+        return Steps(batch.take(own_rows), [list(map(len, step)) for step in parts], np.array(tokens, np.int64))
+
+    def step(self, batch: Batch, rank: int, groups: int) -> Step:
+        return next(self.steps(batch, [np.arange(len(batch))], rank, groups).after(0))

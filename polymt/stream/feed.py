@@ -5,19 +5,19 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import count
 
-from polymt.stream.batch import Split, Step
+from polymt.stream.batch import Split, Step, Steps
 from polymt.stream.windows import StreamPlan, Windows
 
 Feed = Generator[Step, None, None]
 
 
-def prefetched(request: Callable[[int], Future[list[Step]]], window_steps: int, first_step: int, ahead: int) -> Feed:
+def prefetched(request: Callable[[int], Future[Steps]], window_steps: int, first_step: int, ahead: int) -> Feed:
     first_window, skip = divmod(first_step, window_steps)
     pending = deque(request(first_window + n) for n in range(ahead))
     for window in count(first_window + ahead):
         steps = pending.popleft().result()
         pending.append(request(window))
-        yield from steps[skip:]
+        yield from steps.after(skip)
         skip = 0
 
 

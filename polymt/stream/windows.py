@@ -18,7 +18,7 @@ from polymt.corpus.ragged import Ragged
 from polymt.corpus.reader import CorpusReader
 from polymt.corpus.shards import BLOCK_EXAMPLES
 from polymt.seeds import generator
-from polymt.stream.batch import Batch, Split, Step, cut_evenly
+from polymt.stream.batch import Batch, Split, Steps, cut_evenly
 from polymt.stream.mixture import Stream
 from polymt.stream.tasks import Context, task_named
 from polymt.text.tokenizer import Tokenizer
@@ -50,16 +50,17 @@ class Windows:
         self._tokenizer = Tokenizer(plan.tokenizer)
         self._readers = [CorpusReader(stream.corpus, (*plan.key, stream.name)) for stream in plan.streams]
         self._window_steps = plan.window_steps
-        self.whole_steps = lru_cache(maxsize=2)(self._whole_steps)  # each rank asks for the same window
+        self._whole = lru_cache(maxsize=2)(self._make)  # each rank asks for the same window
 
-    def steps(self, window: int, rank: int) -> list[Step]:
-        return [self._split.step(batch, rank, len(self._plan.streams)) for batch in self.whole_steps(window)]
+    def steps(self, window: int, rank: int) -> Steps:
+        return self._split.steps(*self._whole(window), rank, len(self._plan.streams))
 
-    def _whole_steps(self, window: int) -> list[Batch]:
+    def _make(self, window: int) -> tuple[Batch, list[np.ndarray]]:
+        """The window's examples, and each step's rows."""
         parts = [self._stream_part(index, window) for index in range(len(self._plan.streams))]
         batch = Batch.concatenate([part for part in parts if part is not None])
         order = generator(*self._plan.key, window).permutation(len(batch))
-        return [batch.take(rows) for rows in cut_evenly(order, batch.target_tokens[order], self._window_steps)]
+        return batch, cut_evenly(order, batch.target_tokens[order], self._window_steps)
 
     def _stream_part(self, index: int, window: int) -> Batch | None:
         stream, plan = self._plan.streams[index], self._plan

@@ -29,7 +29,7 @@ def rows_of(batches):
 
 @pytest.fixture(scope="module")
 def first_window(toy_data):
-    return Windows(plan_of(toy_data), Split()).whole_steps(0)
+    return [step.micro_batches[0] for step in Windows(plan_of(toy_data), Split()).steps(0, 0).after(0)]
 
 
 @pytest.mark.parametrize(("temperature", "max_length"), [(1, 48), (3, 48), (3, 9)])
@@ -53,9 +53,7 @@ def test_a_streams_size_is_its_real_token_count(toy_data):
 
 
 def test_the_masked_share_in_real_batches_is_the_configs(toy_data):
-    batch = Batch.concatenate(
-        Windows(plan_of(toy_data, tasks={"denoise": 1}, noise={"mask": 0.25}), Split()).whole_steps(0)
-    )
+    batch = Windows(plan_of(toy_data, tasks={"denoise": 1}, noise={"mask": 0.25}), Split()).steps(0, 0).examples
     starts_word = toy_data.tokenizer.starts_word
     kept = starts_word[batch.source.tokens].sum() / starts_word[batch.decoder_input.tokens].sum()
     assert 1 - kept == pytest.approx(0.25, abs=0.01)
