@@ -29,7 +29,8 @@ def branch(synthetic: str | None = None, train: str = "", lines: int = 6000, tok
     made = "" if synthetic is None else f"synthetic: {{kind: backtranslate, lines: {lines}, search: {{beam: 1}}}}, "
     stages = f"stages={{{made}final: {{kind: train, tokens: {tokens}}}, {SCORES}}}"
     changes = [f"stages.{name}.{change}" for name, change in (("synthetic", synthetic), ("final", train)) if change]
-    return [stages, "train={batch_tokens: 1024, lr: 0.001, checkpoint_every: 5000}", *changes]
+    share = ["stages.final.synthetic_share=0.8"] * bool(made)
+    return [stages, "train={batch_tokens: 1024, lr: 0.001, checkpoint_every: 5000}", *share, *changes]
 
 
 def decoding(search: str) -> list[str]:
@@ -55,7 +56,7 @@ VARIANTS = {
     "branch/noised-beam": [*branch("search={beam: 4}"), "stages.synthetic.noise=true"],
     "branch/tagged": branch("tag=true"),
     "branch/unfiltered": branch("filter=false"),
-    "branch/mostly-synthetic": branch("", "synthetic_share=0.8"),
+    "branch/share-by-temperature": branch("", "synthetic_share=null"),
     "branch/two-rounds": branch("rounds=2", lines=3000, tokens=60_000),
     "decoding/greedy": decoding("{beam: 1}"),
     "decoding/contrast": decoding("{beam: 1, contrast: 0.1}"),
