@@ -1,7 +1,6 @@
 """Where each sequence lies among packed rows, in the form that an attention kernel needs."""
 
 from dataclasses import dataclass
-from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -18,7 +17,7 @@ _MIN_GROUP_TOKENS = 256  # below this, one more kernel call costs more than the 
 
 @dataclass(frozen=True)
 class Offsets:
-    """For the variable-length kernel. The filler rows are one more sequence."""
+    """For the variable-length kernels. The filler rows are one more sequence."""
 
     bounds: Tensor  # int32 [sequences + 2]
     longest: int
@@ -52,13 +51,11 @@ class LengthGroups:
             own_rows = np.where(filled, starts[a:b, None] + places, rows - 1)
             runs.append((own_rows[:, None] * heads + np.arange(heads)[:, None]).ravel())
             self.key_masks.append(upload(filled[:, None, None], device, torch.bool))
-        self.longest = max(mask.shape[3] for mask in self.key_masks)
         self._vector_of_slot = np.concatenate([*runs, [rows * heads - 1]])
         self._slot_of_vector = np.empty(rows * heads, np.int64)
         self._slot_of_vector[self._vector_of_slot] = np.arange(len(self._vector_of_slot))
         self._slot_of_vector[lengths.sum() * heads :] = len(self._vector_of_slot) - 1
         self._indices: dict[int, tuple[Tensor, Tensor]] = {}
-        self._biases: list[Tensor] = []
 
     def indices(self, parts: int) -> tuple[Tensor, Tensor]:
         """The gather from [rows, parts, heads] to [parts, slots], and the one back."""
@@ -70,23 +67,9 @@ class LengthGroups:
         return self._indices[parts]
 
     def rectangles(self, slots: Tensor) -> list[Tensor]:
-        """[slots, head width] to a view of [sequences * heads, length, head width] for each group."""
+        """[slots, head width] to a view of [sequences, heads, length, head width] for each group."""
         *runs, _spare = slots.split([*(mask.numel() * self._heads for mask in self.key_masks), 1])
-        return [run.unflatten(0, (-1, mask.shape[3])) for run, mask in zip(runs, self.key_masks, strict=True)]
-
-    def biases(self, causal: bool) -> list[Tensor]:
-        """What hides keys, when added to each group's scores. Padding comes last, so a causal mask hides it too."""
-        if causal:
-            return [_future(mask.shape[3]) for mask in self.key_masks]
-        self._biases = self._biases or [
-            torch.where(mask[:, 0], 0.0, -torch.inf).repeat_interleave(self._heads, 0) for mask in self.key_masks
-        ]
-        return self._biases
-
-
-@cache
-def _future(length: int) -> Tensor:
-    return torch.full((length, length), -torch.inf).triu(1)
+        return [run.unflatten(0, (len(mask), self._heads, -1)) for run, mask in zip(runs, self.key_masks, strict=True)]
 
 
 Layout = Offsets | LengthGroups

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from polymt.corpus.ragged import Ragged, ranges
+from polymt.model import short_attention
 from polymt.model.devices import upload
 from polymt.model.groups import Layout, LengthGroups, Offsets
 from polymt.model.matmul import ROW_MULTIPLE
@@ -39,11 +40,11 @@ class Packed:
     copy_rows: Tensor  # the decoder's rows that do so
 
 
-def _has_varlen_kernel(device: torch.device) -> bool:
-    """Flash attention needs half precision, and Ampere or later."""
-    return (
-        device.type == "cuda" and torch.is_autocast_enabled("cuda") and torch.cuda.get_device_capability(device)[0] >= 8
-    )
+def _has_varlen_kernel(device: torch.device, longest: int) -> bool:
+    if device.type == "cpu":
+        return longest <= short_attention.LONGEST and short_attention.kernel() is not None
+    # Flash attention needs half precision, and Ampere or later.
+    return torch.is_autocast_enabled("cuda") and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def pack_side(
@@ -52,7 +53,7 @@ def pack_side(
     """`sizes` decides the length groups, and is the same for both sides of a batch. Ascending sizes pad least."""
     filler = ROW_MULTIPLE - len(text.tokens) % ROW_MULTIPLE
     layout: Layout
-    if _has_varlen_kernel(device):
+    if _has_varlen_kernel(device, sizes.max()):
         bounds = upload(np.cumsum([0, *text.lengths, filler]), device, torch.int32)
         layout = Offsets(bounds, max(int(text.lengths.max()), filler))
     else:

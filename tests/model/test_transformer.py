@@ -15,6 +15,7 @@ from polymt.model.layers import Pass
 from polymt.model.loss import cross_entropy
 from polymt.model.packing import pack
 from polymt.model.shape import Shape
+from polymt.model.short_attention import LONGEST
 from polymt.model.transformer import Transformer, initial_weight, parameter_sizes
 from polymt.seeds import generator
 from polymt.stream.batch import NO_LABEL, Batch
@@ -27,7 +28,7 @@ LENGTHS = st.lists(st.tuples(st.integers(1, 98), st.integers(1, 98)), min_size=1
 
 
 def random_model(norm="pre", width=24):
-    model = Transformer(Shape(50, 2, 2, width, 40, 2, norm, 100))
+    model = Transformer(Shape(50, 2, 2, width, 40, 2, norm, 300))
     model.load(
         lambda name, size: (
             initial_weight(1, name, size) + 0.1 * torch.randn(size, generator=torch.manual_seed(len(name)))
@@ -92,10 +93,11 @@ def transformers_twin(model):
 
 
 @pytest.mark.parametrize("norm", ["pre", "post"])
-@settings(max_examples=12)
+@pytest.mark.parametrize("too_long_for_the_kernel", [[], [(LONGEST + 1, 9)]])
+@settings(max_examples=8)
 @given(LENGTHS)
-def test_loss_and_every_gradient_equal_transformers(norm, lengths):
-    model, batch = random_model(norm), random_batch(lengths)
+def test_loss_and_every_gradient_equal_transformers(norm, too_long_for_the_kernel, lengths):
+    model, batch = random_model(norm), random_batch(lengths + too_long_for_the_kernel)
     twin, source = transformers_twin(model), padded(batch.source, PAD)
     logits = twin(source, source != PAD, padded(batch.decoder_input, PAD)).logits
     labels = padded(batch.labels, NO_LABEL).flatten()

@@ -1,0 +1,126 @@
+// Attention within short sequences that lie end to end. Each head's operands stay in the cache from start to finish.
+// Scores are kept as [keys][queries], so that a softmax runs down columns and never has to sum across a vector.
+
+#include <math.h>
+#include <stdint.h>
+
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#define ROWS_AT_ONCE 8
+#define EACH(i, count) for (int i = 0; i < (count); i++)
+#define VECTOR(at) (*(Floats *)(at))
+
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef struct { float *data; int64_t stride; } Rows;
+enum { QUERY, KEY, VALUE, OUTPUT, TO_QUERY, TO_KEY, TO_VALUE };  // in the backward pass, OUTPUT is its gradient
+
+static int rounded_up(int count) { return (count + LANES - 1) / LANES * LANES; }
+
+static Floats choose(Ints where, Floats yes, Floats no) { return (Floats)((where & (Ints)yes) | (~where & (Ints)no)); }
+
+// For x <= 0. Tiny results become 0, because subnormal numbers are slow.
+static Floats exponential(Floats x) {
+    const float rounder = 0x1.8p23f;
+    Floats twos = x * 1.44269504f + rounder, whole = twos - rounder;
+    Floats r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+    Floats series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+    return choose(x < -50.f, (Floats){0}, series * (Floats)((((Ints)twos + 127) & 255) << 23));
+}
+
+// out[rows][columns] = a[rows][inner] * b[inner][columns]. It computes whole blocks, and nothing reads their surplus.
+static void multiply(float *out, const float *a, int a_row, int a_step, const float *b, int rows, int inner, int columns) {
+    for (int row = 0; row < rows; row += ROWS_AT_ONCE)
+        for (int column = 0; column < columns; column += LANES) {
+            Floats sums[ROWS_AT_ONCE] = {{0}};
+            EACH(k, inner) EACH(r, ROWS_AT_ONCE) sums[r] += a[(row + r) * a_row + k * a_step] * VECTOR(b + k * columns + column);
+            EACH(r, ROWS_AT_ONCE) VECTOR(out + (row + r) * columns + column) = sums[r];
+        }
+}
+
+static void copy(float *to, int64_t to_stride, const float *from, int64_t from_stride, int rows, int width) {
+    EACH(row, rows) {
+        int at = 0;
+        for (; at + LANES <= width; at += LANES) VECTOR(to + row * to_stride + at) = VECTOR(from + row * from_stride + at);
+        for (; at < width; at++) to[row * to_stride + at] = from[row * from_stride + at];
+    }
+}
+
+static void transpose(float *to, int to_stride, const float *from, int from_stride, int rows, int width) {
+    EACH(row, rows) EACH(at, width) to[at * to_stride + row] = from[row * from_stride + at];
+}
+
+static void softmax(float *scores, int keys, int columns, float scale, int causal) {
+    Ints lane;
+    EACH(i, LANES) lane[i] = i;
+    for (int column = 0; column < columns; column += LANES) {
+        Floats hidden = (Floats){0} - INFINITY, most = hidden, total = {0};
+        EACH(key, keys) {
+            float *at = scores + key * columns + column;
+            if (causal) VECTOR(at) = choose(lane + column < key, hidden, VECTOR(at));
+            most = choose(VECTOR(at) > most, VECTOR(at), most);
+        }
+        EACH(key, keys) {
+            float *at = scores + key * columns + column;
+            total += VECTOR(at) = exponential((VECTOR(at) - most) * scale);
+        }
+        EACH(key, keys) VECTOR(scores + key * columns + column) *= 1 / total;
+    }
+}
+
+static void softmax_gradient(float *gradient, const float *weights, int keys, int columns, float scale) {
+    for (int column = 0; column < columns; column += LANES) {
+        Floats mean = {0};
+        EACH(key, keys) mean += VECTOR(gradient + key * columns + column) * VECTOR(weights + key * columns + column);
+        EACH(key, keys) {
+            int at = key * columns + column;
+            VECTOR(gradient + at) = (VECTOR(gradient + at) - mean) * VECTOR(weights + at) * scale;
+        }
+    }
+}
+
+// `scratch` has 8 matrices of `room` floats.
+static void one_head(const Rows *rows, int backward, int queries, int keys, int width, int causal, float *scratch, int room) {
+    float *query = scratch, *key = query + room, *value = key + room, *to_output = value + room;
+    float *turned = to_output + room, *weights = turned + room, *to_scores = weights + room, *result = to_scores + room;
+    int pitch = rounded_up(width), columns = rounded_up(queries);
+    float scale = 1 / sqrtf(width);
+#define READ(to, part, count) copy(to, pitch, rows[part].data, rows[part].stride, count, width)
+#define WRITE(part, count) copy(rows[part].data, rows[part].stride, result, pitch, count, width)
+
+    READ(query, QUERY, queries), READ(key, KEY, keys), READ(value, VALUE, keys);
+    transpose(turned, columns, query, pitch, queries, width);
+    multiply(weights, key, pitch, 1, turned, keys, width, columns);
+    softmax(weights, keys, columns, scale, causal);
+    if (!backward) {
+        multiply(result, weights, 1, columns, value, queries, keys, pitch), WRITE(OUTPUT, queries);
+        return;
+    }
+    READ(to_output, OUTPUT, queries);
+    multiply(result, weights, columns, 1, to_output, keys, queries, pitch), WRITE(TO_VALUE, keys);
+    transpose(turned, columns, to_output, pitch, queries, width);
+    multiply(to_scores, value, pitch, 1, turned, keys, width, columns);
+    softmax_gradient(to_scores, weights, keys, columns, scale);
+    multiply(result, to_scores, columns, 1, query, keys, queries, pitch), WRITE(TO_KEY, keys);
+    multiply(result, to_scores, 1, columns, key, queries, keys, pitch), WRITE(TO_QUERY, queries);
+}
+
+void attend(const Rows *parts, int backward, const int32_t *query_bounds, const int32_t *key_bounds, int sequences,
+            int heads, int width, int causal, float *scratch, int room, int threads) {
+#pragma omp parallel for num_threads(threads)
+    EACH(thread, threads)
+        for (int n = thread; n < sequences; n += threads) EACH(head, heads) {
+            Rows own[TO_VALUE + 1];
+            EACH(part, (backward ? TO_VALUE : OUTPUT) + 1) {
+                int64_t row = part == QUERY || part == OUTPUT || part == TO_QUERY ? query_bounds[n] : key_bounds[n];
+                own[part] = (Rows){parts[part].data + row * parts[part].stride + head * width, parts[part].stride};
+            }
+            int queries = query_bounds[n + 1] - query_bounds[n], keys = key_bounds[n + 1] - key_bounds[n];
+            one_head(own, backward, queries, keys, width, causal, scratch + (int64_t)thread * 8 * room, room);
+        }
+}
