@@ -1,6 +1,6 @@
 """What each method adds on Multi30k, scored on the first 300 lines of its validation set with greedy search.
 
-    python tools/ablations.py OUT [GROUP or GROUP/VARIANT]... [--root DATA] [--start RUN/bitext]
+    python tools/ablations.py OUT [GROUP or GROUP/VARIANT]... [--root DATA] [--start RUN/bitext] [--precision bf16]
 
 `design` and `pretraining` train small models from scratch. `branch` continues --start, the benchmark's model after its
 bitext stage, and `decoding` only scores it. Finished variants are kept, and each group ends
@@ -70,19 +70,19 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=["design", "pretraining", "branch", "decoding"])
     parser.add_argument("--root", help="a folder with Multi30k's files; by default they are downloaded")
     parser.add_argument("--start", type=Path, default=Path("runs/multi30k/bitext"))
-    parser.add_argument("--only", help="a stage")
+    parser.add_argument("--precision", default="auto")
     options = parser.parse_args()
 
     for wanted in options.names:
         names = [name for name in VARIANTS if wanted in (name, name.partition("/")[0])]
         for name in names:
-            overrides = [f"run_dir={options.out / name}", *VARIANTS[name]]
+            overrides = [f"run_dir={options.out / name}", *VARIANTS[name], f"train.precision={options.precision}"]
             if name.startswith(("branch/", "decoding/")):
                 overrides += [f"model.init={options.start}", f"data={options.start.parent / 'data'}"]
             elif options.root:
                 overrides.append(f"data.root={options.root}")
-            polymt.run(CONFIG, overrides, only=options.only)
-        if len(names) > 1 and not options.only:
+            polymt.run(CONFIG, overrides)
+        if len(names) > 1:
             runs = [str(options.out / name) for name in names]
             subprocess.run([sys.executable, "-m", "polymt", "compare", *runs], check=True)
 

@@ -51,8 +51,15 @@ static void copy(float *to, int64_t to_stride, const float *from, int64_t from_s
     }
 }
 
+// Four by four, which compiles to shuffles. The scratch matrices have room for the surplus.
 static void transpose(float *to, int to_stride, const float *from, int from_stride, int rows, int width) {
-    EACH(row, rows) EACH(at, width) to[at * to_stride + row] = from[row * from_stride + at];
+    typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
+    for (int row = 0; row < rows; row += 4)
+        for (int at = 0; at < width; at += 4) {
+            Four in[4];
+            EACH(i, 4) in[i] = *(Four *)(from + (row + i) * from_stride + at);
+            EACH(i, 4) *(Four *)(to + (at + i) * to_stride + row) = (Four){in[0][i], in[1][i], in[2][i], in[3][i]};
+        }
 }
 
 static void softmax(float *scores, int keys, int columns, float scale, int causal) {

@@ -15,16 +15,17 @@ from polymt.model.groups import Offsets
 
 LONGEST = 256  # on longer sequences, the fused kernel of torch catches up
 _SCRATCH_MATRICES, _WIDEST_VECTOR = 8, 16
+# The loops are short and already in vectors, so a compiler's own vectors and calls to memcpy only slow them.
+_FLAGS = "-O3 -fno-tree-vectorize -fno-builtin -march=native -mtune=generic -ffp-contract=fast -fopenmp -shared -fPIC"
 
 
 @cache
 def kernel() -> ctypes.CDLL | None:
     """None without a C compiler. Each process builds its own in under a second, so it always suits the processor."""
-    flags = ["-O2", "-funroll-loops", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/short_attention.so"
         try:
-            command = ["cc", *flags, str(Path(__file__).with_suffix(".c")), "-o", library, "-lm"]
+            command = ["cc", *_FLAGS.split(), str(Path(__file__).with_suffix(".c")), "-o", library, "-lm"]
             subprocess.run(command, check=True, capture_output=True, start_new_session=True)  # deaf to Ctrl-C
             return ctypes.CDLL(library)
         except (OSError, subprocess.CalledProcessError):
