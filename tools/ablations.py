@@ -57,6 +57,7 @@ VARIANTS = {
     "branch/tagged": branch("tag=true"),
     "branch/unfiltered": branch("filter=false"),
     "branch/share-by-temperature": branch("", "synthetic_share=null"),
+    "branch/greedy-consistency": branch("", "consistency=0.25"),
     "branch/two-rounds": branch("rounds=2", lines=3000, tokens=60_000),
     "decoding/greedy": decoding("{beam: 1}"),
     "decoding/contrast": decoding("{beam: 1, contrast: 0.1}"),

@@ -10,7 +10,7 @@ logging. The peers get batches made beforehand, in the number of length buckets 
 import argparse
 import importlib
 import multiprocessing
-import resource
+import re
 import tempfile
 import time
 from collections.abc import Callable
@@ -63,12 +63,22 @@ def run_peer(name: str, job: TrainJob, steps: list[Step], options: argparse.Name
             pause(f"{peer.buckets} buckets")
 
 
+def peak_memory_since_last_call(device: str) -> int:
+    """So that the settings which a peer tried and rejected do not count against it."""
+    if device == "cuda":
+        peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return peak
+    peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak
+
+
 def serve(name: str, job: TrainJob, steps: list[Step], options: argparse.Namespace, pipe: Connection) -> None:
     """Each system has a process of its own, for its peak memory. It pauses after every round."""
 
     def pause(note: object) -> None:
-        resident = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        pipe.send((torch.cuda.max_memory_allocated() if options.device == "cuda" else resident, note))
+        pipe.send((peak_memory_since_last_call(options.device), note))
         pipe.recv()
 
     torch.set_num_threads(options.threads)

@@ -27,10 +27,10 @@ def buckets_of(step: Step, count: int) -> list[Batch]:
 
 
 class Peer:
-    """It gets fused attention, fused AdamW, and each step in `buckets`."""
+    """It gets fused AdamW, each step in `buckets`, and fused attention, except for bf16 on CPUs, where that is slow."""
 
     def __init__(self, job: TrainJob, device: str = "cpu") -> None:
-        shape, self.job, self.buckets, self._device = job.shape, job, 3, torch.device(device)
+        shape, self.job, self.buckets, self._device = job.shape, job, 4, torch.device(device)
         config = MBartConfig(
             vocab_size=shape.vocab_size,
             d_model=shape.width,
@@ -47,7 +47,7 @@ class Peer:
             pad_token_id=PAD,
             eos_token_id=EOS,
             decoder_start_token_id=EOS,
-            attn_implementation="sdpa",
+            attn_implementation="eager" if device == "cpu" and job.stage.precision == "bf16" else "sdpa",
         )
         torch.manual_seed(job.seed)
         self.model = MBartForConditionalGeneration(config).to(device)

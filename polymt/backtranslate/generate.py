@@ -35,10 +35,10 @@ class ChunkTask:
     path: Path
 
 
-def _one_sentence_each(documents: Ragged, rng: np.random.Generator) -> Ragged:
-    """The model translates sentences, so a text of several gives one, drawn at random."""
+def one_sentence_each(documents: Ragged, passes: np.ndarray) -> Ragged:
+    """The model translates sentences, so a text of several gives one, and in each further pass its next."""
     sentences, counts = documents.split_at(EOS)
-    return sentences.take(starts_of(counts) + rng.integers(counts))
+    return sentences.take(starts_of(counts) + (documents.lengths + passes) % counts)
 
 
 def _translate(decoder: Decoder, texts: Ragged, source: str, to: str, task: ChunkTask) -> Ragged:
@@ -59,7 +59,8 @@ def _sources(decoder: Decoder, real: dict[str, Ragged], languages: np.ndarray, t
     target, texts = task.chunk.target, real[task.chunk.target].tolist()
     steps: dict[tuple[int, str, str], list[int]] = {}
     for row, language in enumerate(languages.tolist()):
-        for leg, step in enumerate(pairwise([target, *route(target, language, task.model.history, task.pivot)])):
+        way = route(target, language, task.model.history, task.pivot, named=bool(task.stage.pivot))
+        for leg, step in enumerate(pairwise([target, *way])):
             steps.setdefault((leg, *step), []).append(row)
     for (_, before, after), rows in sorted(steps.items()):
         if after in real:  # a bitext's own pivot side is better than any translation into it
@@ -87,7 +88,10 @@ def back_translate_chunk(task: ChunkTask) -> None:
     rng, tokenizer = generator(*task.key, chunk.name), decoder.tokenizer
     columns = CorpusReader(chunk.corpus, (*task.key, chunk.corpus.name, chunk.target)).read(chunk.start, chunk.stop)
     if chunk.corpus.kind == "monolingual":
-        columns = [_one_sentence_each(columns[0], rng)]
+        first_pass = generator(*task.key).integers(1 << 20)  # so that each round begins elsewhere
+        columns = [
+            one_sentence_each(columns[0], first_pass + np.arange(chunk.start, chunk.stop) // chunk.corpus.examples)
+        ]
     fits = np.max([column.lengths for column in columns], axis=0) <= decoder.longest
     real = {language: column.take(fits) for language, column in zip(chunk.corpus.languages, columns, strict=True)}
     languages = rng.choice(chunk.sources, fits.sum())

@@ -35,9 +35,9 @@ class Chunk:
         return f"{self.target}.{self.corpus.name}.{self.start}"
 
 
-def route(target: str, source: str, history: History, pivot: str | None) -> list[str]:
+def route(target: str, source: str, history: History, pivot: str | None, named: bool = False) -> list[str]:
     """The languages that text in `target` passes through to become `source`. Without bitext, the pivot is one."""
-    return [str(pivot), source] if history.goes_through(pivot, target, source) else [source]
+    return [str(pivot), source] if history.goes_through(pivot, target, source, named) else [source]
 
 
 def plan_chunks(stage: BacktranslateStage, corpora: Sequence[Corpus], languages: Collection[str]) -> list[Chunk]:

@@ -15,7 +15,7 @@ FLAWS = ("copied", "looping", "length", "off_target")
 _MAX_RATIO, _RATIO_SLACK = 2, 15  # in letters
 _MOST_SHARED, _WORDS_TO_TELL = 0.8, 4
 _LOOP = regex.compile(r"(\D{3,60}?)\1\1")
-_WORD = regex.compile(r"\p{L}+")
+_WORD = regex.compile(r"[\p{L}\p{M}]+")
 _DELETED, _BLANKED, _FARTHEST_MOVE = 0.1, 0.1, 3  # Edunov et al. 2018
 
 

@@ -13,6 +13,7 @@ from polymt.corpus.ragged import Ragged
 from polymt.decode.mbr import by_expected_chrf
 from polymt.decode.search import Hypothesis, Rules, beam_search, single_path
 from polymt.decode.stepper import ContrastiveStepper, Stepper
+from polymt.errors import PolymtError
 from polymt.model.devices import autocast, keep_freed_memory, pick_device, pick_dtype
 from polymt.model.store import SavedModel
 from polymt.model.transformer import Transformer
@@ -73,7 +74,10 @@ class Decoder:
     def _rivals(self, source: str | None, to: str, search: Search) -> list[str]:
         """The languages that a model most often answers in by mistake."""
         likely = {source, self.saved.history.best_pivot() or "en"} if search.contrast else set()
-        return [language for language in self.tokenizer.languages if language in likely and language != to]
+        rivals = [language for language in self.tokenizer.languages if language in likely and language != to]
+        if search.contrast and not (rivals or source):
+            raise PolymtError(f"into {to}, `contrast` needs the input's language: give --from, or `source` in Python")
+        return rivals
 
     def stepper(self, texts: Ragged, frame: Frame) -> Stepper:
         return Stepper(self.model, texts.framed(frame.before_source, frame.after_source), [frame.opening] * len(texts))

@@ -128,7 +128,7 @@ def score_translations(
     pivoted = [
         Route(route.test, route.source, route.target, pivot)
         for route in direct
-        if job.model.history.goes_through(pivot, route.source, route.target)
+        if job.model.history.goes_through(pivot, route.source, route.target, named=bool(job.stage.pivot))
     ]
     # Each source is translated into the pivot once, for all its targets.
     first_legs = [(Route(route.test, route.source, str(pivot)), False) for route in pivoted]

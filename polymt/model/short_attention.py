@@ -22,7 +22,7 @@ _FLAGS = "-O3 -fno-tree-vectorize -fno-builtin -march=native -mtune=generic -ffp
 @cache
 def kernel() -> ctypes.CDLL | None:
     """None without a C compiler. Each process builds its own in under a second, so it always suits the processor."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # NFS keeps a file that is in use
         library = f"{folder}/short_attention.so"
         try:
             command = ["cc", *_FLAGS.split(), str(Path(__file__).with_suffix(".c")), "-o", library, "-lm"]

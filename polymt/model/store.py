@@ -118,11 +118,11 @@ class History:
         ends = [] if self.imported else sorted(language for direction in self.supervised for language in direction)
         return max(dict.fromkeys(ends), key=lambda language: (ends.count(language), language == "en"), default=None)
 
-    def goes_through(self, pivot: str | None, source: str, target: str) -> bool:
-        """Whether a direction has no bitext, and both its legs through the pivot do, or may have had."""
+    def goes_through(self, pivot: str | None, source: str, target: str, named: bool = False) -> bool:
+        """Whether a direction has no bitext and, unless the user named the pivot, both its legs have."""
         if pivot in (None, source, target) or (source, target) in self.supervised:
             return False
-        return bool(self.imported) or {(source, pivot), (pivot, target)} <= self.supervised
+        return named or {(source, pivot), (pivot, target)} <= self.supervised
 
 
 @dataclass(frozen=True)

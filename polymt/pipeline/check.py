@@ -43,7 +43,7 @@ def outlook_of(config: Config) -> Outlook:
         if model:
             check_tokenizer(data.tokenizer, model, config)
         held_out = {"valid": data.valid, "test": data.test}
-        mixtures = preview(config, model, data.corpora, data.tokenizer.languages, held_out)
+        mixtures = preview(config, model, data.tokenizer, data.corpora, data.tokenizer.languages, held_out)
         return Outlook(mixtures, shape_with(len(data.tokenizer)))
     assert isinstance(recipe, Recipe)
     require_local_files(recipe.every_set)
@@ -53,7 +53,7 @@ def outlook_of(config: Config) -> Outlook:
     held_out = {split: [HeldOutSet(Path(s.name), s.languages) for s in sets[split]] for split in ("valid", "test")}
     given = (place := recipe.tokenizer.path or recipe.tokenizer.adapt) and find_tokenizer(place)
     languages = {*recipe.languages, *(given.languages if given and not recipe.tokenizer.trim else ())}
-    mixtures = preview(config, model, list(map(estimated_corpus, corpora, sizes)), languages, held_out)
+    mixtures = preview(config, model, given or None, list(map(estimated_corpus, corpora, sizes)), languages, held_out)
     shape = shape_with(len(given) if given else recipe.tokenizer.vocab_size)
     caveats = ("The vocabulary is counted before trimming, which preparing does.",) * recipe.tokenizer.trim
     if missing_downloads(recipe):

@@ -50,13 +50,19 @@ def _systems(arguments: Sequence[str]) -> dict[str, list[Results]]:
     """Runs are one system's seeds if they have the same NAME, or have none and differ only in their seed."""
     systems: dict[str, list[Results]] = {}
     names: dict[str, str] = {}
+    members: dict[str, dict[Path, bool]] = {}  # whether each was given its name
     for argument in arguments:
         name, _, given = ("", "", argument) if Path(argument).exists() else argument.rpartition("=")
-        folder = _evaluation(Path(given)).resolve()
+        folder, is_named = _evaluation(Path(given)).resolve(), bool(name)
         if not name:
             short = Path(given).resolve().name
             is_unique = sum(Path(other).resolve().name == short for other in arguments if Path(other).exists()) == 1
             name = names.setdefault(_apart_from_seed(folder), short if is_unique else given)
+        if folder in (others := members.setdefault(name, {})):
+            raise PolymtError(f"{folder} is given twice, and would count as two seeds")
+        if (not is_named) in others.values():
+            raise PolymtError(f"two different systems would be called '{name}'. Name each, as NAME=RUN.")
+        others[folder] = is_named
         if not (folder / RESAMPLES).is_file():
             raise PolymtError(f"{folder} has no {RESAMPLES}. Evaluate the model again.")
         systems.setdefault(name, []).append(Results(saved_scores(folder), np.load(folder / RESAMPLES, mmap_mode="r")))

@@ -42,6 +42,12 @@ def _overlap(model: SavedModel, test: HeldOutSet, task_map: TaskMap) -> int | No
             "the training data is too large to search for these lines here. A test set in the recipe is always checked."
         )
         return None
+    try:
+        for corpus in data.corpora:
+            corpus.check_shards()
+    except PolymtError:
+        warn("the training data is not here, so it cannot be searched for these lines")
+        return None
     found = {c.name: count_overlap(c, [test], data.tokenizer.folder, task_map)[test.title] for c in data.corpora}
     if lines := max(found.values()):
         warn(f"{lines:,} of these lines occur in '{max(found, key=found.__getitem__)}', which flatters the scores")

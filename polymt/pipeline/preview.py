@@ -6,7 +6,7 @@ from pathlib import Path
 
 from polymt.backtranslate.plan import Chunk, plan_chunks, with_synthetic
 from polymt.config.languages import known_language
-from polymt.config.schema import BacktranslateStage, Config, ExportStage, TrainStage
+from polymt.config.schema import BacktranslateStage, Config, ExportStage, Stage, TrainStage
 from polymt.corpus.manifest import Corpus, HeldOutSet
 from polymt.corpus.shards import Shard
 from polymt.errors import PolymtError
@@ -51,19 +51,25 @@ def _check_training(stage: TrainStage, streams: list[Stream], shape: Shape, vali
 
 
 def _check_back_translation(
-    name: str, stage: BacktranslateStage, corpora: list[Corpus], shape: Shape, writes: bool, model: SavedModel | None
+    name: str, stage: BacktranslateStage, corpora: list[Corpus], shape: Shape, writes: bool
 ) -> None:
     if not (writes and shape.translates):
         raise PolymtError("back-translation needs a model that was trained to translate, or to denoise")
     if any(corpus.name == name for corpus in corpora):
         raise PolymtError("a corpus has the same name, and this stage's own would be confused with it")
-    if stage.tag and model and model.tokenizer.synthetic_tag is None:
+
+
+def _check_pieces(stage: Stage, tokenizer: Tokenizer) -> None:
+    if isinstance(stage, BacktranslateStage) and stage.tag and tokenizer.synthetic_tag is None:
         raise PolymtError("`tag` needs the piece <bt>, which only a tokenizer that polymt trained has")
+    if isinstance(stage, TrainStage) and "span_corruption" in stage.tasks and not tokenizer.sentinels:
+        raise PolymtError("span_corruption needs sentinels, which only a tokenizer that polymt trained has")
 
 
 def preview(
     config: Config,
     model: SavedModel | None,
+    tokenizer: Tokenizer | None,  # None if it has yet to be trained
     corpora: Sequence[Corpus],
     languages: Collection[str],
     held_out: dict[str, list[HeldOutSet]],
@@ -74,6 +80,8 @@ def preview(
     longest = (config.model.max_length or shape.max_length) - Tokenizer.overhead
     for name, stage in config.stages.items():
         try:
+            if tokenizer:
+                _check_pieces(stage, tokenizer)
             if isinstance(stage, ExportStage):
                 for format_ in stage.formats:
                     check_exportable(shape, format_)
@@ -82,14 +90,12 @@ def preview(
                 shape, history = shape.for_tasks(stage.tasks, config.model), history.plus((), (), tasks=stage.tasks)
                 mixtures[name] = plan_mixture(stage, corpora, languages, longest)
                 _check_training(stage, mixtures[name], shape, held_out["valid"])
-                if "span_corruption" in stage.tasks and model and not model.tokenizer.sentinels:
-                    raise PolymtError("span_corruption needs sentinels, which only a tokenizer that polymt trained has")
                 continue
             if stage.pivot:
                 known_language(stage.pivot, languages)
             if isinstance(stage, BacktranslateStage):
                 writes = model is not None or bool({"translate", "denoise"}.intersection(history.tasks))
-                _check_back_translation(name, stage, corpora, shape, writes, model)
+                _check_back_translation(name, stage, corpora, shape, writes)
                 corpora = with_synthetic(
                     corpora, stage, _expected_corpora(name, plan_chunks(stage, corpora, languages))
                 )

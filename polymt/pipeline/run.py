@@ -45,7 +45,14 @@ def run_config(config: Config, only: str | None = None) -> None:
         folder = RunFolder(config)
         model = starting_model(config)
         data = data_of_run(config, workers, tokenizer_source(config, model))
-        preview(config, model, data.corpora, data.tokenizer.languages, {"valid": data.valid, "test": data.test})
+        preview(
+            config,
+            model,
+            data.tokenizer,
+            data.corpora,
+            data.tokenizer.languages,
+            {"valid": data.valid, "test": data.test},
+        )
         start = Start(config, data, data.corpora, model and fitted_copy(model, data.tokenizer, config))
         first = next(iter(config.stages))
         folder.record(first, start.inputs(first))  # other data is refused before the saved config is replaced

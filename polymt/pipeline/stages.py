@@ -160,6 +160,7 @@ def run_stage(name: str, start: Start, workers: Workers, log: MetricsLog) -> dic
             sets = getattr(start.data, stage.split)
             for held_out in sets:
                 warn_of_overlap(start.data, held_out)
-            overlap = {held_out.name: max(start.data.overlap(held_out).values(), default=0) for held_out in sets}
+            none_found = None if config.model.init else 0  # a starting model's own data is not searched
+            overlap = {each.name: max(start.data.overlap(each).values(), default=0) or none_found for each in sets}
             evaluate(name, Evaluation(stage, folder, start.model, workers.device), sets, overlap, task_map)
     return {}

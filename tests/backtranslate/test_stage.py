@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import polymt as api
+from polymt.backtranslate.generate import one_sentence_each
 from polymt.backtranslate.plan import foreign_ids, plan_chunks, route
 from polymt.backtranslate.quality import flaw_of, with_noise
 from polymt.backtranslate.stage import back_translate, synthetic_corpora
@@ -17,6 +18,7 @@ from polymt.model.find import find_model
 from polymt.model.store import History
 from polymt.seeds import generator
 from polymt.text.identify import off_target_percent
+from polymt.text.pieces import EOS
 from tests.support import examples_of, metrics, small_job
 
 
@@ -40,6 +42,12 @@ def test_directions_without_bitext_go_through_the_pivot():
     assert history.best_pivot() == "en"
     assert route("de", "fr", history, "en") == ["en", "fr"]
     assert route("de", "en", history, "en") == ["en"]
+    assert [route("de", "fr", history, "cs", named) for named in (False, True)] == [["fr"], ["cs", "fr"]]
+
+
+def test_passes_over_a_document_take_each_of_its_sentences_once():
+    taken = one_sentence_each(Ragged.of([[7, 8, EOS, 9, EOS, 10]] * 3), np.arange(5, 8))
+    assert sorted(taken.tolist()) == [[7, 8], [9], [10]]
 
 
 def test_lines_are_divided_among_target_languages_by_temperature(toy_data):
@@ -83,6 +91,10 @@ def test_a_restart_redoes_no_chunk_and_samples_the_same(trained_run, toy_data, t
 )
 def test_flaws_are_named(made, language, flaw):
     assert flaw_of(made, "Two dogs run across a green field.", language, ["en", "de", "fr", "zh"]) == flaw
+
+
+def test_words_with_vowel_marks_are_whole_words_when_copies_are_sought():
+    assert flaw_of("भारत की राजधानी दिल्ली है", "दिल्ली ही भारताची राजधानी आहे", "qaa", []) is None
 
 
 def test_noise_deletes_blanks_and_moves_words_at_its_rates():

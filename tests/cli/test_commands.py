@@ -40,7 +40,7 @@ def test_check_shows_shares_epochs_size_and_memory_and_writes_nothing(toy_folder
 def test_the_benchmark_keeps_to_its_token_budget(tmp_path):
     shown = polymt("check", ROOT / "configs/multi30k.yaml", f"data.root={shared('data/multi30k')}", cwd=tmp_path).stdout
     stages = re.findall(r"(\d+) steps of (\d+) target tokens", shown.replace(",", ""))
-    assert 5_900_000 < sum(int(steps) * int(tokens) for steps, tokens in stages) <= 6_000_000
+    assert 7_900_000 < sum(int(steps) * int(tokens) for steps, tokens in stages) <= 8_000_000
 
 
 def test_mbart25_is_planned_without_its_data(tmp_path, monkeypatch):

@@ -126,3 +126,16 @@ def test_compare_groups_seeds_and_refuses_other_references(trained_run, tmp_path
     Results(rows, np.load(folders[1] / "resamples.npy")).save(folders[1])
     with pytest.raises(PolymtError, match="different text"):
         compare(list(map(str, folders)), "csv", False)
+
+
+def test_compare_never_takes_one_run_or_two_systems_for_seeds(trained_run):
+    with pytest.raises(PolymtError, match="given twice"):
+        compare([str(trained_run), str(trained_run / "after")], "csv", False)
+    with pytest.raises(PolymtError, match="would be called 'after'"):
+        compare([f"after={trained_run / 'before'}", str(trained_run / "after")], "csv", False)
+
+
+def test_a_run_without_its_shards_is_evaluated_with_its_overlap_unknown(trained_run, toy_data, tmp_path):
+    run = shutil.copytree(trained_run, tmp_path / "run", ignore=shutil.ignore_patterns("*.tar"))
+    texts = {code: toy_data.test[0].lines(code)[:3] for code in ("en", "de")}
+    assert saved_scores(evaluated(run, tmp_path, texts))[0]["overlap"] is None
