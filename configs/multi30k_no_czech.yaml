@@ -8,7 +8,7 @@ data:
   valid: [{files: "val.{lang}.gz", languages: [en, de, fr]}]
   test: [{name: flickr2016, files: "test_2016_flickr.{lang}.gz", languages: [en, de, fr]}]
   tokenizer: {vocab_size: 5000}
-model: {preset: tiny}
+model: {preset: tiny, norm: pre}
 train: {batch_tokens: 1536, lr: 0.005}
 stages:
   bitext: {kind: train, tokens: 2_000_000}

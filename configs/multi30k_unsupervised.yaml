@@ -10,7 +10,7 @@ data:
   valid: [{files: "val.{lang}.gz", languages: [en, de, fr, cs]}]
   test: [{name: flickr2016, files: "test_2016_flickr.{lang}.gz", languages: [en, de, fr, cs]}]
   tokenizer: {vocab_size: 4000}
-model: {preset: tiny}
+model: {preset: tiny, norm: pre}
 train: {batch_tokens: 768, lr: 0.004, checkpoint_every: 5000}
 stages:
   bitext: {kind: train, tasks: {translate: 0.6, denoise: 0.4}, languages: [en, de, cs], tokens: 700_000, warmup: 0.2}

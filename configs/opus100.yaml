@@ -6,7 +6,7 @@ model: {preset: base, norm: pre, dropout: 0.1}
 cluster: {workers: 8, zero: 1}
 train:
   {batch_tokens: 50_000, lr: 0.0007, warmup: 4000, decay: inverse_sqrt, temperature: 1, consistency: 0,
-   checkpoint_every: 5000, keep_checkpoints: 5, result: average}
+   synthetic_share: null, checkpoint_every: 5000, keep_checkpoints: 5, result: average}
 stages:
   bitext: {kind: train, tasks: {translate: 1}, steps: 500_000}
   scores: {kind: evaluate, search: {beam: 4, length_penalty: 0.6}}

@@ -1,7 +1,7 @@
 # Pretraining in the manner of mBART (Liu et al. 2020), small enough for a laptop, and then translation.
 run_dir: runs/small_mbart
 data: ../data_recipes/multi30k.yaml
-model: {preset: tiny}
+model: {preset: tiny, norm: pre}
 train: {batch_tokens: 2048, lr: 0.004}
 stages:
   pretrain:

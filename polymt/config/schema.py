@@ -39,15 +39,18 @@ class ModelSpec(Section):
     width: PositiveInt | None = None
     feed_forward: PositiveInt | None = None
     heads: PositiveInt | None = None
-    norm: Literal["pre", "post"] | None = "pre"
+    norm: Literal["auto", "pre", "post"] | None = "auto"
     max_length: Annotated[int, Field(ge=8, le=16384)] | None = 256
     dropout: Share = 0.1
 
     @property
     def sizes(self) -> dict[str, Any]:
         """With `init`, only those that were given."""
-        sizes = dict(zip(SIZE_KEYS, PRESETS[self.preset], strict=True)) if self.preset else {}
-        return sizes | self.model_dump(include={*SIZE_KEYS, "norm", "max_length"}, exclude_none=True)
+        sizes: dict[str, Any] = dict(zip(SIZE_KEYS, PRESETS[self.preset], strict=True)) if self.preset else {}
+        sizes |= self.model_dump(include={*SIZE_KEYS, "norm", "max_length"}, exclude_none=True)
+        if self.norm == "auto":  # post-norm learns faster where it was measured, but is unstable in deep models
+            sizes["norm"] = "post" if tuple(map(sizes.get, SIZE_KEYS)) == PRESETS["tiny"] else "pre"
+        return sizes
 
     @model_validator(mode="before")
     @classmethod
@@ -82,7 +85,7 @@ class TrainSettings(Section):
     temperature: PositiveFloat = 2.0
     unimax: PositiveFloat | None = None  # the most epochs of any language or direction; replaces `temperature`
     weights: dict[str, NonNegativeFloat] = {}  # by a corpus's name, or a pattern of names
-    synthetic_share: Annotated[float, Field(gt=0, lt=1)] | None = None  # of `translate`; unset, temperature decides
+    synthetic_share: Annotated[float, Field(gt=0, lt=1)] | Literal["auto"] | None = "auto"  # null: by temperature
     noise: Noise = Field(default={}, validate_default=True)
     corruption: Corruption = Field(default={}, validate_default=True)
     masking: Masking = Field(default={}, validate_default=True)

@@ -13,6 +13,8 @@ from polymt.corpus.shares import temperature_shares, unimax_shares
 from polymt.errors import PolymtError, suggest
 from polymt.stream.tasks import task_named
 
+_AUTO_SYNTHETIC_SHARE, _AUTO_SYNTHETIC_EPOCHS = 0.7, 2
+
 
 @dataclass(frozen=True)
 class Stream:
@@ -84,11 +86,14 @@ def _joined_streams(task: str, corpora: Sequence[Corpus], directions: set[Direct
             yield replace(stream, task=task, tokens=stream.tokens + source_tokens)
 
 
-def _with_synthetic_share(streams: list[Stream], parts: list[float], share: float | None) -> list[float]:
-    is_synthetic = [stream.corpus.kind == "synthetic" for stream in streams]
-    if share is None or len(set(is_synthetic)) < 2:
+def _with_synthetic_share(streams: list[Stream], parts: list[float], stage: TrainStage, budget: float) -> list[float]:
+    is_synthetic, share = [stream.corpus.kind == "synthetic" for stream in streams], stage.synthetic_share
+    if share is None or (share == "auto" and (stage.unimax or stage.weights)) or len(set(is_synthetic)) < 2:
         return parts
     synthetic = sum(compress(parts, is_synthetic))
+    if share == "auto":
+        supply = _AUTO_SYNTHETIC_EPOCHS * sum(s.tokens for s in compress(streams, is_synthetic))
+        share = max(synthetic / sum(parts), min(_AUTO_SYNTHETIC_SHARE, supply / budget))
     scales = {True: share / synthetic, False: (1 - share) / (sum(parts) - synthetic)}
     return [part * scales[kind] for part, kind in zip(parts, is_synthetic, strict=True)]
 
@@ -130,12 +135,13 @@ def plan_mixture(
         for stream in streams:
             sizes[stream.label] += stream.tokens
         task_share = weight / sum(stage.tasks.values())
+        budget = task_share * stage.total_steps * stage.batch_tokens
         if stage.unimax:
-            shares = unimax_shares(sizes, task_share * stage.total_steps * stage.batch_tokens, stage.unimax)
+            shares = unimax_shares(sizes, budget, stage.unimax)
         else:
             shares = temperature_shares(sizes, stage.temperature)
         parts = [shares[s.label] * s.tokens / sizes[s.label] * _weight(stage, s.corpus) for s in streams]
-        parts = _with_synthetic_share(streams, parts, stage.synthetic_share)
+        parts = _with_synthetic_share(streams, parts, stage, budget)
         scale = task_share / sum(parts)
         mixture += [replace(stream, share=part * scale) for stream, part in zip(streams, parts, strict=True)]
     return mixture

@@ -10,13 +10,14 @@ from polymt.backtranslate.generate import one_sentence_each
 from polymt.backtranslate.plan import foreign_ids, plan_chunks, route
 from polymt.backtranslate.quality import flaw_of, with_noise
 from polymt.backtranslate.stage import back_translate, synthetic_corpora
-from polymt.config.schema import BacktranslateStage
+from polymt.config.schema import BacktranslateStage, TrainStage
 from polymt.corpus.manifest import fingerprint_of
 from polymt.corpus.ragged import Ragged
 from polymt.corpus.reader import CorpusReader
 from polymt.model.find import find_model
 from polymt.model.store import History
 from polymt.seeds import generator
+from polymt.stream.mixture import plan_mixture
 from polymt.text.identify import off_target_percent
 from polymt.text.pieces import EOS
 from tests.support import examples_of, metrics, small_job
@@ -123,6 +124,22 @@ def test_each_round_replaces_the_last_at_the_set_share(trained_run, toy_data, tm
     assert set(sources.tokens[sources.starts]) == {toy_data.tokenizer.synthetic_tag}
     assert toy_data.tokenizer.mask in sources.tokens
     api.run(run / "config.yaml")
+
+
+def test_by_default_synthetic_text_gets_most_of_the_tokens_but_is_not_repeated_for_it(trained_run, toy_data):
+    made = synthetic_corpora(trained_run / "synthetic")
+
+    def synthetic_streams(tokens, **settings):
+        training = TrainStage(kind="train", steps=1, batch_tokens=tokens, **settings)
+        streams = plan_mixture(training, [*toy_data.corpora, *made], toy_data.tokenizer.languages, 99)
+        return [stream for stream in streams if stream.corpus in made]
+
+    def share(tokens, **settings):
+        return sum(stream.share for stream in synthetic_streams(tokens, **settings))
+
+    epoch, plain = sum(stream.tokens for stream in synthetic_streams(1)), share(1, synthetic_share=None)
+    assert plain < 0.6
+    assert [share(epoch), share(round(2 * epoch / 0.65)), share(100 * epoch)] == pytest.approx([0.7, 0.65, plain], 1e-3)
 
 
 def test_a_language_without_bitext_is_written_in_its_own_pieces_and_bad_output_fails_the_stage(toy_data, tmp_path):

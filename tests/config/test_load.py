@@ -1,7 +1,7 @@
 import pytest
 
 from polymt.config.load import load_config, load_site, read_config, to_yaml
-from polymt.config.schema import Config
+from polymt.config.schema import Config, ModelSpec
 from polymt.config.section import current_defaults
 from polymt.errors import PolymtError
 from tests.support import ROOT
@@ -140,3 +140,8 @@ def test_aliases_cannot_blow_up(config):
     config.write_text("a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in range(1, 12)))
     with pytest.raises(PolymtError, match="entries"):
         load_config(config)
+
+
+def test_only_the_tiny_preset_is_post_norm_by_default():
+    specs = [{"preset": "tiny"}, {"preset": "tiny", "norm": "pre"}, {"preset": "tiny", "encoder_layers": 12}, {}]
+    assert [ModelSpec(**spec).sizes["norm"] for spec in specs] == ["post", "pre", "pre", "pre"]

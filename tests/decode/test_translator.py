@@ -83,5 +83,7 @@ def test_mbr_contrast_and_a_pivot_translate(trained_run, toy_data):
     for options in ({"mbr": 6}, {"contrast": 0.1, "source": "de"}):
         found = translator.translate([*german, ""], "fr", **options)
         assert found.pop() == "" and sacrebleu.corpus_chrf(found, [french]).score > 75
+    with pytest.raises(PolymtError, match="needs the input's language"):
+        translator.translate(german, "en", contrast=0.1)
     piped = polymt("translate", trained_run, "--to", "fr", "--pivot", "EN", stdin="\n".join(german).encode()).stdout
     assert piped.splitlines() == translator.translate(translator.translate(german, "en"), "fr")
