@@ -4,6 +4,7 @@
 
 It translates the run's first validation set. The peers get length-sorted batches, of the size that is fastest for
 them. The stages are timed whole, with filtering, scoring and writing, against CTranslate2 translating the same lines.
+Evaluation covers every direction of the set.
 """
 
 import argparse
@@ -29,11 +30,14 @@ from polymt.convert.to_ctranslate2 import forced_pieces
 from polymt.corpus.manifest import PreparedData
 from polymt.corpus.ragged import Ragged
 from polymt.corpus.reader import CorpusReader
-from polymt.evaluate.job import Evaluation
+from polymt.evaluate.job import Evaluation, Route
 from polymt.evaluate.stage import evaluate
+from polymt.evaluate.table import saved_scores
 from polymt.model.find import find_model
 from polymt.pipeline.export import export
+from polymt.text.lines import read_lines
 from polymt.text.pieces import PAD
+from polymt.text.tokenizer import Frame
 
 BATCH_SIZES = (32, 128)
 
@@ -48,11 +52,11 @@ class Peers:
         self._hf.generation_config.bad_words_ids = None  # which only slows it
         self._ctranslate2 = ctranslate2.Translator(str(folder / "ctranslate2"), intra_threads=1)
 
-    def _framed(self, lines: list[str]) -> Ragged:
-        return Ragged.of(self._tokenizer.encode(lines)).framed(self._frame.before_source, self._frame.after_source)
+    def _framed(self, lines: list[str], frame: Frame) -> Ragged:
+        return Ragged.of(self._tokenizer.encode(lines)).framed(frame.before_source, frame.after_source)
 
     def transformers(self, lines: list[str], beam: int, size: int) -> None:
-        texts = self._framed(lines)
+        texts = self._framed(lines, self._frame)
         for rows in np.array_split(np.argsort(texts.lengths), -(-len(texts) // size)):
             ids = padded(texts.take(rows), PAD)
             opening = torch.tensor([self._frame.opening] * len(rows))
@@ -60,11 +64,12 @@ class Peers:
             output = self._hf.generate(ids, attention_mask=ids != PAD, decoder_input_ids=opening, **limits)
             self._tokenizer.decode_all(output.tolist())
 
-    def ctranslate2(self, lines: list[str], beam: int, size: int) -> None:
-        pieces, texts = self._tokenizer.pieces(), self._framed(lines)
+    def ctranslate2(self, lines: list[str], beam: int, size: int, direction: tuple[str, str] | None = None) -> None:
+        frame = self._tokenizer.frame(*direction) if direction else self._frame
+        pieces, texts = self._tokenizer.pieces(), self._framed(lines, frame)
         self._ctranslate2.translate_batch(
             [[pieces[id_] for id_ in ids] for ids in texts.tolist()],
-            [forced_pieces(self._tokenizer, self._frame.opening)] * len(lines),
+            [forced_pieces(self._tokenizer, frame.opening)] * len(lines),
             beam_size=beam,
             max_batch_size=size,
             max_decoding_length=3 * texts.lengths.max() + 12,
@@ -103,10 +108,17 @@ def main() -> None:
             systems |= {name: fastest(getattr(peers, name), lines, beam) for name in ("transformers", "ctranslate2")}
             report(f"beam {beam}", len(lines), systems, options.rounds)
 
-        def scoring() -> None:
-            stage = EvaluateStage(kind="evaluate", directions=[f"{source}-{target}"], lines=len(lines))
+        def scoring() -> Path:
+            stage = EvaluateStage(kind="evaluate", lines=len(lines))
             job = Evaluation(stage, Path(tempfile.mkdtemp(dir=root)), peers.model, "cpu")
             evaluate("bench", job, data.valid[:1], {data.valid[0].name: 0}, map)
+            return job.folder
+
+        def same_translations(scored: Path, beam: int, size: int) -> None:
+            for row in saved_scores(scored):
+                via, first = row["pivot"], row["source"]
+                text = Route(data.valid[0], first, via).path(scored) if via else data.valid[0].path(first)
+                peers.ctranslate2(list(read_lines(text))[: len(lines)], beam, size, (via or first, row["target"]))
 
         def making() -> Path:
             stage = BacktranslateStage(
@@ -116,11 +128,13 @@ def main() -> None:
             back_translate(stage, folder, peers.model, data.corpora, 1, "cpu", map)
             return folder
 
-        report("evaluation", len(lines), {"polymt": scoring, "ctranslate2": systems["ctranslate2"]}, options.rounds)
+        scored, settings = scoring(), systems["ctranslate2"].args[1:]
+        systems = {"polymt": scoring, "ctranslate2": partial(same_translations, scored, *settings)}
+        report("evaluation", len(lines) * len(saved_scores(scored)), systems, options.rounds)
         monolingual = [corpus.name for corpus in data.corpora if corpus.kind == "monolingual"]
         (made,) = synthetic_corpora(making())
         real = data.tokenizer.decode_all(CorpusReader(made, ()).read(0, made.examples)[1].tolist())
-        alone = partial(peers.ctranslate2, real, *systems["ctranslate2"].args[1:])
+        alone = partial(peers.ctranslate2, real, *settings)
         report("back-translation", len(lines), {"polymt": making, "ctranslate2": alone}, options.rounds)
 
 

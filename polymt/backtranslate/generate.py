@@ -10,11 +10,10 @@ import numpy as np
 from polymt.backtranslate.plan import Chunk, route
 from polymt.backtranslate.quality import FLAWS, flaw_of, with_noise
 from polymt.config.schema import BacktranslateStage
-from polymt.convert.bulk import shared_decoder
 from polymt.corpus.ragged import Ragged, starts_of
 from polymt.corpus.reader import CorpusReader
 from polymt.corpus.shards import Examples, columns_of
-from polymt.decode.decoder import Decoder
+from polymt.decode.decoder import Decoder, shared_decoder
 from polymt.files import flush_to_disk, written_aside
 from polymt.model.store import SavedModel
 from polymt.seeds import generator

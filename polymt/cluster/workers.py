@@ -53,7 +53,7 @@ class ThisProcess:
 
     @contextmanager
     def for_model(self) -> Iterator[TaskMap]:
-        from polymt.convert.bulk import release_shared_decoder
+        from polymt.decode.decoder import release_shared_decoder
 
         try:
             yield map

@@ -35,7 +35,7 @@ class Recipe(Section):
     corpora: Annotated[list[CorpusEntry], Field(min_length=1)]
     valid: Annotated[
         Annotated[list[Entry], Tag("(sets)")] | Annotated[Holdout, Tag("(holdout)")],
-        Discriminator(lambda given: "(sets)" if isinstance(given, list) else "(holdout)"),
+        Discriminator(lambda given: "(holdout)" if isinstance(given, dict | Holdout) else "(sets)"),
     ] = []
     test: list[Entry] = []
     tokenizer: TokenizerSpec = Field(default={}, validate_default=True)

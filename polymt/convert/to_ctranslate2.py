@@ -116,15 +116,11 @@ def _check(saved: SavedModel, folder: Path, quantization: str) -> None:
         raise Disagreement("CTranslate2", "the greedy translations differ")
 
 
-def write_model(saved: SavedModel, folder: Path, quantization: str) -> None:
+def write_ctranslate2(saved: SavedModel, folder: Path, quantization: str) -> None:
+    require("ctranslate2")
     spec = _spec(saved, quantization)
     spec.validate()
     spec.optimize()  # stores the three embeddings as one
     spec.save(str(folder))
-
-
-def write_ctranslate2(saved: SavedModel, folder: Path, quantization: str) -> None:
-    require("ctranslate2")
-    write_model(saved, folder, quantization)
     write_tokenizer(saved.tokenizer, saved.shape.max_length, folder)
     _check(saved, folder, quantization)

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from polymt.model.transformer import Transformer
 from polymt.seeds import derive_seed
 from polymt.text.tokenizer import Frame
 
-_BATCH_TOKENS = {"cpu": 8192, "cuda": 65536}  # padded source tokens times hypotheses
+_BATCH_TOKENS = {"cpu": 16384, "cuda": 65536}  # padded source tokens times hypotheses
 _BATCH_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
 # An output far longer than its source is a loop. Byte fallbacks can triple a length honestly.
 _LIMIT_RATIO, _LIMIT_SLACK = 3, 16
@@ -103,3 +104,17 @@ class Decoder:
             size = max(rows // hypotheses_each, 1)
             yield order[-size:]
             order = order[:-size]
+
+
+@lru_cache(maxsize=1)
+def _cached(folder: Path, fingerprint: str, device: str) -> Decoder:
+    return Decoder(SavedModel.open(folder), device)
+
+
+def shared_decoder(saved: SavedModel, device: str) -> Decoder:
+    """A worker loads the model once for all its chunks."""
+    return _cached(saved.folder, saved.fingerprint, device)
+
+
+def release_shared_decoder() -> None:
+    _cached.cache_clear()

@@ -4,29 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from polymt.corpus.ragged import Ragged
+from polymt.decode.caches import new_cache
 from polymt.model.matmul import linear
 from polymt.model.transformer import Transformer
 
-_CACHE_GROWTH = 8
 _LEAST_SHARE_LEFT = 1e-4  # of a token's probability after contrast, so that the order among the worst is kept
-
-
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None = None) -> Tensor:
-    """On CPUs, plain products beat the fused kernel for so few queries."""
-    if not queries.is_cpu:
-        return functional.scaled_dot_product_attention(queries, keys, values, bias)
-    scores = (queries * queries.shape[3] ** -0.5) @ keys.mT
-    return (scores if bias is None else scores.add_(bias)).softmax(3) @ values
-
-
-def _rows_of(cache: Tensor, rows: Tensor) -> Tensor:
-    return cache.flatten(0, 1).index_select(0, torch.cat([rows, rows + cache.shape[1]])).unflatten(0, (2, -1))
 
 
 class Stepper:
@@ -39,19 +25,11 @@ class Stepper:
         self.device = table.device
         self._layers = [getattr(model, f"decoder_{n}") for n in range(shape.decoder_layers)]
         self._openings = torch.tensor(openings, device=self.device)
-        # Both caches: for each layer, [key or value, sentences or rows, heads, length, head width].
-        self._source: list[Tensor] = []
-        self._past: list[Tensor] = []
-        self._length = 0
-        filled = np.arange(sources.lengths.max()) < sources.lengths[:, None]
-        self._source_mask = torch.where(torch.from_numpy(filled[:, None, None]), 0.0, -torch.inf).to(self.device)
+        self._sources: list[Tensor] = []
         if shape.encoder_layers:
-            memory, rows = model.encode(sources), np.zeros(filled.shape, np.int64)
-            rows[filled] = np.arange(len(sources.tokens))
-            index = torch.from_numpy(rows).to(self.device)
-            self._source = [
-                layer.heads(layer.cross_kv(memory))[index].permute(2, 0, 3, 1, 4).contiguous() for layer in self._layers
-            ]
+            memory = model.encode(sources)
+            self._sources = [layer.heads(layer.cross_kv(memory)) for layer in self._layers]
+        self._cache, self._length = new_cache(self._sources, sources.lengths, self.device), 0
 
     def open(self) -> Tensor:
         """The logits after the openings."""
@@ -71,34 +49,18 @@ class Stepper:
             self._parts.embedding.look_up(tokens), torch.full_like(tokens, self._length)
         )
         self._length += 1
+        self._cache.advance(len(tokens))
         for number, layer in enumerate(self._layers):
-            to_source = partial(self._to_source, self._source[number]) if self._source else None
-            x = layer.transform(x, partial(self._to_self, number), to_source)
+            to_source = partial(self._to_source, number) if self._sources else None
+            x = layer.transform(x, partial(self._cache.to_self, number), to_source)
         return x
 
-    def _to_self(self, layer: int, qkv: Tensor) -> Tensor:
-        if layer == len(self._past):
-            self._past.append(qkv[:, 1:, :, None].transpose(0, 1)[:, :, :, :0])
-        if self._length > self._past[layer].shape[3]:
-            self._past[layer] = functional.pad(self._past[layer], (0, 0, 0, _CACHE_GROWTH))
-        past = self._past[layer]
-        past[:, :, :, self._length - 1] = qkv[:, 1:].transpose(0, 1)
-        keys, values = past[:, :, :, : self._length].unbind()
-        return _attend(qkv[:, 0, :, None], keys, values).flatten(1)
-
-    def _to_source(self, source: Tensor, query: Tensor) -> Tensor:
-        queries = (
-            query[:, 0].unflatten(0, (source.shape[1], -1)).transpose(1, 2)
-        )  # [sentences, heads, beams, head width]
-        output = _attend(queries, source[0], source[1], self._source_mask)
-        return output.transpose(1, 2).flatten(2).flatten(0, 1)
+    def _to_source(self, layer: int, query: Tensor) -> Tensor:
+        return self._cache.to_source(layer, query)
 
     def keep(self, rows: Tensor, sentences: Tensor | None = None) -> None:
         """Continue with these rows, which may repeat. Name the `sentences` that they belong to if any has left."""
-        self._past = [_rows_of(cache, rows) for cache in self._past]
-        if sentences is not None:
-            self._source = [_rows_of(cache, sentences) for cache in self._source]
-            self._source_mask = self._source_mask[sentences]
+        self._cache.keep(rows, sentences)
 
 
 class ContrastiveStepper(Stepper):

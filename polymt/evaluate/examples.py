@@ -7,11 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from polymt.convert.bulk import shared_decoder
 from polymt.corpus.ragged import Ragged
+from polymt.decode.decoder import shared_decoder
 from polymt.decode.stepper import Stepper
 from polymt.evaluate.job import Evaluation, Route
 from polymt.evaluate.translations import Scored
+from polymt.model.transformer import Transformer
 from polymt.taskmap import TaskMap
 from polymt.text.lines import read_lines
 
@@ -33,12 +34,14 @@ class Example:
 class _Watched(Stepper):
     """Keeps the cross-attention of each call, as the mean over heads."""
 
-    weights: list[Tensor]
+    def __init__(self, model: Transformer, source: list[int], opening: Sequence[int]) -> None:
+        super().__init__(model, Ragged.of([source]), [opening])
+        self._tokens, self.weights = len(source), list[Tensor]()
 
-    def _to_source(self, source: Tensor, query: Tensor) -> Tensor:
-        scores = torch.einsum("hw,hlw->hl", query[0, 0], source[0, 0]).float() / query.shape[3] ** 0.5
-        self.weights.append(scores.softmax(1).mean(0))
-        return super()._to_source(source, query)
+    def _to_source(self, layer: int, query: Tensor) -> Tensor:
+        scores = torch.einsum("hw,lhw->hl", query[0, 0], self._sources[layer][: self._tokens, 0]).float()
+        self.weights.append((scores / query.shape[3] ** 0.5).softmax(1).mean(0))
+        return super()._to_source(layer, query)
 
 
 def _example(job: Evaluation, chosen: tuple[str, Route, float, int]) -> Example:
@@ -53,8 +56,7 @@ def _example(job: Evaluation, chosen: tuple[str, Route, float, int]) -> Example:
     frame, rows = tokenizer.frame(route.source, route.target), []
     framed = [*frame.before_source, *source, *frame.after_source]
     with decoder.computing():
-        stepper = _Watched(decoder.model, Ragged.of([framed]), [frame.opening])
-        stepper.weights = []
+        stepper = _Watched(decoder.model, framed, frame.opening)
         stepper.open()
         for token in output:
             layer = -min(2, job.model.shape.decoder_layers)  # the last but one aligns best

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from polymt.convert.bulk import shared_decoder
 from polymt.corpus.manifest import HeldOutSet
 from polymt.corpus.ragged import Ragged
+from polymt.decode.decoder import shared_decoder
 from polymt.evaluate.job import Evaluation
 from polymt.evaluate.table import Row
 from polymt.model.layers import Pass

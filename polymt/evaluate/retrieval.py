@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from polymt.convert.bulk import shared_decoder
 from polymt.corpus.manifest import HeldOutSet
 from polymt.corpus.ragged import Ragged
+from polymt.decode.decoder import shared_decoder
 from polymt.evaluate.job import Evaluation, Route
 from polymt.evaluate.table import Row
 from polymt.files import remove

@@ -47,7 +47,8 @@ class Results:
         text = mean([self.rows[at] for at in places], key)
         if text and key in METRICS and self.resamples is not None:
             return f"{text} ±{half_width(self.resamples[places, METRICS.index(key)].mean(0)):.1f}"
-        return text
+        known = sum(self.rows[at].get(key) is not None for at in places)
+        return f"{text} (of {known})" if 0 < known < len(places) else text
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import sentencepiece
 from sacrebleu.metrics import BLEU, CHRF
 
 from polymt.console import progress, warn
-from polymt.convert.bulk import shared_decoder
+from polymt.decode.decoder import shared_decoder
 from polymt.decode.lines import translate_lines
 from polymt.errors import PolymtError
 from polymt.evaluate import bootstrap

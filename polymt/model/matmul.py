@@ -78,4 +78,4 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return functional.linear(x, weight, bias)
     if rows % ROW_MULTIPLE:
         return linear(functional.pad(x, (0, 0, 0, -rows % ROW_MULTIPLE)), weight, bias)[:rows]
-    return _OneDnnLinear.apply(x, weight, bias)
+    return (_OneDnnLinear.apply if torch.is_grad_enabled() else times_transposed)(x, weight, bias)

@@ -12,10 +12,12 @@
 #define LANES 4
 #endif
 #define ROWS_AT_ONCE 8
+#define INLINED static inline __attribute__((always_inline))
 #define EACH(i, count) for (int i = 0; i < (count); i++)
 #define VECTOR(at) (*(Floats *)(at))
 
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef struct { float *data; int64_t stride; } Rows;
 enum { QUERY, KEY, VALUE, OUTPUT, TO_QUERY, TO_KEY, TO_VALUE };  // in the backward pass, OUTPUT is its gradient
@@ -53,7 +55,6 @@ static void copy(float *to, int64_t to_stride, const float *from, int64_t from_s
 
 // Four by four, which compiles to shuffles. The scratch matrices have room for the surplus.
 static void transpose(float *to, int to_stride, const float *from, int from_stride, int rows, int width) {
-    typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
     for (int row = 0; row < rows; row += 4)
         for (int at = 0; at < width; at += 4) {
             Four in[4];
@@ -130,4 +131,54 @@ void attend(const Rows *parts, int backward, const int32_t *query_bounds, const 
             int queries = query_bounds[n + 1] - query_bounds[n], keys = key_bounds[n + 1] - key_bounds[n];
             one_head(own, backward, queries, keys, width, causal, scratch + (int64_t)thread * 8 * room, room);
         }
+}
+
+INLINED float dot(const float *a, const float *b, int width) {
+    union { Floats whole; Four quarters[LANES / 4]; } sums = {{0}};
+    int at = 0;
+    for (; at + LANES <= width; at += LANES) sums.whole += VECTOR(a + at) * VECTOR(b + at);
+    Four four = sums.quarters[0];
+    for (int i = 1; i < LANES / 4; i++) four += sums.quarters[i];
+    float sum = (four[0] + four[2]) + (four[1] + four[3]);
+    for (; at < width; at++) sum += a[at] * b[at];
+    return sum;
+}
+
+INLINED void one_query(const float *query, const float **pairs, int keys, int heads, int width, float *output) {
+    float scale = 1 / sqrtf(width), weights[rounded_up(keys) + 1];
+    for (int key = keys; key < rounded_up(keys); key++) weights[key] = 0;
+    EACH(head, heads) {
+        int key_at = head * width, value_at = key_at + heads * width, at = 0;
+        float most = -INFINITY, total = 0;
+        EACH(key, keys) {
+            weights[key] = dot(query + key_at, pairs[key] + key_at, width);
+            most = weights[key] > most ? weights[key] : most;
+        }
+        for (int key = 0; key < keys; key += LANES) VECTOR(weights + key) = exponential((VECTOR(weights + key) - most) * scale);
+        EACH(key, keys) total += weights[key];
+        for (; at + LANES <= width; at += LANES) {
+            Floats sum = {0};
+            EACH(key, keys) sum += weights[key] * VECTOR(pairs[key] + value_at + at);
+            VECTOR(output + key_at + at) = sum / total;
+        }
+        for (; at < width; at++) {
+            float sum = 0;
+            EACH(key, keys) sum += weights[key] * pairs[key][value_at + at];
+            output[key_at + at] = sum / total;
+        }
+    }
+}
+
+// For decoding. A query's n-th key and value lie in row slots[query][n] of tables[n]; a negative slot ends them.
+void attend_to_slots(const float *queries, const float **tables, const int64_t *slots, int rows, int longest, int heads,
+                     int width, float *output, int threads) {
+#pragma omp parallel for num_threads(threads)
+    for (int64_t row = 0; row < rows; row++) {
+        const float *pairs[longest];
+        int keys = 0;
+        for (; keys < longest && slots[row * longest + keys] >= 0; keys++)
+            pairs[keys] = tables[keys] + slots[row * longest + keys] * 2 * heads * width;
+#define WITH(width) one_query(queries + row * heads * width, pairs, keys, heads, width, output + row * heads * width)
+        width == 32 ? WITH(32) : width == 64 ? WITH(64) : WITH(width);  // constants unroll the loops
+    }
 }

@@ -8,7 +8,7 @@ from rich.filesize import decimal
 from polymt.cluster.planning import count_parameters, memory_per_worker, producers_needed
 from polymt.config.recipe import Recipe
 from polymt.config.schema import Cluster, Config, TrainStage
-from polymt.console import print_table
+from polymt.console import print_table, warn
 from polymt.corpus.estimate import can_be_sampled, corpus_sizes, estimated_corpus, preparing_cost
 from polymt.corpus.manifest import HeldOutSet
 from polymt.corpus.prepare import existing_data, is_complete
@@ -66,6 +66,9 @@ def outlook_of(config: Config) -> Outlook:
         f"in {cost.files:,} files. It needs {decimal(round(cost.peak_bytes))} and {cost.peak_files:,} files at its "
         f"peak, and {cost.seconds / 3600:.2f} hours on {cores} core{'s' * (cores > 1)}, tokenizer training aside."
     )
+    for corpus, size in zip(corpora, sizes, strict=True):
+        if recipe.holdout and can_be_sampled(corpus) and 2 * recipe.holdout > size.lines:
+            warn(f"'{corpus.name}' has about {size.lines:,.0f} lines, and preparing refuses to hold out over half")
     if all(map(can_be_sampled, corpora)):
         return Outlook(mixtures, shape, (*caveats, remark, "The mixture is estimated, until the data is prepared."))
     return Outlook({}, shape, (*caveats, remark, "The mixture of text in archives is known once it is prepared."))

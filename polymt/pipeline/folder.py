@@ -135,7 +135,7 @@ class RunFolder:
             saved = read_versioned(self.path / RUN_RECORD, RUN_FORMAT)
         self.id: str = saved["id"]
         write_json(self.path / RUN_RECORD, saved | {"format": RUN_FORMAT, "stages": list(config.stages)})
-        self._accept_longer_budgets()
+        self._accept_longer_budgets(saved.get("stages", []))
 
     def save_config(self, data: Path) -> None:
         """Prepared data that is kept elsewhere appears as a link."""
@@ -145,13 +145,15 @@ class RunFolder:
             link.symlink_to(data)
         write_bytes(self.path / CONFIG, to_yaml(self.config.resolved()).encode())
 
-    def _accept_longer_budgets(self) -> None:
+    def _accept_longer_budgets(self, previous: list[str]) -> None:
+        """`previous` are the last run's stages, some of which may now be turned off."""
         names = list(self.config.stages)
         for place, name in enumerate(names):
             record, steps = StageRecord.read(self.path / name), _settings_of(self.config, name)[1]
             if record and record.steps != steps:
                 warn(f"{name}: the budget grew from {record.steps:,} to {steps:,} steps; the schedule stretches")
-                for later in reversed(names[place + 1 :]):
+                dropped = [each for each in itertools.dropwhile(name.__ne__, previous) if each not in names]
+                for later in reversed(names[place + 1 :] + dropped):
                     self._set_aside(later, f"it started from the shorter '{name}'")
                 replace(record, steps=steps, result=None).write(self.path / name)
 

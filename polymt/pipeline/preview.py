@@ -7,6 +7,7 @@ from pathlib import Path
 from polymt.backtranslate.plan import Chunk, plan_chunks, with_synthetic
 from polymt.config.languages import known_language
 from polymt.config.schema import BacktranslateStage, Config, ExportStage, Stage, TrainStage
+from polymt.console import warn
 from polymt.corpus.manifest import Corpus, HeldOutSet
 from polymt.corpus.shards import Shard
 from polymt.errors import PolymtError
@@ -90,6 +91,8 @@ def preview(
                 shape, history = shape.for_tasks(stage.tasks, config.model), history.plus((), (), tasks=stage.tasks)
                 mixtures[name] = plan_mixture(stage, corpora, languages, longest)
                 _check_training(stage, mixtures[name], shape, held_out["valid"])
+                if stage.warmup > stage.total_steps:
+                    warn(f"{name}: its {stage.total_steps:,} steps end before its `warmup`, so it never reaches `lr`")
                 continue
             if stage.pivot:
                 known_language(stage.pivot, languages)

@@ -11,12 +11,8 @@ from hypothesis import strategies as st
 
 import polymt as api
 from polymt.config.recipe import TokenizerSpec
-from polymt.config.schema import Search
 from polymt.convert import to_ctranslate2, to_transformers
-from polymt.convert.bulk import CTranslate2Decoder
 from polymt.convert.from_transformers import import_model
-from polymt.corpus.ragged import Ragged
-from polymt.decode.decoder import Decoder
 from polymt.model.find import find_model
 from polymt.pipeline.export import export
 from polymt.text.lines import normalize, read_lines
@@ -126,15 +122,3 @@ def test_the_exported_tokenizer_gives_the_same_ids_on_every_ntrex_line(kind, tmp
     found, expected = theirs(lines, add_special_tokens=False).input_ids, ours.encode(lines)
     assert [line for line, a, b in zip(lines, found, expected, strict=True) if a != b] == []
     assert theirs.decode(found[-500:]) == ours.decode_all(expected[-500:])
-
-
-@pytest.mark.parametrize(("beam", "share"), [(1, 1), (4, 0.9)])
-def test_bulk_decoding_through_ctranslate2_finds_what_polymt_finds(trained_run, toy_data, beam, share):
-    saved = find_model(trained_run)
-    texts = Ragged.of([*saved.tokenizer.encode(toy_data.test[0].lines("de")), [500] * 46, [650]])
-    found = (kind(saved).translate(texts, "de", "fr", Search(beam=beam)) for kind in (Decoder, CTranslate2Decoder))
-    same = [
-        (own[0].tokens, own[0].cut_off) == (other[0].tokens, other[0].cut_off)
-        for own, other in zip(*found, strict=True)
-    ]
-    assert sum(same) >= share * len(same)

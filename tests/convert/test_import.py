@@ -144,7 +144,7 @@ def test_real_bart_matches_transformers_and_exports_equal_tensors(tmp_path):
     with torch.inference_mode():
         model = transformers.AutoModelForSeq2SeqLM.from_pretrained(source)
         expected = model(input_ids=torch.tensor([ids]), decoder_input_ids=torch.tensor([target])).logits[0]
-        stepper = Stepper(saved.load(torch.device("cpu")), Ragged.of([ids]))
+        stepper = Stepper(saved.load(torch.device("cpu")), Ragged.of([ids]), [[]])
         gap = (torch.cat([stepper.step(torch.tensor([token])) for token in target]) - expected).abs().max()
     print(f"The logits differ by at most {gap:.1e}")
     assert gap < 1e-3

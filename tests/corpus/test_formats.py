@@ -148,7 +148,7 @@ def test_files_as_people_and_spreadsheets_save_them(name, content, entry):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.tsv", "one\teins\n", r"a.tsv:1: found no de or en among 'one', 'eins'.*columns: {de: 1, en: 2}"),
+        ("a.tsv", "one\teins\n", r"a.tsv:1: found no de or en among 'one', 'eins'.*columns: {de: COLUMN, en: COLUMN}"),
         ("a.tsv", "en\tde\none\teins\nt\two\tzwei\n", "a.tsv:3: the row has 3 columns"),
         ("a.tsv", "en\tde\tDE\n", "both 'de' and 'DE'"),
         ("a.csv", 'en,de\n"one,eins\ntwo,zwei\n', "a.csv:2: not valid CSV"),

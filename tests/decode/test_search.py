@@ -18,8 +18,10 @@ TAG, WORDS = 4, [10, 11, 12]
 BANNED = [id_ for id_ in range(50) if id_ not in (EOS, *WORDS)]
 
 
-@pytest.fixture(autouse=True)
-def _no_gradients():
+@pytest.fixture(autouse=True, params=["slots", "padded"])
+def _each_cache_without_gradients(request, monkeypatch):
+    if request.param == "padded":  # as on a GPU, or without a compiler
+        monkeypatch.setattr("polymt.decode.caches.kernel", lambda: None)
     with torch.no_grad():
         yield
 

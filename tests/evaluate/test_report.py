@@ -84,6 +84,11 @@ def test_overlap_is_flagged_and_spbleu_and_retrieval_are_given(trained_run, toy_
     assert min(each["accuracy"] for each in json.loads((out / "retrieval.json").read_text())) > 50
 
 
+def test_a_mean_says_when_it_lacks_directions():
+    results = Results([{"off_target": share} for share in (None, 10, 20)])
+    assert [results.shown(places, "off_target") for places in ([0], [1, 2], [0, 1, 2])] == ["", "15.0", "15.0 (of 2)"]
+
+
 @long_test
 @pytest.mark.skipif(not os.environ.get("POLYMT_TEST_COMET"), reason="set POLYMT_TEST_COMET to a checkpoint")
 def test_comet_scores_each_direction(trained_run, toy_data, tmp_path):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from polymt.model.groups import Offsets
-from polymt.model.short_attention import LONGEST, attend_short, kernel
+from polymt.model.short_attention import LONGEST, SlotTables, attend_short, kernel
 
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 LENGTH = st.integers(0, 40) | st.just(LONGEST)
@@ -52,6 +52,20 @@ def test_a_number_that_is_not_finite_shows_in_its_own_sequence_and_no_other(brok
     qkv, layout = torch.ones(12, 3, 1, 5), offsets([9, 3])
     qkv[4, 1, 0, 2] = broken
     assert attend_short([qkv], layout, layout, False).isfinite().all(1).tolist() == [False] * 9 + [True] * 3
+
+
+@needs_compiler
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=5), st.sampled_from([1, 7, 24, 64]))
+def test_queries_attend_to_their_own_slots(lengths, width):
+    torch.manual_seed(0)
+    queries, steps = torch.randn(len(lengths), 1, 3, width), torch.randn(40, 4, 2, 3, width) * 2
+    slots, tables = torch.randint(4, (len(lengths), 40)), SlotTables(steps[0])
+    for step in steps[1:]:
+        tables.append(step)
+    filled = torch.arange(40) < torch.tensor(lengths)[:, None]
+    expected = one_by_one(queries, steps[torch.arange(40), slots][filled], [1] * len(lengths), lengths, False)
+    found = tables.attend(queries[:, 0], slots.masked_fill(~filled, -1))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_without_a_compiler_there_is_no_kernel_and_no_error(monkeypatch, tmp_path):

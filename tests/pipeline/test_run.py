@@ -65,6 +65,14 @@ def test_a_longer_budget_continues_and_keeps_the_results_that_it_outdates(job, t
     assert metrics(run)[:8] == rows and len(metrics(run)) == 12
     assert (run / "scores.old-1/scores.json").read_text() == scores
     assert (run / "scores/scores.json").exists()
+    api.run(job, ["stages.main.steps=13", "stages.scores=null"])
+    assert (run / "scores.old-2").exists() and not (run / "scores").exists()
+
+
+def test_check_warns_of_a_warmup_or_a_holdout_that_is_too_long(toy_recipe, tmp_path):
+    config = saved_as(tmp_path / "job.yaml", small_job(toy_recipe, tmp_path / "run"))
+    warned = polymt("check", config, "train.warmup=4000", "data.valid={holdout: 1_000_000}").stderr
+    assert "never reaches `lr`" in warned and "refuses to hold out over half" in warned
 
 
 def test_only_runs_one_stage_and_needs_those_before_it(toy_recipe, tmp_path):

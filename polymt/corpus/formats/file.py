@@ -69,9 +69,9 @@ class TextFile:
     def not_found(self, places: Sequence[int | None], labels: Iterable[str], line: int = 1) -> PolymtError:
         wanted = [str(c.key or c.written) for c, place in zip(self.columns, places, strict=True) if place is None]
         shown = ", ".join(repr(label[:30]) for label in list(labels)[:12]) or "nothing"
-        keys = ("1", "2") if self.format in ("tsv", "csv") else ("NAME", "NAME")
-        example = ", ".join(f"{column.written}: {key}" for column, key in zip(self.columns, keys, strict=False))
+        numbered = self.format in ("tsv", "csv")
+        example = ", ".join(f"{column.written}: {'COLUMN' if numbered else 'NAME'}" for column in self.columns[:2])
         return PolymtError(
             f"{self.name}:{line}: found no {' or '.join(wanted)} among {shown}. Say where each language is, by name"
-            f"{' or number' * (keys[0] == '1')}: `columns: {{{example}}}`."
+            f"{' or number from 1' * numbered}: `columns: {{{example}}}`."
         )
