@@ -117,7 +117,10 @@ def compare(job: TrainJob, options: argparse.Namespace) -> None:
 
     def turn(name: str, pipe: Connection) -> None:
         pipe.send(None)
-        latest[name] = pipe.recv()
+        try:
+            latest[name] = pipe.recv()
+        except EOFError:
+            raise SystemExit(f"{name} died. With no error above, it probably ran out of memory.") from None
 
     try:
         for name in ["polymt", *options.peers]:
