@@ -12,6 +12,7 @@ from polymt.errors import PolymtError
 from polymt.text.lines import read_lines
 
 COMMAND = "comet-score"
+INSTALL = "pipx install unbabel-comet && pipx inject unbabel-comet 'setuptools<81'"
 
 
 def comet_scores(checkpoint: str, device: str, files: Sequence[tuple[Path, Path, Path]]) -> list[float]:

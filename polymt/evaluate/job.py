@@ -10,7 +10,7 @@ from polymt.config.languages import is_task, known_language
 from polymt.config.schema import EvaluateStage
 from polymt.corpus.manifest import HeldOutSet
 from polymt.errors import PolymtError
-from polymt.evaluate.comet import COMMAND
+from polymt.evaluate.comet import COMMAND, INSTALL
 from polymt.model.shape import Shape
 from polymt.model.store import History, SavedModel
 from polymt.stream.mixture import allowed_directions, allowed_languages, names_matching
@@ -56,7 +56,7 @@ def plan_work(
         if not Path(path).is_file():
             raise PolymtError(f"{path} is not a file")
     if stage.comet and not (stage.comet.endswith(".ckpt") and shutil.which(COMMAND)):
-        raise PolymtError(f"`comet` needs a .ckpt file, and {COMMAND} in PATH: pipx install unbabel-comet")
+        raise PolymtError(f"`comet` needs a .ckpt file, and {COMMAND} in PATH: {INSTALL}")
     if stage.corpora:
         names = [test.name for test in sets]
         chosen = {name for pattern in stage.corpora for name in names_matching(pattern, names, f"{stage.split} set")}
