@@ -7,12 +7,10 @@ stages:
   # The first stage warms the rate up and hands it on, so the second needs almost no warm-up.
   pretrain: {kind: train, tasks: {denoise: 1}, tokens: 300_000, lr: 0.005, warmup: 0.7, decay: none}
   bitext: {kind: train, tasks: {translate: 0.9, denoise: 0.1}, tokens: 2_400_000, lr: 0.005, warmup: 0.03}
-  synthetic: {kind: backtranslate, lines: 80_000, search: {beam: 1}}
+  synthetic: {kind: backtranslate, lines: 80_000}
   mixed: {kind: train, synthetic_share: 0.7, tokens: 1_800_000, lr: 0.004, warmup: 0.03}
   # The second round goes to the directions with little or no bitext.
-  renewed:
-    {kind: backtranslate, replaces: synthetic, lines: 160_000, search: {beam: 1},
-     directions: [cs-*, "*-cs", de-fr, fr-de]}
+  renewed: {kind: backtranslate, replaces: synthetic, lines: 160_000, directions: [cs-*, "*-cs", de-fr, fr-de]}
   steady: {kind: train, synthetic_share: 0.75, tokens: 2_000_000, lr: 0.003, warmup: 0.03, decay: none}
   final: {kind: train, synthetic_share: 0.75, consistency: 0.25, tokens: 1_500_000, lr: 0.0025, warmup: 0.02}
   scores: {kind: evaluate}

@@ -16,7 +16,7 @@ stages:
   bitext: {kind: train, tasks: {translate: 0.6, denoise: 0.4}, languages: [en, de, cs], tokens: 700_000, warmup: 0.2}
   synthetic:
     {kind: backtranslate, corpora: [english, czech], directions: [en-cs, cs-en], lines: 4000, rounds: 4, temperature: 10,
-     search: {beam: 1, no_repeat_ngram: 2}}
+     search: {no_repeat_ngram: 2}}
   final:
     {kind: train, tasks: {translate: 0.8, denoise: 0.2}, languages: [en, de, cs], synthetic_share: 0.75, tokens: 100_000,
      lr: 0.002, decay: none}

@@ -26,7 +26,7 @@ def from_scratch(pretraining: str | None = None, tokens: int = 500_000) -> list[
 
 
 def branch(synthetic: str | None = None, train: str = "", lines: int = 6000, tokens: int = 120_000) -> list[str]:
-    made = "" if synthetic is None else f"synthetic: {{kind: backtranslate, lines: {lines}, search: {{beam: 1}}}}, "
+    made = "" if synthetic is None else f"synthetic: {{kind: backtranslate, lines: {lines}}}, "
     stages = f"stages={{{made}final: {{kind: train, tokens: {tokens}}}, {SCORES}}}"
     changes = [f"stages.{name}.{change}" for name, change in (("synthetic", synthetic), ("final", train)) if change]
     share = ["stages.final.synthetic_share=0.8"] * bool(made)

@@ -121,9 +121,8 @@ def main() -> None:
                 peers.ctranslate2(list(read_lines(text))[: len(lines)], beam, size, (via or first, row["target"]))
 
         def making() -> Path:
-            stage = BacktranslateStage(
-                kind="backtranslate", directions=[f"{target}-{source}"], lines=len(lines), corpora=monolingual
-            )
+            texts = {"directions": [f"{target}-{source}"], "lines": len(lines), "corpora": monolingual}
+            stage = BacktranslateStage(kind="backtranslate", search={"beam": 4}, **texts)
             folder = Path(tempfile.mkdtemp(dir=root)) / "made"
             back_translate(stage, folder, peers.model, data.corpora, 1, "cpu", map)
             return folder

@@ -172,12 +172,16 @@ class Search(Section):
         return self
 
 
+class SyntheticSearch(Search):
+    beam: Annotated[int, Field(ge=1, le=256)] = 1  # wider beams made no better training data
+
+
 class BacktranslateStage(DataFilter):
     kind: Literal["backtranslate"]
     lines: PositiveInt
     temperature: PositiveFloat = 2.0
     pivot: Language | None = None
-    search: Search = Field(default={}, validate_default=True)
+    search: SyntheticSearch = Field(default={}, validate_default=True)
     filter: bool = True
     noise: bool = False
     tag: bool = False

@@ -21,6 +21,6 @@ stages:
   pretrain: {kind: train, tasks: {denoise: 1}, tokens: 60_000}
   bitext: {kind: train, tasks: {translate: 0.95, denoise: 0.05}, tokens: 600_000}
   before: {kind: evaluate, search: {beam: 1}}
-  synthetic: {kind: backtranslate, lines: 16_000, languages: [de, fr, ru, ja], search: {beam: 1}}
+  synthetic: {kind: backtranslate, lines: 16_000, languages: [de, fr, ru, ja]}
   final: {kind: train, tasks: {translate: 1}, tokens: 350_000, lr: 0.003}
   after: {kind: evaluate, search: {beam: 1}}
