@@ -12,5 +12,6 @@ stages:
   # The second round goes to the directions with little or no bitext.
   renewed: {kind: backtranslate, replaces: synthetic, lines: 160_000, directions: [cs-*, "*-cs", de-fr, fr-de]}
   steady: {kind: train, synthetic_share: 0.75, tokens: 2_000_000, lr: 0.003, warmup: 0.03, decay: none}
-  final: {kind: train, synthetic_share: 0.75, consistency: 0.25, tokens: 1_500_000, lr: 0.0025, warmup: 0.02}
+  # More real bitext at the end keeps the supervised directions up.
+  final: {kind: train, synthetic_share: 0.55, consistency: 0.25, tokens: 1_500_000, lr: 0.0025, warmup: 0.02}
   scores: {kind: evaluate}
