@@ -10,6 +10,10 @@ from polymt.errors import suggest
 
 Defaults = dict[str, dict[str, Any]]
 
+# For each key that the first release lacked, the value that does what polymt did without it. A run that began without
+# the key gets this value, whatever the default has become. A section also has the keys of those that it derives from.
+ADDED_SINCE_FIRST_RELEASE: Defaults = {}
+
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
@@ -23,7 +27,22 @@ class Section(BaseModel):
             if key not in cls.model_fields:
                 hint = suggest(key, cls.model_fields)
                 raise PydanticCustomError("unknown_key", "unknown key; {hint}", {"key": key, "hint": hint})
-        return {**(info.context or {}).get(cls.__name__, {}), **given}
+        if info.context is None:
+            return given
+        return {**cls.before_keys_were_added(), **info.context.get(cls.__name__, {}), **given}
+
+    @classmethod
+    def before_keys_were_added(cls) -> dict[str, Any]:
+        added = (ADDED_SINCE_FIRST_RELEASE.get(base.__name__, {}) for base in cls.__mro__)
+        return {key: value for keys in added for key, value in keys.items()}
+
+    def completing(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """Settings like these, saved by an earlier release, with the keys that have been added since."""
+        completed = self.before_keys_were_added() | saved
+        for key, own in self:
+            if isinstance(own, Section) and isinstance(completed.get(key), dict):
+                completed[key] = own.completing(completed[key])
+        return completed
 
 
 def current_defaults(base: type[Section] = Section) -> Defaults:

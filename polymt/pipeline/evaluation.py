@@ -73,7 +73,8 @@ def evaluate_files(
 
     with stop_at_once(), exclusive(out), workers_for(check_values(Cluster, "evaluate", cluster)) as workers:
         if (out / _RECORD).exists():
-            if changes := list(differences(read_versioned(out / _RECORD, RUN_FORMAT), identity)):
+            saved = stage.search.completing(read_versioned(out / _RECORD, RUN_FORMAT))
+            if changes := list(differences(saved, identity)):
                 raise PolymtError(f"{out} holds another evaluation: {'; '.join(changes)}. Use another --out.")
         elif taken := [
             name for name in (SCORES, REPORT, "translations", "references", "vectors") if (out / name).exists()

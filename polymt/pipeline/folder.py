@@ -106,7 +106,10 @@ def refuse_changes(config: Config) -> None:
     for name in config.stages:
         if record := StageRecord.read(config.run_dir / name):
             settings, steps = _settings_of(config, name)
-            changes = list(differences(record.settings, settings))
+            saved = config.stages[name].completing(record.settings)
+            if "model" in saved:
+                saved["model"] = config.model.completing(saved["model"])
+            changes = list(differences(saved, settings))
             if (steps or 0) < (record.steps or 0):
                 changes.append(f"its budget was {record.steps:,} steps and is now shorter")
             if changes:

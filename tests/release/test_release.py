@@ -1,0 +1,124 @@
+"""What a release began, today's code finishes; and what was written against it still runs."""
+
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+
+import pytest
+import torch
+
+import polymt as api
+from polymt.config.section import ADDED_SINCE_FIRST_RELEASE, current_defaults
+from polymt.evaluate.table import saved_scores
+from polymt.layout import checkpoint_folders
+from tests.support import ROOT, SMALL_MODEL, assert_same_training, metrics, polymt, saved_as, weights
+
+RELEASE = "d0f7311"
+
+# A user's program. Both versions run it, and must print the same.
+PROGRAM = """
+import inspect, json, sys, typer, polymt
+from polymt.cli import app
+
+translator, lines = polymt.Translator.load(sys.argv[1], device="cpu"), ["3 May 2020", "", "Germany and France"]
+searches = [{"beam": 1}, {"beam": 3, "length_penalty": 0.5}, {"sample": True, "top_k": 3, "seed": 5}, {"mbr": 3},
+            {"no_repeat_ngram": 2}, {"contrast": 0.1, "source": "en"}, {"pivot": "fr", "split": False}]
+functions = [polymt.run, polymt.Translator.load, polymt.Translator.translate, polymt.Translator.n_best]
+commands = typer.main.get_command(app).commands
+answers = {
+    "languages": translator.languages,
+    "translations": [translator.translate(lines, "de", **search) for search in searches],
+    "n_best": [[text for text, _ in best] for best in translator.n_best(lines, "de", 3)],
+    "scores": [score for best in translator.n_best(lines, "de", 3) for _, score in best],
+    "names": polymt.__all__ + [
+        *(f"{f.__name__} {p.name} {p.kind} {p.default!r} {at if p.kind == p.POSITIONAL_OR_KEYWORD else ''}"
+          for f in functions for at, p in enumerate(inspect.signature(f).parameters.values())),
+        *(f"{name} {flag}" for name, command in commands.items() for p in command.params for flag in p.opts),
+    ],
+}
+"""
+# The release runs its job to the end, and then the program.
+RELEASES_PART = f"""
+import polymt, polymt.cli, sys
+polymt.run("job.yaml")
+polymt.cli.app(["evaluate", "run", "--test", "en=run/data/test/cldr/en.txt", "de=run/data/test/cldr/de.txt",
+                "--beam", "1", "--out", "evaluation"], standalone_mode=False)
+{PROGRAM}
+json.dump(answers, open("answers.json", "w"))
+"""
+
+
+@pytest.fixture(scope="session")
+def released(once, toy_recipe):
+    """A folder with the release's `run`, `evaluation` and `answers.json`."""
+    archive = subprocess.run(["git", "archive", RELEASE, "polymt"], cwd=ROOT, capture_output=True, check=False)
+    if archive.returncode:
+        pytest.skip(f"this checkout's history lacks {RELEASE}")
+
+    def make(folder):
+        tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(folder / "code", filter="tar")
+        search = {"sample": True, "top_k": 2}
+        job = {
+            "run_dir": "run",
+            "data": str(toy_recipe),
+            "model": SMALL_MODEL | {"dropout": 0.1},
+            "train": {"batch_tokens": 400, "lr": 0.01, "epsilon": 1e-6, "log_every": 1, "keep_checkpoints": 9},
+            "stages": {
+                "first": {"kind": "train", "tasks": {"translate": 3, "denoise": 1}, "steps": 60},
+                "made": {"kind": "backtranslate", "lines": 60, "filter": False, "search": search},
+                "early": {"kind": "evaluate", "lines": 5, "directions": ["en-de"]},
+                "main": {"kind": "train", "steps": 12, "lr": 0.002, "checkpoint_every": 4, "consistency": 0.25},
+                "scores": {"kind": "evaluate", "lines": 10, "directions": ["en-de"]},
+                "release": {"kind": "export"},
+            },
+        }
+        saved_as(folder / "job.yaml", job)
+        environment = os.environ | {"PYTHONPATH": str(folder / "code")}
+        subprocess.run([sys.executable, "-c", RELEASES_PART, "run"], cwd=folder, env=environment, check=True)
+
+    return once("released", make)
+
+
+def test_a_run_that_the_release_began_finishes_with_the_same_losses(released, tmp_path, capsys):
+    run = shutil.copytree(released / "run", tmp_path / "run")
+    for later in [run / "scores", run / "release", *checkpoint_folders(run / "main")[1:]]:
+        shutil.rmtree(later)
+    record = json.loads((run / "main/stage.json").read_text())
+    (run / "main/stage.json").write_text(json.dumps(record | {"result": None}))
+
+    api.run(released / "job.yaml", [f"run_dir={run}"])
+    assert capsys.readouterr().err.count("already finished") == 3
+    assert [row["step"] for row in metrics(run) if row["stage"] == "main"] == list(range(1, 13))
+    assert_same_training(run, released / "run", 1e-4)
+    (row,), (expected,) = saved_scores(run / "scores"), saved_scores(released / "run/scores")
+    assert row["chrf"] == pytest.approx(expected["chrf"])
+    assert (run / "release/hf/model.safetensors").exists()
+    api.run(run / "config.yaml")
+
+
+def test_a_program_written_against_the_release_gives_the_same_answers(released, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["program", str(released / "run")])
+    exec(PROGRAM, names := {})
+    found, expected = names["answers"], json.loads((released / "answers.json").read_text())
+    assert set(expected.pop("names")) <= set(found.pop("names"))
+    assert found.pop("scores") == pytest.approx(expected.pop("scores"), abs=1e-4)
+    assert found == expected
+
+
+def test_the_releases_export_and_evaluation_open(released, tmp_path):
+    polymt("import", released / "run/release/hf", tmp_path / "imported")
+    torch.testing.assert_close(weights(tmp_path / "imported"), weights(released / "run"), atol=0, rtol=0)
+    out, test = shutil.copytree(released / "evaluation", tmp_path / "evaluation"), released / "run/data/test/cldr"
+    polymt("evaluate", released / "run", "--test", f"en={test}/en.txt", f"de={test}/de.txt", "--beam", 1, "--out", out)
+    assert [row["chrf"] for row in saved_scores(out)] == [row["chrf"] for row in saved_scores(released / "evaluation")]
+
+
+def test_every_key_of_the_release_remains_and_every_later_one_says_what_the_release_did(released):
+    then, now = json.loads((released / "run/run.json").read_text())["defaults"], current_defaults()
+    assert all(keys.keys() <= now[section].keys() for section, keys in then.items())
+    added = {key for section in then for key in now[section].keys() - then[section].keys()}
+    assert added == {key for keys in ADDED_SINCE_FIRST_RELEASE.values() for key in keys}
