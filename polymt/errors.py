@@ -16,6 +16,10 @@ class WorkersLost(PolymtError):
     """A worker died or hung. The work can start again from its last checkpoint."""
 
 
+class OutOfMemory(PolymtError):
+    """A worker ran out of memory. The work may succeed in smaller parts."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown `word`: the nearest known one, or else all of them."""
     choices = sorted(known)

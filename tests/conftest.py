@@ -1,5 +1,6 @@
 import os
 import subprocess
+import sys
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
 
@@ -10,7 +11,7 @@ from hypothesis import settings
 from polymt.config.load import to_yaml
 from polymt.corpus.generated import write_corpus
 from polymt.corpus.manifest import PreparedData
-from tests.support import POLYMT, SMALL_MODEL, descendants, polymt, saved_as
+from tests.support import POLYMT, ROOT, SMALL_MODEL, descendants, polymt, saved_as
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -95,6 +96,35 @@ def trained_run(once, toy_folder):
         polymt("run", saved_as(folder / "job.yaml", job))
 
     return once("trained", make) / "run"
+
+
+RAY_CLUSTER = """
+import sys
+from polymt.cluster.ray_node import local_cluster
+
+with local_cluster(cpus=4, gpus=0):
+    import ray
+
+    print(ray.get_runtime_context().gcs_address, flush=True)
+    sys.stdin.read()
+"""
+RAY_ENVIRONMENT = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a" * 64, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+@pytest.fixture(scope="session")
+def _ray_cluster():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    environment = os.environ | RAY_ENVIRONMENT | {"PYTHONPATH": str(ROOT)}
+    with subprocess.Popen([sys.executable, "-c", RAY_CLUSTER], env=environment, **pipes) as owner:
+        yield owner.stdout.readline().strip()
+
+
+@pytest.fixture
+def ray_address(_ray_cluster, monkeypatch):
+    """Of a cluster with four CPUs, which this process's tests share."""
+    for name, value in RAY_ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    return _ray_cluster
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Helpers that tests share."""
 
+import contextlib
+import io
 import json
 import os
 import subprocess
@@ -12,13 +14,16 @@ import psutil
 import pytest
 import torch
 
+from polymt.cli import main
 from polymt.config.load import config_from_values, to_yaml
 from polymt.config.recipe import Recipe
 from polymt.config.schema import Config, overlay
 from polymt.corpus.prepare import prepare
 from polymt.corpus.reader import CorpusReader
-from polymt.model.find import find_model
-from polymt.model.transformer import parameter_sizes
+from polymt.model.weights import parameter_sizes
+from polymt.stages.seam import Start
+from polymt.stages.train import train_job
+from polymt.store.find import find_model
 from polymt.train.rows import TIMING_KEYS
 
 ROOT = Path(__file__).parent.parent
@@ -30,6 +35,7 @@ SMALL_MODEL = {"encoder_layers": 2, "decoder_layers": 2, "width": 30, "feed_forw
 
 
 LONG = os.environ.get("POLYMT_LONG_TESTS") == "1"
+slow = pytest.mark.slow
 long_test = pytest.mark.skipif(not LONG, reason="set POLYMT_LONG_TESTS=1")
 
 
@@ -39,8 +45,27 @@ def shared(relative):
     return SHARED / relative
 
 
-def polymt(*arguments, stdin=b"", check=True, **options):
-    done = subprocess.run([*POLYMT, *map(str, arguments)], input=stdin, capture_output=True, check=False, **options)
+def _in_this_process(arguments, stdin, cwd=None):
+    streams = [io.TextIOWrapper(io.BytesIO(content), "utf-8", write_through=True) for content in (stdin, b"", b"")]
+    before, code = (sys.argv, sys.stdin, sys.stdout, sys.stderr), 0
+    sys.argv, sys.stdin, sys.stdout, sys.stderr = ["polymt", *arguments], *streams
+    try:
+        with contextlib.chdir(cwd or "."):
+            main()
+    except SystemExit as end:
+        code = end.code or 0
+    finally:
+        sys.argv, sys.stdin, sys.stdout, sys.stderr = before
+    return subprocess.CompletedProcess(arguments, code, *(stream.buffer.getvalue() for stream in streams[1:]))
+
+
+def polymt(*arguments, stdin=b"", check=True, own_process=False, **options):
+    """The command line. Starting a process takes seconds, so it gets one only to start Ray, or for `options`."""
+    arguments = list(map(str, arguments))
+    if own_process or options.keys() - {"cwd"} or any("--workers" in argument for argument in arguments):
+        done = subprocess.run([*POLYMT, *arguments], input=stdin, capture_output=True, check=False, **options)
+    else:
+        done = _in_this_process(arguments, stdin, **options)
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     assert "Traceback" not in done.stderr, done.stderr
     assert not check or done.returncode == 0, done.stderr
@@ -70,6 +95,11 @@ def small_job(data, run_dir, **changes):
 
 def checked(values):
     return config_from_values(values).check(Config)
+
+
+def small_train_job(data, **stage):
+    config = checked(small_job(data.folder, "unused", stages={"main": stage}))
+    return train_job("main", config.stages["main"], Start(config, data, data.corpora))
 
 
 def saved_as(path, values):

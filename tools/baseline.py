@@ -16,15 +16,16 @@ from polymt.config.load import load_config
 from polymt.config.schema import EvaluateStage, TrainStage
 from polymt.console import progress
 from polymt.convert.from_transformers import import_model
-from polymt.convert.names import RECORD
+from polymt.convert.names import RECORD, RECORD_FORMAT
 from polymt.convert.to_transformers import write_tokenizer
 from polymt.corpus.manifest import PreparedData
+from polymt.devices import keep_freed_memory
 from polymt.evaluate.job import Evaluation
 from polymt.evaluate.stage import evaluate
 from polymt.files import write_json
-from polymt.model.devices import keep_freed_memory
-from polymt.model.store import FORMAT, SavedModel
-from polymt.pipeline.stages import Start, train_job
+from polymt.stages.seam import Start
+from polymt.stages.train import train_job
+from polymt.store.saved import SavedModel
 from polymt.stream.batch import Split
 from polymt.stream.feed import local_feed
 from polymt.text.tokenizer import Tokenizer
@@ -41,7 +42,7 @@ def save(peer: Peer, tokenizer: Tokenizer, folder: Path) -> None:
     """As an export, so that polymt can import it."""
     peer.model.save_pretrained(folder)
     write_tokenizer(tokenizer, peer.job.shape.max_length, folder)
-    record = {"format": FORMAT, "scheme": asdict(tokenizer.scheme), "trained_on": peer.job.history.to_json()}
+    record = {"format": RECORD_FORMAT, "scheme": asdict(tokenizer.scheme), "trained_on": peer.job.history.to_json()}
     write_json(folder / RECORD, record)
 
 

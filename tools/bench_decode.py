@@ -28,13 +28,13 @@ from polymt.backtranslate.stage import back_translate, synthetic_corpora
 from polymt.config.schema import BacktranslateStage, EvaluateStage
 from polymt.convert.to_ctranslate2 import forced_pieces
 from polymt.corpus.manifest import PreparedData
-from polymt.corpus.ragged import Ragged
 from polymt.corpus.reader import CorpusReader
 from polymt.evaluate.job import Evaluation, Route
 from polymt.evaluate.stage import evaluate
 from polymt.evaluate.table import saved_scores
-from polymt.model.find import find_model
-from polymt.pipeline.export import export
+from polymt.ragged import Ragged
+from polymt.stages.export import export
+from polymt.store.find import find_model
 from polymt.text.lines import read_lines
 from polymt.text.pieces import PAD
 from polymt.text.tokenizer import Frame

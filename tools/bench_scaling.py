@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 
 from turns import seconds_in_turns, speed_ratio
@@ -19,8 +19,10 @@ from polymt.cluster.workers import workers_for
 from polymt.config.load import load_config
 from polymt.config.schema import TrainStage
 from polymt.pipeline.data import data_of_run
-from polymt.pipeline.stages import Start, train_job
-from polymt.train.rank import Rank, Team
+from polymt.stages.seam import Start
+from polymt.stages.train import train_job
+from polymt.train.rank import Rank
+from polymt.train.team import Team
 
 CONFIG = Path(__file__).parent.parent / "configs/multi30k.yaml"
 SETTINGS = ["model.preset=small", "train.batch_tokens=4096", "train.micro_batch_tokens=2600", "cluster.threads=1"]
@@ -28,8 +30,8 @@ STEPS_PER_ROUND = 2
 
 
 def take_steps(team: Team, numbers: Iterator[int], waits: list[float]) -> None:
-    for reports in [team(Rank.train, next(numbers)) for _ in range(STEPS_PER_ROUND)]:
-        waits.append(max(report.waited for report in reports()))
+    first, *_, last = islice(numbers, STEPS_PER_ROUND)
+    waits.append(max(report.waited for report in team.start(Rank.train, range(first, last + 1)).wait()))
 
 
 def main() -> None:

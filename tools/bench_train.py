@@ -27,22 +27,24 @@ from turns import seconds_in_turns, speed_ratio
 
 from polymt.cluster.workers import ThisProcess
 from polymt.config.load import load_config
-from polymt.config.schema import TrainStage
+from polymt.config.schema import Cluster, TrainStage
 from polymt.corpus.generated import write_corpus
+from polymt.devices import gpu_memory, keep_freed_memory, peak_flops, pick_dtype
 from polymt.files import write_lines
-from polymt.model.devices import keep_freed_memory, peak_flops, pick_dtype
-from polymt.model.matmul import times_transposed
+from polymt.kernels.matmul import times_transposed
+from polymt.model.network import layers_of
 from polymt.model.shape import Shape
-from polymt.model.transformer import layers_of
 from polymt.pipeline.data import data_of_run
-from polymt.pipeline.stages import Start, train_job
-from polymt.stream.batch import Batch, Split, Step
+from polymt.planning.memory import split_for
+from polymt.stages.seam import Start
+from polymt.stages.train import train_job
+from polymt.stream.batch import Batch, Step
 from polymt.stream.feed import local_feed
 from polymt.text.lines import read_aligned
 from polymt.train.job import TrainJob
 from polymt.train.log import MetricsLog
 from polymt.train.loop import train
-from polymt.train.rank import launch_here
+from polymt.train.team import launch_here
 
 PEERS = {"transformers": ("peer", "Peer"), "eole": ("peer_eole", "EolePeer")}
 DOCUMENT_CHARACTERS = 1900  # about 480 tokens of news
@@ -93,7 +95,7 @@ def serve(name: str, job: TrainJob, steps: list[Step], options: argparse.Namespa
 def flops_of(batch: Batch, shape: Shape) -> float:
     """Of the real tokens, forward and backward."""
     source, target = (side.lengths.astype(float) for side in (batch.source, batch.decoder_input))
-    encoder = sum(layer.cost for layer in layers_of(shape) if layer.module.startswith("encoder"))
+    encoder = sum(layer.cost for layer in layers_of(shape) if layer.stack == "encoder")
     keys_and_values = 2 * shape.width**2 * shape.decoder_layers
     decoder = sum(layer.cost for layer in layers_of(shape)) - encoder - keys_and_values
     pairs = shape.encoder_layers * source**2 + shape.decoder_layers * (target**2 / 2 + target * source)
@@ -112,7 +114,8 @@ def matrix_rate(device: torch.device) -> float:
 
 def compare(job: TrainJob, options: argparse.Namespace) -> None:
     each, device = job.stage.log_every, torch.device(options.device)
-    steps = list(islice(local_feed(job.plan, Split.of(job.stage), 0, 0), (options.rounds + 1) * each))
+    split = split_for(job.shape, job.stage, Cluster(), gpu_memory(device))
+    steps = list(islice(local_feed(job.plan, split, 0, 0), (options.rounds + 1) * each))
     processes, latest, turns, matrix_rates = [], {}, {}, []
 
     def turn(name: str, pipe: Connection) -> None:

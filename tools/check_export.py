@@ -14,8 +14,8 @@ from pathlib import Path
 
 from polymt import Translator
 from polymt.corpus.manifest import PreparedData
-from polymt.model.find import find_model
-from polymt.pipeline.export import export
+from polymt.stages.export import export
+from polymt.store.find import find_model
 from polymt.text.metrics import score
 
 # What is added to the card's example. The limit on length is polymt's, which only a translation that loops reaches.

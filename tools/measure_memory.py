@@ -11,12 +11,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from polymt.cluster.planning import memory_per_worker
 from polymt.cluster.workers import workers_for
 from polymt.config.load import load_config
 from polymt.config.schema import TrainStage
 from polymt.pipeline.data import data_of_run
-from polymt.pipeline.stages import Start, train_job
+from polymt.planning.memory import memory_per_worker, split_for
+from polymt.stages.seam import Start
+from polymt.stages.train import train_job
 from polymt.train.rank import Rank
 
 NO_SIZE = ["model={encoder_layers: 2, decoder_layers: 2, width: 8, feed_forward: 8, heads: 1}", "train.batch_tokens=32"]
@@ -34,10 +35,13 @@ def peak_and_estimate(path: Path, overrides: list[str]) -> tuple[int, float]:
             data = data_of_run(config, workers)
             job = train_job(name, stage, Start(config, data, data.corpora))
             with workers.launch(job) as team:
-                for number in (1, 2, 3):
-                    team(Rank.train, number)()
-                team(Rank.save, Path(folder))()
-                return max(team(peak)()), memory_per_worker(job.shape, stage, config.cluster, "cpu").total
+                team.start(Rank.train, range(1, 4)).wait()
+                team.start(Rank.begin_writing, Path(folder)).wait()
+                team.start(Rank.finish_writing).wait()
+                split = split_for(job.shape, stage, config.cluster, gpu_bytes=None)
+                return max(team.start(peak).wait()), memory_per_worker(
+                    job.shape, stage, config.cluster, split, "cpu"
+                ).total
 
 
 def main() -> None:

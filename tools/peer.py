@@ -5,11 +5,11 @@ import torch
 from torch.nn import functional
 from transformers import MBartConfig, MBartForConditionalGeneration
 
-from polymt.corpus.ragged import Ragged
-from polymt.model.devices import autocast, pick_dtype
+from polymt.devices import pick_dtype
+from polymt.optimizers import OPTIMIZERS
+from polymt.ragged import Ragged
 from polymt.stream.batch import NO_LABEL, Batch, Step, cut_evenly
 from polymt.text.pieces import BOS, EOS, PAD
-from polymt.train.engine import adamw_settings
 from polymt.train.job import TrainJob
 from polymt.train.schedule import learning_rate
 
@@ -51,14 +51,14 @@ class Peer:
         )
         torch.manual_seed(job.seed)
         self.model = MBartForConditionalGeneration(config).to(device)
-        self._optimizer = torch.optim.AdamW(self.model.parameters(), **adamw_settings(job.stage))
+        self._optimizer = OPTIMIZERS["adamw"].build([list(self.model.parameters())], job.stage)
 
     def train(self, step: Step, number: int) -> float:
-        stage, total = self.job.stage, 0.0
+        stage, total, dtype = self.job.stage, 0.0, pick_dtype(self.job.stage.precision, self._device)
         self.model.train()
         for part in buckets_of(step, self.buckets):
             source, target = (padded(side, PAD).to(self._device) for side in (part.source, part.decoder_input))
-            with autocast(self._device, pick_dtype(stage.precision, self._device)):
+            with torch.autocast(self._device.type, dtype, enabled=dtype != torch.float32):
                 loss = functional.cross_entropy(
                     self.model(source, source != PAD, target, use_cache=False).logits.flatten(0, 1),
                     padded(part.labels, NO_LABEL).flatten().to(self._device),

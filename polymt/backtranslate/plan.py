@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from polymt.config.languages import is_task
+from polymt.config.languages import is_text_to_text
 from polymt.config.schema import BacktranslateStage
 from polymt.corpus.manifest import Corpus
-from polymt.corpus.reader import CorpusReader
 from polymt.corpus.shares import divide, divide_within
+from polymt.decode.shortlist import piece_counts
 from polymt.errors import PolymtError
-from polymt.model.store import History
+from polymt.store.history import History
 from polymt.stream.mixture import allowed_corpora, allowed_directions
 from polymt.text.pieces import EOS
 
 CHUNK_LINES = 4000
-_LINES_TO_COUNT, _FOREIGN_SHARE = 50_000, 0.005
+_FOREIGN_SHARE = 0.005
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,9 @@ def plan_chunks(stage: BacktranslateStage, corpora: Sequence[Corpus], languages:
     """Monolingual text and each side of a bitext serve alike, but a line never gets a source that it already has."""
     if not (stage.languages or stage.directions):  # an imported model may know hundreds more
         languages = {language for corpus in corpora for language in corpus.languages}
-    directions = {(source, target) for source, target in allowed_directions(stage, languages) if not is_task(target)}
+    directions = {
+        (source, target) for source, target in allowed_directions(stage, languages) if not is_text_to_text(target)
+    }
     pools = [
         Chunk(corpus, target, sources, 0, corpus.sentences // corpus.examples * corpus.examples)  # a sentence a pass
         for corpus in allowed_corpora(stage, corpora)
@@ -71,11 +73,7 @@ def plan_chunks(stage: BacktranslateStage, corpora: Sequence[Corpus], languages:
 
 def foreign_ids(language: str, corpora: Sequence[Corpus], vocabulary: int) -> np.ndarray:
     """The ids that the language's text hardly has. A model that is new to it would copy its input with them."""
-    counts = np.zeros(vocabulary, np.int64)
-    for corpus in corpora:
-        if language in corpus.languages and corpus.kind != "synthetic":
-            columns = CorpusReader(corpus, ()).read(0, min(corpus.examples, _LINES_TO_COUNT))
-            counts += np.bincount(columns[corpus.languages.index(language)].tokens, minlength=vocabulary)
+    counts = piece_counts(language, corpora, vocabulary)
     rarest_first = np.argsort(counts, kind="stable")
     return np.setdiff1d(rarest_first[np.cumsum(counts[rarest_first]) < _FOREIGN_SHARE * counts.sum()], [EOS])
 

@@ -6,7 +6,7 @@ import numpy as np
 import regex
 
 from polymt.corpus.cleaning import MIN_TELLING_SIZE, text_size
-from polymt.corpus.ragged import Ragged
+from polymt.ragged import Ragged
 from polymt.stream.spans import words_of
 from polymt.text.identify import identify, label_of
 

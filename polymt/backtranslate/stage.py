@@ -3,22 +3,24 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from polymt.backtranslate.generate import ChunkTask, back_translate_chunk, load_chunk
-from polymt.backtranslate.plan import foreign_ids, plan_chunks
+from polymt.backtranslate.generate import DROP_RULES, BacktranslateJob, back_translate_chunk
+from polymt.backtranslate.plan import Chunk, foreign_ids, plan_chunks
 from polymt.config.languages import known_language
 from polymt.config.schema import BacktranslateStage
-from polymt.console import progress, say, warn
+from polymt.console import say, warn
 from polymt.corpus.manifest import FORMAT, MANIFEST, Corpus, histogram_of, merge_histograms
+from polymt.corpus.mapping import MappedChunks, map_corpus
 from polymt.corpus.shards import Examples, write_shard
 from polymt.errors import PolymtError
 from polymt.files import read_versioned, remove, write_json
-from polymt.model.store import SavedModel
+from polymt.parallel import ParallelMap
 from polymt.seeds import generator
-from polymt.taskmap import TaskMap
+from polymt.store.saved import SavedModel
 
 _CHUNKS_PER_SHARD = 1000
 
@@ -30,7 +32,7 @@ def back_translate(
     corpora: Sequence[Corpus],
     seed: int,
     device: str,
-    task_map: TaskMap,
+    parallel_map: ParallelMap,
 ) -> None:
     if not (folder / MANIFEST).exists():
         languages = model.tokenizer.languages
@@ -38,15 +40,17 @@ def back_translate(
         chunks, key = plan_chunks(stage, corpora, languages), (seed, folder.name)
         unwritten = {code for chunk in chunks for code in chunk.sources if not model.history.has_written(code)}
         foreign = {language: foreign_ids(language, corpora, len(model.tokenizer)) for language in unwritten}
-        tasks = [ChunkTask(c, model, device, stage, pivot, foreign, key, folder / "chunks" / c.name) for c in chunks]
-        if (lines := sum(task.chunk.stop - task.chunk.start for task in tasks)) < stage.lines:
+        if (lines := sum(chunk.stop - chunk.start for chunk in chunks)) < stage.lines:
             warn(f"{folder.name}: there are only {lines:,} lines to back-translate, not {stage.lines:,}")
-        waiting = [task for task in tasks if not task.path.exists()]
-        with progress(folder.name, len(tasks), len(tasks) - len(waiting)) as advance:
-            for _ in task_map(back_translate_chunk, waiting):
-                advance()
-        targets = sorted({task.chunk.target for task in tasks})
-        made = [_gather(folder / target, [task for task in tasks if task.chunk.target == target]) for target in targets]
+        job, results = (
+            BacktranslateJob(model, device, stage, pivot, foreign, key),
+            MappedChunks(folder / "chunks", DROP_RULES),
+        )
+        map_corpus(chunks, partial(back_translate_chunk, job), results, parallel_map)
+        made = [
+            _gather(folder / target, job, [chunk for chunk in chunks if chunk.target == target], results)
+            for target in sorted({chunk.target for chunk in chunks})
+        ]
         _report(folder.name, made)
         write_json(folder / MANIFEST, {"format": FORMAT, "corpora": [c.to_json() for c in made if c.examples]})
     remove(folder / "chunks")
@@ -57,15 +61,15 @@ def synthetic_corpora(folder: Path) -> list[Corpus]:
     return [Corpus.from_json(folder / saved["languages"][0], saved) for saved in manifest["corpora"]]
 
 
-def _gather(folder: Path, tasks: list[ChunkTask]) -> Corpus:
-    language_of = {tag: language for language, tag in tasks[0].model.tokenizer.tags.items()}
+def _gather(folder: Path, job: BacktranslateJob, chunks: list[Chunk], results: MappedChunks) -> Corpus:
+    language_of = {tag: language for language, tag in job.model.tokenizer.tags.items()}
     histograms = []
     sources: dict[str, list[int]] = {}
     dropped: Counter[str] = Counter()
 
     def parts(some: np.ndarray) -> Iterator[Examples]:
         for index in some:
-            examples, its_drops = load_chunk(tasks[index].path)
+            examples, its_drops = results.load(chunks[index])
             dropped.update(its_drops)
             histograms.append(histogram_of(examples))
             _, target, tags = examples
@@ -75,7 +79,7 @@ def _gather(folder: Path, tasks: list[ChunkTask]) -> Corpus:
                 counts[1] += int(target.lengths[tags.tokens == tag].sum())
             yield examples
 
-    order = generator(*tasks[0].key, folder.name).permutation(len(tasks))  # so that each shard mixes the corpora
+    order = generator(*job.key, folder.name).permutation(len(chunks))  # so that each shard mixes the corpora
     groups = np.array_split(order, -(-len(order) // _CHUNKS_PER_SHARD))
     shards = [write_shard(folder / f"{number:05d}.tar", parts(group)) for number, group in enumerate(groups)]
     shards = [shard for shard in shards if shard.examples]

@@ -39,7 +39,7 @@ def demo(
     ] = None,
 ) -> None:
     """Run the whole job on a generated corpus, offline."""
-    from polymt.pipeline.demo import run_demo
+    from polymt.commands.demo import run_demo
 
     overrides = arguments or []
     names_folder = overrides and "=" not in overrides[0].partition("/")[0]
@@ -65,11 +65,11 @@ def check(
 ) -> None:
     """Validate a config; show its mixture, the model's size and its memory per GPU."""
     checked = _config(config, overrides)
-    from polymt.pipeline.check import check
+    from polymt.commands.check import check
 
     check(checked)
     if examples:
-        from polymt.pipeline.examples import print_examples
+        from polymt.commands.examples import print_examples
 
         print_examples(checked, examples)
 
@@ -126,14 +126,14 @@ def submit(
 ) -> None:
     """The same as `run`, as a chain of SLURM jobs."""
     checked = _config(config, overrides)
-    from polymt.pipeline.submit import submit
+    from polymt.commands.submit import submit
 
     submit(checked, site, dry_run)
 
 
 def status(run: Path) -> None:
     """Show a run's stages, progress, jobs and latest scores."""
-    from polymt.pipeline.status import print_status
+    from polymt.commands.status import print_status
 
     print_status(run)
 
@@ -146,7 +146,7 @@ def slurm_task(
     interface: str | None = None,
 ) -> None:
     """What a batch script runs on each of its nodes."""
-    from polymt.cluster.allocation import run_task
+    from polymt.slurm.allocation import run_task
 
     def work(address: str) -> None:
         from polymt.pipeline.run import run_config

@@ -22,6 +22,8 @@ Seed = Annotated[int, typer.Option(help="For drawing at random.")]
 NoRepeat = Annotated[int | None, typer.Option(metavar="N", help="No N tokens in a row occur twice.")]
 Mbr = Annotated[int | None, typer.Option(metavar="N", help="Of N samples, take the best by chrF against the rest.")]
 Contrast = Annotated[float, typer.Option(help="Steer away from the source's language and the pivot; try 0.1.")]
+Int8 = Annotated[bool, typer.Option("--int8", help="On CPUs, multiply in 8 bits.")]
+Shortlist = Annotated[bool, typer.Option("--shortlist", help="On CPUs, score only the language's own pieces.")]
 
 _LINES_AT_ONCE, _CHARACTERS_AT_ONCE = 2048, 1 << 20
 
@@ -51,7 +53,9 @@ def _stdin_to_stdout(convert: Callable[[list[str], int], list[str]]) -> None:
 
 def translate(
     model: Model,
-    to: Annotated[str, typer.Option(metavar="LANG", help="The language, or a task such as en-x-summary.")],
+    to: Annotated[
+        str, typer.Option(metavar="LANG", help="The language, or a text-to-text target such as en-x-summary.")
+    ],
     source: Annotated[str | None, typer.Option("--from", metavar="LANG", help="The input's language.")] = None,
     beam: Annotated[int | None, typer.Option(metavar="N", help="1 is greedy search [default: 4, or --n-best].")] = None,
     length_penalty: Annotated[float, typer.Option(help="Higher favours longer translations.")] = 1.0,
@@ -67,6 +71,8 @@ def translate(
     split: Annotated[bool, typer.Option(help="Translate a line's sentences one by one.")] = True,
     jsonl: Annotated[bool, typer.Option("--jsonl", help="Print a JSON object, with a score, for each line.")] = False,
     n_best: Annotated[int | None, typer.Option(min=1, metavar="N", help="As --jsonl, with the N best.")] = None,
+    int8: Int8 = False,
+    shortlist: Shortlist = False,
     device: Device = "auto",
 ) -> None:
     """Translate stdin to stdout, line for line."""
@@ -77,7 +83,7 @@ def translate(
 
     options: dict[str, Any] = {"source": source, "split": split, "no_repeat_ngram": no_repeat_ngram}
     options |= {"length_penalty": length_penalty, "mbr": mbr, "contrast": contrast, "pivot": pivot}
-    options |= {} if beam is None else {"beam": beam}
+    options |= {"int8": int8, "shortlist": shortlist} | ({} if beam is None else {"beam": beam})
     options |= {"sample": sample, "temperature": temperature, "top_k": top_k, "top_p": top_p}
 
     def translated(lines: list[str], first: int) -> list[str]:
@@ -110,18 +116,20 @@ def generate(
     from polymt.config.languages import known_language
     from polymt.config.load import check_values
     from polymt.config.schema import Search
-    from polymt.decode.decoder import Decoder
     from polymt.decode.prompts import continue_prompts
-    from polymt.model.find import find_model
+    from polymt.decode.searcher import Searcher
+    from polymt.store.find import find_model
 
     options = {"beam": beam, "sample": sample, "temperature": temperature, "top_k": top_k, "top_p": top_p}
     search = check_values(Search, "generate", options | {"no_repeat_ngram": no_repeat_ngram})
-    decoder = Decoder(find_model(model), device)
-    known = decoder.tokenizer.languages
+    searcher = Searcher(find_model(model), device)
+    known = searcher.tokenizer.languages
     if not lang and len(known) > 1:
         raise PolymtError(f"give the prompts' language with --lang: {', '.join(known)}")
     language = known_language(lang or known[0], known)
-    _stdin_to_stdout(lambda lines, done: continue_prompts(decoder, lines, language, search, max_tokens, seed, done + 1))
+    _stdin_to_stdout(
+        lambda lines, done: continue_prompts(searcher, lines, language, search, max_tokens, seed, done + 1)
+    )
 
 
 def evaluate(
@@ -132,6 +140,8 @@ def evaluate(
     beam: Beam = 4,
     mbr: Mbr = None,
     contrast: Contrast = 0.0,
+    int8: Int8 = False,
+    shortlist: Shortlist = False,
     pivot: Annotated[str | None, typer.Option(metavar="LANG", help="For directions without bitext.")] = None,
     spbleu: Annotated[Path | None, typer.Option(metavar="FILE", help="A SentencePiece model, for spBLEU.")] = None,
     comet: Annotated[Path | None, typer.Option(metavar="FILE", help="A COMET checkpoint.")] = None,
@@ -139,7 +149,7 @@ def evaluate(
     device: Device = "auto",
 ) -> None:
     """Score every direction among the files, or a language model's perplexity on each."""
-    from polymt.pipeline.evaluation import evaluate_files
+    from polymt.commands.evaluation import evaluate_files
 
     files = []
     for given in [*test, *(more_tests or ())]:
@@ -147,7 +157,8 @@ def evaluate(
         if not (language and equals and path):
             raise PolymtError(f"--test takes LANG=FILE, as in de=test.de, not '{given}'")
         files.append((language, Path(path).expanduser()))
-    settings: dict[str, Any] = {"search": {"beam": beam, "mbr": mbr, "contrast": contrast}, "pivot": pivot}
+    search = {"beam": beam, "mbr": mbr, "contrast": contrast, "int8": int8, "shortlist": shortlist}
+    settings: dict[str, Any] = {"search": search, "pivot": pivot}
     settings |= {key: str(path.resolve()) for key, path in (("spbleu", spbleu), ("comet", comet)) if path}
     evaluate_files(model, files, out, settings, {"workers": workers, "device": device})
 
@@ -160,7 +171,7 @@ def compare(
     directions: Annotated[bool, typer.Option("--directions", help="Each direction as well as the means.")] = False,
 ) -> None:
     """Set runs side by side, with intervals, paired significance and the deviation over seeds."""
-    from polymt.pipeline.compare import compare
+    from polymt.commands.compare import compare
 
     sys.stdout.write(compare(runs, format_.lower(), directions))
 
@@ -203,8 +214,8 @@ def export(
 
     check_values(ExportStage, "export", {"kind": "export", "formats": [format_], "quantization": quantization})
     require_free(out)
-    from polymt.model.find import find_model
-    from polymt.pipeline.export import export
+    from polymt.stages.export import export
+    from polymt.store.find import find_model
 
     export(find_model(model), out.resolve(), format_, quantization)
 

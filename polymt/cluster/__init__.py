@@ -1,1 +1,1 @@
-"""Everything that knows Ray, DeepSpeed or SLURM."""
+"""Everything that knows Ray or DeepSpeed."""

@@ -15,7 +15,7 @@ class Slot:
     """What one worker may use."""
 
     threads: int
-    gpus: int = 0
+    gpus: float = 0  # below 1, workers share a GPU, as `make gpu-check` has them do
 
     @property
     def device(self) -> str:

@@ -5,15 +5,14 @@ tests/cluster/test_layouts.py fails without any one of them.
 
 import logging
 import warnings
-from collections.abc import Iterable
 from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.utils import safe_get_local_optimizer_state
 from torch import Tensor, distributed, nn
-from torch.nn import functional
 
-from polymt.train.engine import fresh_adam_state
+from polymt.store.tensors import Slice
 
 
 def adopt_process_group() -> None:
@@ -24,28 +23,33 @@ def adopt_process_group() -> None:
     deepspeed.init_distributed(distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
 
 
-def create_adam_state(zero_optimizer: Any, stage: int, updates: int) -> None:
-    """Adam makes its state in the first step, and until then DeepSpeed's getters and setters fail."""
-    flat = zero_optimizer.fp32_partitioned_groups_flat if stage == 3 else zero_optimizer.single_partition_of_fp32_groups
-    for partition in flat:
-        zero_optimizer.optimizer.state[partition] = fresh_adam_state(partition, updates)
-    if stage < 3:
+def partitions(zero_optimizer: Any, zero: int) -> list[Tensor]:
+    """For each group, the flat tensor that this rank's optimizer really updates."""
+    return zero_optimizer.fp32_partitioned_groups_flat if zero == 3 else zero_optimizer.single_partition_of_fp32_groups
+
+
+def adopt_state(zero_optimizer: Any, zero: int) -> None:
+    """ZeRO 1 and 2 find a parameter's part of the state through links, which they would make after the first step."""
+    if zero < 3:
         zero_optimizer._relink_hp_params_optimizer_state()
-
-
-def own_partition(parameter: Any, whole: Tensor) -> Tensor:
-    """ZeRO-3's setters for whole tensors crash unless the ranks divide the size, so this cuts and pads by hand."""
-    size = parameter.ds_tensor.numel()
-    part = whole.flatten()[size * distributed.get_rank() :][:size]
-    return functional.pad(part, (0, size - len(part))).to(parameter.ds_tensor.device)
 
 
 def whole_size(parameter: nn.Parameter) -> torch.Size:
     return getattr(parameter, "ds_shape", parameter.shape)
 
 
-def set_partitioned_weight(parameter: Any, whole: Tensor) -> None:
-    parameter.ds_tensor.data.copy_(own_partition(parameter, whole))
+def own_slice(parameter: Any, state: str | None = None) -> Slice | None:
+    """A view of this rank's part of a weight, or of the optimizer's `state` for it. Public getters gather the whole."""
+    size = whole_size(parameter)
+    if hasattr(parameter, "ds_tensor"):  # ZeRO-3 cuts each tensor, and pads the last parts
+        values = safe_get_local_optimizer_state(parameter, state) if state else parameter.ds_tensor.data
+        start = len(values) * distributed.get_rank()
+        return Slice(values[: size.numel() - start], start, size) if start < size.numel() else None
+    if parameter._hp_mapping is None:
+        return None
+    return Slice(
+        parameter._hp_mapping.get_hp_fragment(state).data, parameter._hp_mapping.lp_fragment_address.start, size
+    )
 
 
 def set_micro_batches(pipeline: Any, count: int) -> None:
@@ -53,6 +57,6 @@ def set_micro_batches(pipeline: Any, count: int) -> None:
     pipeline.micro_batches = count
 
 
-def not_replicas(parameters: Iterable[tuple[str, nn.Parameter]]) -> list[tuple[str, nn.Parameter]]:
-    """A pipeline's later stages hold copies of the embedding, which a checkpoint needs only once."""
-    return [(name, parameter) for name, parameter in parameters if not getattr(parameter, "ds_pipe_replicated", False)]
+def is_replica(parameter: nn.Parameter) -> bool:
+    """A pipeline's later parts hold copies of the embedding, which a checkpoint needs only once."""
+    return getattr(parameter, "ds_pipe_replicated", False)

@@ -1,184 +1,188 @@
-"""The DeepSpeed engines: ZeRO 0 to 3, and the pipeline.
+"""The DeepSpeed engines: ZeRO 1 to 3, and the pipeline.
 
-DeepSpeed is run in float32 throughout. The learner applies autocast and the loss scale itself, which gives every
-engine the same arithmetic, with gradients summed in float32.
+DeepSpeed is run in float32 throughout. The model casts its own products and the learner scales the loss, which gives
+every engine the same arithmetic, with gradients summed in float32.
 """
 
 import contextlib
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
 import deepspeed
+import numpy as np
 import torch
 from deepspeed.pipe import PipelineModule, TiedLayerSpec
 from deepspeed.runtime.pipe.topology import PipeDataParallelTopology
-from deepspeed.utils import (
-    safe_get_full_fp32_param,
-    safe_get_full_optimizer_state,
-    safe_set_full_optimizer_state,
-    safe_set_local_optimizer_state,
-)
 from torch import Tensor, distributed, nn
 
 from polymt.cluster import deepspeed_internals as internals
-from polymt.cluster.planning import BUCKET_ELEMENTS
-from polymt.cluster.stages import cut_into_stages
 from polymt.config.schema import Cluster
-from polymt.model.transformer import EMBEDDING, Transformer, layers_of
-from polymt.train.checkpoint import MOMENTS
-from polymt.train.engine import ClippingAdamW, Engine, adamw_settings, restore_adam
+from polymt.kernels.tuning import Tuning
+from polymt.model.network import Model, layers_of
+from polymt.model.parts import EMBEDDING
+from polymt.model.seams import Pass
+from polymt.optimizers import OPTIMIZERS
+from polymt.planning.memory import bucket_elements
+from polymt.planning.parts import cut_into_parts
+from polymt.store.tensors import Slice
+from polymt.train.engine import Engine, Share, StepResult, even_share, loaded_learner
 from polymt.train.job import TrainJob
 from polymt.train.learner import Learner
+from polymt.train.micro_batches import MicroBatch
 
 
-def deepspeed_engine(job: TrainJob, cluster: Cluster, device: torch.device) -> Engine:
+def deepspeed_engine(job: TrainJob, cluster: Cluster, device: torch.device, tuning: Tuning) -> Engine:
     internals.adopt_process_group()
     with contextlib.redirect_stdout(io.StringIO()):  # DeepSpeed prints its set-up
-        return (PipelineEngine if cluster.pipeline_stages > 1 else ZeroEngine)(job, cluster, device)
+        return (PipelineEngine if cluster.pipeline_stages > 1 else ZeroEngine)(job, cluster, device, tuning)
 
 
 class _DeepSpeedEngine:
     def __init__(self, job: TrainJob, cluster: Cluster, zero: int, learner: Learner, module: nn.Module) -> None:
-        self.learner, self._zero, self._data_ranks = learner, zero, cluster.data_ranks
-        parameters = list(learner.trained.values())
-        # Under ZeRO-0, DeepSpeed neither reports the gradient's norm nor skips a step that is not finite.
-        self._adam: Any = (
-            torch.optim.AdamW(parameters, **adamw_settings(job.stage)) if zero else ClippingAdamW(parameters, job.stage)
+        self.learner, self._zero, self._data_ranks, self._loss_groups = (
+            learner,
+            zero,
+            cluster.data_ranks,
+            job.loss_groups,
         )
-        elements = sum(internals.whole_size(parameter).numel() for parameter in parameters)
-        bucket = min(BUCKET_ELEMENTS, elements + elements % 2)  # it must be even
+        kind, trained = OPTIMIZERS[job.stage.optimizer], learner.trained
+        sizes = {name: internals.whole_size(parameter) for name, parameter in trained.items()}
+        self._groups = kind.groups(sizes)
+        self._optimizer = kind.build([[trained[name] for name in group.weights] for group in self._groups], job.stage)
+        bucket = bucket_elements(sum(size.numel() for size in sizes.values()))
         config = {
             "train_micro_batch_size_per_gpu": 1,  # required, though batches here are counted in tokens
-            "gradient_clipping": job.stage.clip_norm if zero else 0.0,  # omitted, it would be 1.0
-            "zero_optimization": {"stage": zero, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket},
+            "gradient_clipping": job.stage.clip_norm,  # omitted, it would be 1.0
+            "communication_data_type": cluster.communication,
+            "timers": {"throughput": {"enabled": False}},  # it would wait for the GPU twice in each micro-batch
+            "zero_optimization": {"stage": zero, "overlap_comm": True, "reduce_bucket_size": bucket},
         }
-        self._engine = deepspeed.initialize(model=module, optimizer=self._adam, config=config)[0]
-        self._restore_adam(job)
+        self._engine = deepspeed.initialize(model=module, optimizer=self._optimizer, config=config)[0]
 
-    def _restore_adam(self, job: TrainJob) -> None:
-        if not self._zero:
-            restore_adam(self._adam, self.learner, job)
-            return
-        internals.create_adam_state(self._engine.optimizer, self._zero, job.optimization.updates)
-        if not job.resume:
-            return
-        moments = job.resume.moments
-        for name, parameter in self.learner.trained.items():
-            for moment in MOMENTS:
-                whole = moments(f"{name}/{moment}")
-                if self._zero == 3:
-                    safe_set_local_optimizer_state(parameter, internals.own_partition(parameter, whole), moment)
-                else:
-                    safe_set_full_optimizer_state(parameter, whole, moment)
+        # An optimizer makes its state in the first step, and until then DeepSpeed can neither get nor set it.
+        for group, partition in zip(self._groups, internals.partitions(self._engine.optimizer, zero), strict=True):
+            self._optimizer.state[partition] = kind.fresh_state(group, partition, job.optimization.updates)
+        internals.adopt_state(self._engine.optimizer, zero)
+        if job.resume:
+            saved = job.resume.optimizer_state
+            for name, own in self._own_state(with_replicas=True):
+                own.values.copy_(saved.entries(name, own.start, own.start + len(own.values)))
 
-    def _begin_step(self, lr: float) -> None:
+    def _own_state(self, with_replicas: bool) -> Iterator[tuple[str, Slice]]:
+        for group in self._groups:
+            for name in group.weights:
+                parameter = self.learner.trained[name]
+                for key in group.state if with_replicas or not internals.is_replica(parameter) else ():
+                    if own := internals.own_slice(parameter, key):
+                        yield f"{name}/{key}", own
+
+    def own_share(self) -> tuple[Share, Share]:
+        weights = {name: p for name, p in self.learner.model.weights().items() if not internals.is_replica(p)}
+        whole = {name: p for name, p in weights.items() if self._zero < 3 and not p.requires_grad}
+        share = even_share(whole, distributed.get_rank() % self._data_ranks, self._data_ranks)
+        share |= {name: own for name, p in weights.items() if name not in whole and (own := internals.own_slice(p))}
+        return share, Share(self._own_state(with_replicas=False))
+
+    def _begin_step(self, lr: float) -> Tensor:
         self._engine.train()
-        for group in self._adam.param_groups:
+        for group in self._optimizer.param_groups:
             group["lr"] = lr
+        return self._no_losses(self._loss_groups)
 
-    def _grad_norm(self) -> float:
-        if not self._zero:
-            return self._adam.grad_norm
-        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
+    def _no_losses(self, groups: int) -> Tensor:
+        return torch.zeros(groups, dtype=torch.float64, device=self.learner.device)
 
-    def state(self) -> Iterator[tuple[str, Tensor, list[Tensor]]]:
-        """Each tensor is gathered on all of a stage's ranks in turn, and kept by the one that holds least so far."""
-        held = [0] * self._data_ranks
-        for name, parameter in internals.not_replicas(self.learner.model.named_parameters()):
-            if not parameter.requires_grad:
-                with deepspeed.zero.GatheredParameters(parameter):
-                    weight, moments = parameter.detach().clone(), []
-            elif self._zero:
-                weight = safe_get_full_fp32_param(parameter)
-                moments = [safe_get_full_optimizer_state(parameter, moment) for moment in MOMENTS]
-            else:
-                weight, moments = parameter.detach(), [self._adam.state[parameter][moment] for moment in MOMENTS]
-            keeper = held.index(min(held))
-            held[keeper] += weight.numel()
-            if keeper == distributed.get_rank() % self._data_ranks:
-                yield name, weight, moments
+    def _end_step(self, loss_sums: Tensor) -> StepResult:
+        self.learner.model.refresh_cast_copies()
+        grad_norm = float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
+        return StepResult(loss_sums.cpu().numpy(), grad_norm)
+
+
+def _partitioned_learner(job: TrainJob, device: torch.device, tuning: Tuning) -> Learner:
+    with deepspeed.zero.Init(dtype=torch.float32, mem_efficient_linear=False):  # partitions each layer as it is made
+        model = Model(job.shape)
+    weights = job.weights
+    for name, parameter in model.weights().items():
+        if own := internals.own_slice(parameter):
+            own.values.copy_(weights.entries(name, own.start, own.start + len(own.values)))
+    return Learner(model, job.stage, device, tuning)
 
 
 class ZeroEngine(_DeepSpeedEngine):
-    def __init__(self, job: TrainJob, cluster: Cluster, device: torch.device) -> None:
-        if cluster.zero == 3:
-            with deepspeed.zero.Init(
-                dtype=torch.float32, mem_efficient_linear=False
-            ):  # partitions each layer as it is made
-                model = Transformer(job.shape)
-            weights = job.weights
-            for name, parameter in model.named_parameters():
-                internals.set_partitioned_weight(parameter, weights(name, internals.whole_size(parameter)))
-        else:
-            model = Transformer(job.shape).to(device)
-            model.load(job.weights)
-        learner = Learner(model, job, device)
+    def __init__(self, job: TrainJob, cluster: Cluster, device: torch.device, tuning: Tuning) -> None:
+        learner = (_partitioned_learner if cluster.zero == 3 else loaded_learner)(job, device, tuning)
         super().__init__(job, cluster, cluster.zero, learner, learner)
 
-    def train(self, micro_batches: int, lr: float) -> float:
-        self._begin_step(lr)
-        for number in range(1, micro_batches + 1):
-            self._engine.set_gradient_accumulation_boundary(number == micro_batches)
-            self._engine.backward(self._engine())
+    def train(self, batches: Sequence[MicroBatch], lr: float) -> StepResult:
+        loss_sums = self._begin_step(lr)
+        for number, batch in enumerate(batches, 1):
+            self._engine.set_gradient_accumulation_boundary(number == len(batches))
+            self._engine.backward(self._engine(self.learner.training_pass(batch), loss_sums))
             self._engine.step()
-        return self._grad_norm()
+        return self._end_step(loss_sums)
 
-    @torch.no_grad()
-    def evaluate(self, micro_batches: int) -> None:
+    def evaluate(self, batches: Sequence[MicroBatch], groups: int) -> np.ndarray:
         self._engine.eval()
-        for _ in range(micro_batches):
-            self._engine()
+        loss_sums = self._no_losses(groups)
+        with self.learner.not_learning():
+            for batch in batches:
+                self._engine(self.learner.validation_pass(batch), loss_sums)
+        return loss_sums.cpu().numpy()
 
 
-class _Stage(nn.Module):
-    def __init__(self, learner: Learner, first: bool) -> None:
+class _Part(nn.Module):
+    """This rank's layers. DeepSpeed's schedule hands over activations alone, so it is given its batches beforehand."""
+
+    def __init__(self, learner: Learner, is_first: bool) -> None:
         super().__init__()
-        self.learner, self._first = learner, first
+        self.learner, self._is_first = learner, is_first
+
+    def take(self, batches: Sequence[MicroBatch], as_pass: Callable[[MicroBatch], Pass], loss_sums: Tensor) -> None:
+        self._passes, self._loss_sums = map(as_pass, batches), loss_sums
 
     def forward(self, activations: Tensor) -> Tensor:
-        return self.learner(None if self._first else activations)
+        return self.learner(next(self._passes), self._loss_sums, None if self._is_first else activations)
 
 
 class PipelineEngine(_DeepSpeedEngine):
-    def __init__(self, job: TrainJob, cluster: Cluster, device: torch.device) -> None:
+    def __init__(self, job: TrainJob, cluster: Cluster, device: torch.device, tuning: Tuning) -> None:
         topology = PipeDataParallelTopology(num_pp=cluster.pipeline_stages, num_dp=cluster.data_ranks)
-        stages, own = (
-            cut_into_stages(layers_of(job.shape), cluster.pipeline_stages),
-            distributed.get_rank() // cluster.data_ranks,
-        )
-        model = Transformer(job.shape, stages[own]).to(device)
-        model.load(job.weights)
-        learner = Learner(model, job, device)
+        parts = cut_into_parts(layers_of(job.shape), cluster.pipeline_stages)
+        own = distributed.get_rank() // cluster.data_ranks
+        learner = loaded_learner(job, device, tuning, parts[own])
+        self._part = _Part(learner, is_first=own == 0)
 
-        # DeepSpeed sees two layers a stage, and builds only this rank's: one that ties the embedding, and all the rest.
+        # DeepSpeed sees two layers a part, and builds only this rank's: one that ties the embedding, and all the rest.
         specs: list[Any] = []
-        for layers in stages:
-            tie = TiedLayerSpec(
-                EMBEDDING, _class_giving(model, EMBEDDING), forward_fn=lambda _, activations: activations
-            )
-            specs += [
-                tie if any(layer.module == EMBEDDING for layer in layers) else nn.Identity(),
-                _Stage(learner, own == 0),
-            ]
+        for layers in parts:
+            tie = TiedLayerSpec(EMBEDDING, _class_giving(learner.model, EMBEDDING), forward_fn=_unchanged)
+            specs += [tie if any(layer.name == EMBEDDING for layer in layers) else nn.Identity(), self._part]
         with torch.no_grad():  # or broadcasting the embedding clears its hook, which removes fp16's loss scale
             module = PipelineModule(specs, topology=topology, partition_method="uniform", dynamic_shape=True)
-        # Under ZeRO-0 a pipeline would clip by the first stage's norm alone. ZeRO-1 computes the same update.
+        # Under ZeRO-0 a pipeline would clip by the first part's norm alone. ZeRO-1 computes the same update.
         super().__init__(job, cluster, 1, learner, module)
-        self._no_data = repeat((torch.zeros(1), torch.zeros(1)))  # each stage's learner already has its batches
+        self._no_data = repeat((torch.zeros(1), torch.zeros(1)))
 
-    def train(self, micro_batches: int, lr: float) -> float:
-        self._begin_step(lr)
-        internals.set_micro_batches(self._engine, micro_batches)
+    def train(self, batches: Sequence[MicroBatch], lr: float) -> StepResult:
+        self._part.take(batches, self.learner.training_pass, loss_sums := self._begin_step(lr))
+        internals.set_micro_batches(self._engine, len(batches))
         self._engine.train_batch(self._no_data)
-        return self._grad_norm()
+        return self._end_step(loss_sums)
 
-    def evaluate(self, micro_batches: int) -> None:
-        self._engine.eval_batch(self._no_data, num_micro_batches=micro_batches, reduce_output=None, bcast_loss=False)
+    def evaluate(self, batches: Sequence[MicroBatch], groups: int) -> np.ndarray:
+        self._part.take(batches, self.learner.validation_pass, loss_sums := self._no_losses(groups))
+        with self.learner.not_learning():
+            self._engine.eval_batch(self._no_data, num_micro_batches=len(batches), reduce_output=None, bcast_loss=False)
+        return loss_sums.cpu().numpy()
 
 
-def _class_giving(model: Transformer, name: str) -> type[nn.Module]:
+def _unchanged(_: nn.Module, activations: Tensor) -> Tensor:
+    return activations
+
+
+def _class_giving(model: Model, name: str) -> type[nn.Module]:
     """A tied layer must be given as a class. Calling this one returns a module that already exists."""
     return type(name, (nn.Module,), {"__new__": lambda _: model.get_submodule(name)})

@@ -1,4 +1,4 @@
-"""The task map on Ray."""
+"""The parallel map on Ray."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -8,24 +8,24 @@ from typing import Any
 import ray
 
 from polymt.cluster.actors import Slot, killed_afterwards, results
-from polymt.taskmap import TaskMap
+from polymt.parallel import ParallelMap
 
 _CALLS_PER_WORKER = 2  # one running and one waiting, which bounds the chunks held in memory
 
 
 class _Worker:
-    """An actor rather than a task, so that a model loaded for one chunk serves the next."""
+    """An actor, so that a model loaded for one chunk serves the next."""
 
     def run(self, function: Callable[[Any], Any], chunk: Any) -> Any:
         return function(chunk)
 
 
 @contextmanager
-def ray_task_map(size: int, slot: Slot, max_restarts: int) -> Iterator[TaskMap]:
+def ray_parallel_map(size: int, slot: Slot, max_restarts: int) -> Iterator[ParallelMap]:
     """Workers start as they are needed. One that dies is replaced, and its chunks are run again."""
     workers: list[Any] = []
 
-    def task_map(function: Callable[[Any], Any], chunks: Iterable[Any]) -> Iterator[Any]:
+    def parallel_map(function: Callable[[Any], Any], chunks: Iterable[Any]) -> Iterator[Any]:
         in_order: deque[Any] = deque()
         running: dict[Any, int] = {}
         for chunk in chunks:
@@ -45,4 +45,4 @@ def ray_task_map(size: int, slot: Slot, max_restarts: int) -> Iterator[TaskMap]:
             yield results([call])[0]
 
     with killed_afterwards(workers):
-        yield task_map
+        yield parallel_map

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import secrets
 import shutil
 import signal
@@ -12,12 +13,15 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import filelock
 import psutil
 
 from polymt.errors import PolymtError
 from polymt.stopping import handlers_kept
 
 _LONGEST_TEMP_ROOT = 25  # Ray adds about 80 bytes to make a socket's path, and those end at 107
+_TEMP_PREFIX, _IN_USE = "pmt", "polymt-is-running"
+_OPEN_FILES = 65536
 _OBJECT_STORE_BYTES = 2 << 30  # it holds only batches and chunks in flight; Ray's default takes 30% of the memory
 
 
@@ -28,15 +32,34 @@ def use_private_cluster(token: str | None = None) -> None:
     os.environ["RAY_AUTH_TOKEN"] = token or os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
 
 
+def _remove_abandoned(root: Path) -> None:
+    """A folder whose lock is free was left by a polymt that was killed."""
+    for lock in root.glob(f"{_TEMP_PREFIX}*/{_IN_USE}"):
+        with suppress(OSError):  # it is in use, or someone else's
+            if lock.parent.lstat().st_uid == os.getuid():
+                with filelock.FileLock(lock, blocking=False):
+                    shutil.rmtree(lock.parent, ignore_errors=True)
+
+
 @contextmanager
 def temporary_folder() -> Iterator[Path]:
     """Short, and on this node."""
-    short_enough = len(tempfile.gettempdir()) <= _LONGEST_TEMP_ROOT
-    folder = Path(tempfile.mkdtemp(prefix="pmt", dir=None if short_enough else "/tmp"))
+    root = Path(tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_ROOT else "/tmp")
+    _remove_abandoned(root)
+    folder = Path(tempfile.mkdtemp(prefix=_TEMP_PREFIX, dir=root))
     try:
-        yield folder
+        with filelock.FileLock(folder / "starting"):
+            (folder / "starting").rename(folder / _IN_USE)  # so that no one ever finds it free
+            yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def allow_many_open_files() -> None:
+    """Ray's head takes two for each actor, and only `ray.init` would raise the usual soft limit of 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def object_store_bytes() -> int:
@@ -84,6 +107,7 @@ def ray_node(address: str, cpus: int, head: str | None) -> Iterator[Any]:
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
+    allow_many_open_files()
     with temporary_folder() as folder:
         options = RayParams(
             gcs_address=head,

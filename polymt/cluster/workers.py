@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Protocol
 from polymt.cluster.ray_node import joined_cluster, local_cluster
 from polymt.config.schema import Cluster
 from polymt.errors import PolymtError
-from polymt.taskmap import TaskMap
+from polymt.parallel import ParallelMap
 
 if TYPE_CHECKING:  # torch and Ray are imported only once there is work for them
     from polymt.cluster.actors import Slot
     from polymt.train.job import TrainJob
-    from polymt.train.rank import Team
+    from polymt.train.team import Team
 
 
 class Workers(Protocol):
     @property
     def device(self) -> str: ...
 
-    def for_data(self) -> AbstractContextManager[TaskMap]:
+    def for_data(self) -> AbstractContextManager[ParallelMap]:
         """One worker for each core."""
 
-    def for_model(self) -> AbstractContextManager[TaskMap]:
+    def for_model(self) -> AbstractContextManager[ParallelMap]:
         """`cluster.workers` workers, each with its threads and its GPU."""
 
     def launch(self, job: "TrainJob") -> AbstractContextManager["Team"]: ...
@@ -42,26 +42,26 @@ class ThisProcess:
     def device(self) -> str:
         import torch
 
-        from polymt.model.devices import pick_device
+        from polymt.devices import pick_device
 
         if self._cluster.threads:
             torch.set_num_threads(self._cluster.threads)
         return pick_device(self._cluster.device).type
 
-    def for_data(self) -> AbstractContextManager[TaskMap]:
+    def for_data(self) -> AbstractContextManager[ParallelMap]:
         return nullcontext(map)
 
     @contextmanager
-    def for_model(self) -> Iterator[TaskMap]:
-        from polymt.decode.decoder import release_shared_decoder
+    def for_model(self) -> Iterator[ParallelMap]:
+        from polymt.decode.searcher import release_shared_searcher
 
         try:
             yield map
         finally:
-            release_shared_decoder()
+            release_shared_searcher()
 
     def launch(self, job: "TrainJob") -> AbstractContextManager["Team"]:
-        from polymt.train.rank import launch_here
+        from polymt.train.team import launch_here
 
         return launch_here(job, self.device)
 
@@ -109,18 +109,18 @@ class OnRay:
     def device(self) -> str:
         return self._slot.device
 
-    def for_data(self) -> AbstractContextManager[TaskMap]:
+    def for_data(self) -> AbstractContextManager[ParallelMap]:
         cores = self._cluster.workers * self._slot.threads
         from polymt.cluster.actors import Slot
-        from polymt.cluster.pool import ray_task_map
+        from polymt.cluster.pool import ray_parallel_map
 
-        return ray_task_map(cores, Slot(threads=1), self._cluster.max_restarts)
+        return ray_parallel_map(cores, Slot(threads=1), self._cluster.max_restarts)
 
-    def for_model(self) -> AbstractContextManager[TaskMap]:
+    def for_model(self) -> AbstractContextManager[ParallelMap]:
         slot = self._slot
-        from polymt.cluster.pool import ray_task_map
+        from polymt.cluster.pool import ray_parallel_map
 
-        return ray_task_map(self._cluster.workers, slot, self._cluster.max_restarts)
+        return ray_parallel_map(self._cluster.workers, slot, self._cluster.max_restarts)
 
     def launch(self, job: "TrainJob") -> AbstractContextManager["Team"]:
         slot = self._slot

@@ -15,13 +15,13 @@ Direction = tuple[str, str]
 
 # Here the likeliest region is a variety of its own, which corpora set beside the plain code.
 _REGION_ALWAYS_COUNTS = {"pt"}
-_TASK = "-x-"  # en-x-summary is a task's output, in English
+_TEXT_TO_TEXT = "-x-"  # en-x-summary is a text-to-text target, written in English
 
 
 @lru_cache(maxsize=4096)
 def _shortest_tag(code: str) -> str:
-    if task := regex.fullmatch(rf"(.+?){_TASK}([a-z0-9_]+)", code.strip().lower()):
-        return f"{_shortest_tag(task[1])}{_TASK}{task[2]}"
+    if target := regex.fullmatch(rf"(.+?){_TEXT_TO_TEXT}([a-z0-9_]+)", code.strip().lower()):
+        return f"{_shortest_tag(target[1])}{_TEXT_TO_TEXT}{target[2]}"
     if regex.fullmatch(r"twi?([-_]latn)?", code.strip().lower()):
         return "tw"  # CLDR merges Twi into Akan, and NLLB and FLORES keep them apart
     try:
@@ -78,12 +78,12 @@ def base_language(language: str) -> str:
     return language.partition("-")[0]
 
 
-def without_task(language: str) -> str:
-    return language.partition(_TASK)[0]
+def language_written(language: str) -> str:
+    return language.partition(_TEXT_TO_TEXT)[0]
 
 
-def is_task(language: str) -> bool:
-    return _TASK in language
+def is_text_to_text(language: str) -> bool:
+    return _TEXT_TO_TEXT in language
 
 
 def known_language(code: str, known: Collection[str]) -> str:
@@ -95,7 +95,7 @@ def known_language(code: str, known: Collection[str]) -> str:
 
 def match_directions(patterns: Collection[str] | None, languages: Collection[str]) -> set[Direction]:
     """The directions that patterns such as `cs-en`, `en-*` and `zh-Hant-en` name. No patterns name them all."""
-    every = {(source, target) for source, target in permutations(languages, 2) if not is_task(source)}
+    every = {(source, target) for source, target in permutations(languages, 2) if not is_text_to_text(source)}
     if patterns is None:
         return every
 

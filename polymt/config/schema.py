@@ -12,6 +12,9 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     Tag,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     field_validator,
     model_validator,
 )
@@ -31,8 +34,20 @@ PRESETS = {
 }
 
 
+def _or_auto(given: Any, check: ValidatorFunctionWrapHandler) -> Any:
+    """One message for both members of the union."""
+    try:
+        return check(given)
+    except ValidationError as failure:
+        raise ValueError(f"{failure.errors()[0]['msg']}, or `auto`") from None
+
+
+_OR_AUTO = WrapValidator(_or_auto)
+
+
 class ModelSpec(Section):
     init: str | None = None  # with it, the sizes are that model's, and `max_length` only bounds training
+    architecture: Literal["transformer"] = "transformer"
     preset: Literal["tiny", "small", "base", "large"] | None = "base"
     encoder_layers: NonNegativeInt | None = None
     decoder_layers: NonNegativeInt | None = None
@@ -71,7 +86,8 @@ class ModelSpec(Section):
 
 class TrainSettings(Section):
     batch_tokens: PositiveInt = 8192
-    micro_batch_tokens: PositiveInt = 4096
+    micro_batch_tokens: Annotated[PositiveInt | Literal["auto"], _OR_AUTO] = "auto"
+    optimizer: Literal["adamw"] = "adamw"
     lr: PositiveFloat = 0.0005
     warmup: NonNegativeFloat = 0.1
     decay: Literal["linear", "cosine", "inverse_sqrt", "none"] = "linear"
@@ -93,7 +109,7 @@ class TrainSettings(Section):
     freeze: list[str] = []  # embeddings, encoder, decoder, or patterns of layers' names
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     activation_checkpointing: bool = False
-    compile: bool = False
+    compile: Annotated[bool | Literal["auto"], _OR_AUTO] = "auto"
     log_every: PositiveInt = 10
     checkpoint_every: PositiveInt = 1000
     keep_checkpoints: Annotated[int, Field(ge=2)] = 3
@@ -141,6 +157,11 @@ class TrainStage(TrainSettings, DataFilter):
         return self
 
     @property
+    def passes(self) -> int:
+        """How often an example goes through the model. Copies and samples join it after a step is divided."""
+        return 1 + bool(self.consistency) + (self.minimum_risk.samples if self.minimum_risk else 0)
+
+    @property
     def total_steps(self) -> int:
         return self.steps or (self.tokens or 0) // self.batch_tokens
 
@@ -157,6 +178,8 @@ class Search(Section):
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     mbr: Annotated[int, Field(ge=2, le=256)] | None = None
     contrast: Annotated[float, Field(ge=0, le=1)] = 0.0
+    int8: bool = False  # these two apply on CPUs
+    shortlist: bool = False
 
     @property
     def draws(self) -> int:
@@ -239,6 +262,7 @@ class Cluster(Section):
     workers: PositiveInt = 1
     zero: Annotated[int, Field(ge=0, le=3)] = 0
     pipeline_stages: PositiveInt = 1
+    communication: Literal["fp32", "bf16"] = "fp32"  # of gradients
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: PositiveInt | None = None
     producers: PositiveInt | None = None
@@ -323,19 +347,23 @@ class Config(Section):
         first_name, first = next(iter(self.stages.items()))
         if not isinstance(first, TrainStage) and not self.model.init:
             raise ValueError(f"the stage '{first_name}' needs a model: put a train stage before it, or set model.init")
-        if self.cluster.pipeline_stages > 1 and any(getattr(stage, "freeze", None) for stage in self.stages.values()):
-            raise ValueError("`freeze` does not work in a pipeline; use ZeRO instead")
-        for name, stage in self.stages.items():
-            if getattr(stage, "minimum_risk", None) and self.cluster.splits_weights:
+        for name, stage in self.train_stages.items():
+            if stage.freeze and self.cluster.pipeline_stages > 1:
+                raise ValueError("`freeze` does not work in a pipeline; use ZeRO instead")
+            if stage.minimum_risk and self.cluster.splits_weights:
                 raise ValueError(
                     f"the minimum_risk of '{name}' needs whole weights on each worker, and ZeRO-3 and pipelines split "
                     "them; use ZeRO 0 to 2"
                 )
-            if getattr(stage, "compile", False) and self.cluster.zero == 3 and self.cluster.workers > 1:
+            if stage.compile is True and self.cluster.zero == 3 and self.cluster.workers > 1:
                 raise ValueError("`compile` does not work under ZeRO-3")
         if not self.model.init:
             self.cluster.check_layers(self.model.sizes["encoder_layers"] + self.model.sizes["decoder_layers"])
         return self
+
+    @property
+    def train_stages(self) -> dict[str, TrainStage]:
+        return {name: stage for name, stage in self.stages.items() if isinstance(stage, TrainStage)}
 
     def resolved(self) -> dict[str, Any]:
         """Every setting as plain data. A stage repeats nothing from `train`, so that overrides of it still apply."""

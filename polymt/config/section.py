@@ -12,7 +12,12 @@ Defaults = dict[str, dict[str, Any]]
 
 # For each key that the first release lacked, the value that does what polymt did without it. A run that began without
 # the key gets this value, whatever the default has become. A section also has the keys of those that it derives from.
-ADDED_SINCE_FIRST_RELEASE: Defaults = {}
+ADDED_SINCE_FIRST_RELEASE: Defaults = {
+    "ModelSpec": {"architecture": "transformer"},
+    "TrainSettings": {"optimizer": "adamw"},
+    "Search": {"int8": False, "shortlist": False},
+    "Cluster": {"communication": "fp32"},
+}
 
 
 class Section(BaseModel):

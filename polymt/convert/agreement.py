@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polymt.config.languages import is_task
-from polymt.corpus.ragged import Ragged
-from polymt.decode.stepper import Stepper
+from polymt.config.languages import is_text_to_text
+from polymt.decode.steppers import Forced, Request
 from polymt.errors import PolymtError
-from polymt.model.store import SavedModel
+from polymt.store.saved import SavedModel
 from polymt.text.lines import normalize
 from polymt.text.pieces import EOS, PAD
 from polymt.text.tokenizer import Tokenizer
@@ -55,7 +54,7 @@ class Reference:
 
     def probes(self) -> Iterator[Probe]:
         tokenizer = self._saved.tokenizer
-        sources = [language for language in tokenizer.languages if not is_task(language)]
+        sources = [language for language in tokenizer.languages if not is_text_to_text(language)]
         longest = min(self._saved.shape.max_length - tokenizer.overhead, 32)
         for at, ids in enumerate(tokenizer.encode(_LINES)):
             frame = tokenizer.frame(sources[at % len(sources)], tokenizer.languages[(at + 1) % len(tokenizer.tags)])
@@ -65,8 +64,7 @@ class Reference:
     @torch.inference_mode()
     def logits(self, probe: Probe, output: list[int]) -> Tensor:
         """[output, vocabulary]: what each token of `output` was chosen from."""
-        stepper = Stepper(self.model, Ragged.of([probe.source]), [probe.opening])
-        return torch.cat([stepper.open(), *(stepper.step(torch.tensor([token])) for token in output[:-1])])
+        return Forced(self.model, Request.of_one(probe.source, probe.opening, len(output))).logits(output)
 
     def regrets(self, logits: Tensor, output: list[int]) -> Tensor:
         """How far each token is below polymt's greedy choice. A tie may go either way."""

@@ -7,16 +7,16 @@ from typing import Any
 
 import jinja2
 
-from polymt.config.languages import base_language, is_task
-from polymt.model.store import SavedModel
-from polymt.model.transformer import parameter_sizes
+from polymt.config.languages import base_language, is_text_to_text
+from polymt.model.weights import count_parameters
+from polymt.store.saved import SavedModel
 from polymt.text.pieces import EOS
 
 
 def model_card(saved: SavedModel, format_: str, quantization: str, scores: Sequence[dict[str, Any]]) -> str:
     tokenizer, history = saved.tokenizer, saved.history
     tags = {language: tokenizer.pieces()[tokenizer.tags[language]] for language in tokenizer.languages}
-    source = "en" if "en" in tags else next(language for language in tags if not is_task(language))
+    source = "en" if "en" in tags else next(language for language in tags if not is_text_to_text(language))
     trained = sorted(to for start, to in history.supervised if start == source)
     target = next((language for language in [*trained, *tags] if language != source), source)
     before, after = (
@@ -29,7 +29,7 @@ def model_card(saved: SavedModel, format_: str, quantization: str, scores: Seque
         format=format_,
         quantization=quantization,
         shape=saved.shape,
-        parameters=sum(size.numel() for size in parameter_sizes(saved.shape).values()),
+        parameters=count_parameters(saved.shape),
         base_languages=sorted(set(map(base_language, tags))),
         tags=tags,
         needs_source=tokenizer.needs_source,

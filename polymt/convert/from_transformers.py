@@ -11,9 +11,10 @@ from polymt.config.languages import language_if_any
 from polymt.console import say, warn
 from polymt.convert.agreement import check_transformers, generation_settings
 from polymt.convert.names import (
-    ARCHITECTURES,
+    FAMILIES,
     ORIGINAL,
     RECORD,
+    RECORD_FORMAT,
     UNUSED_POSITIONS,
     quiet_transformers,
     shape_of,
@@ -23,7 +24,9 @@ from polymt.corpus.download import remote_errors
 from polymt.errors import PolymtError
 from polymt.files import read_versioned, remove, written_aside
 from polymt.model.shape import Shape
-from polymt.model.store import FORMAT, History, SavedModel, write_tensors
+from polymt.store.history import History
+from polymt.store.saved import SavedModel
+from polymt.store.tensors import write_tensors
 from polymt.text.pieces import BOS, Pieces
 from polymt.text.tokenizer import Scheme, Tokenizer
 
@@ -97,7 +100,7 @@ def _load(transformers: Any, name: str) -> tuple[Any, Any]:
     safely = {"trust_remote_code": False}
     with remote_errors("read it"):
         settings = transformers.PreTrainedConfig.get_config_dict(name)[0]
-        if settings.get("model_type") not in ARCHITECTURES:
+        if settings.get("model_type") not in FAMILIES:
             found = (settings.get("architectures") or [settings.get("model_type")])[0]
             what = f"it is a {found}" if found else "it has no config.json that names an architecture"
             raise PolymtError(f"{what}, and polymt imports MBart, M2M100 (also NLLB) and Bart")
@@ -117,7 +120,7 @@ def _convert(transformers: Any, name: str, folder: Path) -> None:
     if len(table.names) - len(table.special) < 8:  # transformers makes an empty tokenizer when its files are absent
         raise PolymtError("it has no tokenizer files")
     if (Path(name) / RECORD).is_file():
-        record = read_versioned(Path(name) / RECORD, FORMAT)
+        record = read_versioned(Path(name) / RECORD, RECORD_FORMAT)
         scheme, history = Scheme(**record["scheme"]), History.from_json(record["trained_on"])
         tags = {language: table.names[id_] for language, id_ in scheme.tags.items()}
     else:

@@ -6,14 +6,15 @@ from typing import Any
 
 from polymt.convert import require
 from polymt.errors import PolymtError
+from polymt.model.parts import EMBEDDING
 from polymt.model.shape import Shape
-from polymt.model.transformer import EMBEDDING, parameter_sizes
+from polymt.model.weights import parameter_sizes
 from polymt.text.pieces import BOS, EOS, PAD
 
-ARCHITECTURES = {"mbart": ("pre", "learned"), "bart": ("post", "learned"), "m2m_100": ("pre", "sinusoidal")}
+FAMILIES = {"mbart": ("pre", "learned"), "bart": ("post", "learned"), "m2m_100": ("pre", "sinusoidal")}
 UNUSED_POSITIONS = 2  # rows at the start of a learned table
 ORIGINAL = "original"  # in an imported tokenizer's folder: its files as transformers writes them
-RECORD = "polymt.json"  # in an export: what importing it again needs
+RECORD, RECORD_FORMAT = "polymt.json", 1  # in an export: what importing it again needs
 
 _IN_A_BLOCK = {
     "self_norm": ["self_attn_layer_norm"],
@@ -58,7 +59,7 @@ def tensor_names(shape: Shape) -> dict[str, list[str]]:
 
 
 def config_of(shape: Shape) -> dict[str, Any]:
-    (kind,) = (kind for kind, traits in ARCHITECTURES.items() if traits == (shape.norm, shape.positions))
+    (kind,) = (kind for kind, traits in FAMILIES.items() if traits == (shape.norm, shape.positions))
     sizes = {key: getattr(shape, own) for own, keys in _SIZES.items() for key in keys}
     ids = {"bos_token_id": BOS, "pad_token_id": PAD, "eos_token_id": EOS, "decoder_start_token_id": EOS}
     # M2M100's defaults would drop layers and attention weights in fine-tuning.
@@ -72,7 +73,7 @@ def shape_of(config: Any) -> Shape:
             raise PolymtError(f"its {' and '.join(keys)} differ")
     if config.activation_function not in ("gelu", "relu"):
         raise PolymtError(f"its activation is {config.activation_function}, and polymt has gelu and relu")
-    traits: dict[str, Any] = dict(zip(["norm", "positions"], ARCHITECTURES[config.model_type], strict=True))
+    traits: dict[str, Any] = dict(zip(["norm", "positions"], FAMILIES[config.model_type], strict=True))
     return Shape(**{own: getattr(config, keys[0]) for own, keys in _SIZES.items()}, **traits)
 
 

@@ -12,9 +12,10 @@ from torch import Tensor
 from polymt.convert.agreement import TOLERANCE, Disagreement, Reference, check_ids, generation_settings
 from polymt.convert.names import UNUSED_POSITIONS, config_of, quiet_transformers, tensor_names
 from polymt.convert.to_transformers import save_tensors, write_tokenizer
-from polymt.corpus.ragged import Ragged
-from polymt.model.store import SavedModel
-from polymt.model.transformer import EMBEDDING, initial_weight, parameter_sizes
+from polymt.model.parts import EMBEDDING
+from polymt.model.weights import InitialWeights
+from polymt.ragged import Ragged
+from polymt.store.saved import SavedModel
 from polymt.text.backends import JSON_FILE
 from polymt.text.pieces import BOS, EOS, PAD
 
@@ -77,10 +78,10 @@ def _roberta(saved: SavedModel) -> tuple[dict[str, Any], dict[str, Tensor]]:
 def _causal(saved: SavedModel) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The class builds cross-attention, and never runs it. It gets fresh weights, so that loading reports no gap."""
     read, whole = saved.weights, replace(saved.shape, encoder_layers=1)
-    sizes, tensors = parameter_sizes(whole), dict[str, Tensor]()
+    fresh, tensors = InitialWeights(whole, 0), dict[str, Tensor]()
     for name, theirs in tensor_names(whole).items():
         if not name.startswith("encoder"):
-            tensor = read(name) if name in read else initial_weight(0, name, sizes[name])
+            tensor = read(name) if name in read else fresh(name)
             if name.endswith(".table"):
                 tensor = torch.cat([torch.zeros(UNUSED_POSITIONS, whole.width), tensor])
             tensors |= {key: part.clone() for key, part in zip(theirs, tensor.chunk(len(theirs)), strict=True)}

@@ -12,22 +12,21 @@ from torch import Tensor
 from polymt.convert import require
 from polymt.convert.agreement import TOLERANCE, Disagreement, Reference, check_ids
 from polymt.convert.to_transformers import write_tokenizer
-from polymt.model.layers import fixed_positions
-from polymt.model.store import SavedModel
-from polymt.model.transformer import EMBEDDING
+from polymt.kernels.int8 import quantized_weight
+from polymt.model.parts import EMBEDDING
+from polymt.model.transformer.positions import fixed_positions
+from polymt.store.saved import SavedModel
 from polymt.text.backends import JSON_FILE
 from polymt.text.pieces import BOS, EOS, UNK
 from polymt.text.tokenizer import Tokenizer
 
-# With CTranslate2's own 127, sums overflow on CPUs without VNNI, which cost a small model 1 BLEU.
-_INT8_LARGEST = 63
 _INT8_TOLERANCE = 0.3  # in the mean log-probability of a token: rounding stays far below, and a wrong layer far above
 
 
 def _set_matrix(part: Any, weight: Tensor, quantization: str) -> None:
     if quantization == "int8":
-        scale = _INT8_LARGEST / weight.abs().amax(1).clamp(min=1e-12)
-        part.weight_scale, weight = scale.numpy(), (weight * scale[:, None]).round().to(torch.int8)
+        weight, factors = quantized_weight(weight)
+        part.weight_scale = factors.numpy()
     part.weight = weight.numpy()
 
 
@@ -59,7 +58,7 @@ def _spec(saved: SavedModel, quantization: str) -> Any:
             stack.position_encodings.encodings = read(f"{name}_positions.table")
             fill(stack.layernorm_embedding, f"{name}_positions.norm")
         else:
-            stack.position_encodings.encodings = fixed_positions(shape, torch.device("cpu"))
+            stack.position_encodings.encodings = fixed_positions(shape)
         if shape.norm == "pre":
             fill(stack.layer_norm, f"{name}_final.norm")
         for number, layer in enumerate(stack.layer):

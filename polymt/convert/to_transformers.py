@@ -9,9 +9,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from polymt.convert.agreement import check_transformers, generation_settings
-from polymt.convert.names import ORIGINAL, RECORD, UNUSED_POSITIONS, config_of, quiet_transformers, tensor_names
+from polymt.convert.names import (
+    ORIGINAL,
+    RECORD,
+    RECORD_FORMAT,
+    UNUSED_POSITIONS,
+    config_of,
+    quiet_transformers,
+    tensor_names,
+)
 from polymt.files import write_bytes, write_json
-from polymt.model.store import FORMAT, SavedModel
+from polymt.store.saved import SavedModel
 from polymt.text.backends import JSON_FILE
 from polymt.text.tokenizer import Tokenizer
 
@@ -63,7 +71,11 @@ def write_transformers(saved: SavedModel, folder: Path) -> None:
             shutil.copytree(saved.tokenizer.folder / ORIGINAL, folder, dirs_exist_ok=True)
         else:
             write_tokenizer(saved.tokenizer, saved.shape.max_length, folder)
-        record = {"format": FORMAT, "scheme": asdict(saved.tokenizer.scheme), "trained_on": saved.history.to_json()}
+        record = {
+            "format": RECORD_FORMAT,
+            "scheme": asdict(saved.tokenizer.scheme),
+            "trained_on": saved.history.to_json(),
+        }
         write_json(folder / RECORD, record)
 
         model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=torch.float32)

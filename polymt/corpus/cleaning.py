@@ -9,7 +9,7 @@ from typing import Any, Self
 import regex
 
 from polymt.config.entries import Cleaning
-from polymt.config.languages import is_task
+from polymt.config.languages import is_text_to_text
 from polymt.corpus.formats.file import MALFORMED, Row
 from polymt.text.identify import identify, label_of
 from polymt.text.lines import normalize
@@ -70,7 +70,7 @@ def _lines_joined(text: str, keep_lines: bool) -> str:
 @cache
 def _has_task(*languages: str) -> bool:
     """A summary may be of any length, and a correction the same as its source."""
-    return any(map(is_task, languages))
+    return any(map(is_text_to_text, languages))
 
 
 def broken_rule(sides: Sequence[str], languages: Sequence[str], rules: Cleaning) -> str | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from polymt.config.languages import is_task
+from polymt.config.languages import is_text_to_text
 from polymt.console import warn
 from polymt.corpus.cleaning import MIN_TELLING_SIZE, normalized, text_size
 from polymt.corpus.diagnose import diagnose
@@ -17,7 +17,7 @@ from polymt.corpus.rows import Run
 from polymt.corpus.shards import Shard, read_blocks, read_index
 from polymt.errors import PolymtError
 from polymt.files import write_lines
-from polymt.taskmap import TaskMap
+from polymt.parallel import ParallelMap
 from polymt.text.pieces import EOS
 from polymt.text.sentences import split_sentences
 from polymt.text.tokenizer import Tokenizer
@@ -63,8 +63,8 @@ def is_telling(sentence: str) -> bool:
 
 
 def _keys_by_line(held_out: HeldOutSet) -> Iterator[list[int]]:
-    """A task's outputs do not count, because many inputs may rightly share one."""
-    languages = [language for language in held_out.languages if not is_task(language)]
+    """A text-to-text target's lines do not count, because many inputs may rightly share one."""
+    languages = [language for language in held_out.languages if not is_text_to_text(language)]
     for row in zip(*map(held_out.lines, languages), strict=True):
         yield [key for line, code in zip(row, languages, strict=True) if line for key in keys_of(line, code)]
 
@@ -85,14 +85,19 @@ def _keys_in_shard(scan: _Scan) -> set[int]:
     tokenizer, wanted, found = Tokenizer(scan.tokenizer), set(scan.keys.tolist()), set()
     folder = scan.corpus.folder
     for record in read_index(folder, scan.shard)[:, None]:
-        for column, language in zip(*read_blocks(folder, scan.shard, record), scan.corpus.languages, strict=True):
+        (block,) = read_blocks(folder, scan.shard, record)
+        for column, language in zip(block.examples(), scan.corpus.languages, strict=True):
             for text in tokenizer.decode_all(column.split_at(EOS)[0].tolist()):
                 found |= wanted.intersection(keys_of(text, language))
     return found
 
 
-def count_overlap(corpus: Corpus, sets: Sequence[HeldOutSet], tokenizer: Path, task_map: TaskMap) -> dict[str, int]:
+def count_overlap(
+    corpus: Corpus, sets: Sequence[HeldOutSet], tokenizer: Path, parallel_map: ParallelMap
+) -> dict[str, int]:
     """For each set, its lines with a side that occurs in the corpus's shards."""
     keys = held_out_keys(sets)
-    found = set().union(*task_map(_keys_in_shard, (_Scan(corpus, shard, tokenizer, keys) for shard in corpus.shards)))
+    found = set().union(
+        *parallel_map(_keys_in_shard, (_Scan(corpus, shard, tokenizer, keys) for shard in corpus.shards))
+    )
     return {each.title: sum(not found.isdisjoint(keys) for keys in _keys_by_line(each)) for each in sets}

@@ -11,14 +11,14 @@ from polymt.corpus.held_out import count_overlap, held_out_keys, save_held_out
 from polymt.corpus.inputs import Inputs, added_sets, changed_inputs, record_inputs
 from polymt.corpus.manifest import FORMAT, MANIFEST, Corpus, HeldOutSet, PreparedData
 from polymt.corpus.rows import Reader, Run
-from polymt.corpus.sharding import build_shard, gather_corpus, shard_tasks
+from polymt.corpus.sharding import build_shard, gather_corpus, shard_jobs
 from polymt.corpus.sources import fetch
 from polymt.corpus.spill import Spill, spill
 from polymt.corpus.store import find_tokenizer
 from polymt.corpus.vocabulary import check_given_tokenizer, make_tokenizer
 from polymt.errors import PolymtError
 from polymt.files import read_versioned, remove, sweep, write_json
-from polymt.taskmap import TaskMap
+from polymt.parallel import ParallelMap
 
 _WORK, _ATTEMPT = "work", "attempt.json"
 
@@ -49,7 +49,9 @@ def is_complete(recipe: Recipe, data: PreparedData | None) -> bool:
     return data is not None and not any(added_sets(recipe, data.inputs).values())
 
 
-def prepare(recipe: Recipe, folder: Path, task_map: TaskMap = map, shards_at: str | None = None) -> PreparedData:
+def prepare(
+    recipe: Recipe, folder: Path, parallel_map: ParallelMap = map, shards_at: str | None = None
+) -> PreparedData:
     """Prepare what `folder` lacks, continuing from where a killed attempt stopped."""
     old = existing_data(recipe, folder, shards_at) or PreparedData(folder, [], [], [], {})
     new = added_sets(recipe, old.inputs)
@@ -61,7 +63,7 @@ def prepare(recipe: Recipe, folder: Path, task_map: TaskMap = map, shards_at: st
         split: [save_held_out(folder / split / each.name, each.languages, reader.runs(each)) for each in new[split]]
         for split in ("valid", "test")
     }
-    spills = [(corpus, _spill(corpus, reader, folder, task_map)) for corpus in new["corpora"]]
+    spills = [(corpus, _spill(corpus, reader, folder, parallel_map)) for corpus in new["corpora"]]
     if recipe.holdout:
         saved["valid"] = [_hold_out(corpus, spilled, recipe.holdout, folder) for corpus, spilled in spills]
     data = replace(old, valid=old.valid + saved["valid"], test=old.test + saved["test"])
@@ -69,14 +71,14 @@ def prepare(recipe: Recipe, folder: Path, task_map: TaskMap = map, shards_at: st
     keys = held_out_keys(data.valid + data.test)
     if not (folder / "tokenizer").exists():
         make_tokenizer(recipe, spills, set(keys.tolist()), folder / "tokenizer")
-    tasks = [shard_tasks(*pair, keys, folder / "tokenizer", folder / "corpora" / pair[0].name) for pair in spills]
-    with progress("writing shards", sum(map(len, tasks))) as advance:
-        for _ in task_map(build_shard, (task for corpus in tasks for task in corpus)):
+    jobs = [shard_jobs(*pair, keys, folder / "tokenizer", folder / "corpora" / pair[0].name) for pair in spills]
+    with progress("writing shards", sum(map(len, jobs))) as advance:
+        for _ in parallel_map(build_shard, (job for corpus in jobs for job in corpus)):
             advance()
-    corpora = [_gathered(gather_corpus(own), own[0].corpus, data.valid + data.test) for own in tasks]
+    corpora = [_gathered(gather_corpus(own), own[0].corpus, data.valid + data.test) for own in jobs]
 
     merged = inputs | old.inputs | {split: old.inputs.get(split, {}) | inputs[split] for split in SPLITS}
-    data = replace(data, corpora=list(_with_overlap(old.corpora + corpora, data, task_map)), inputs=merged)
+    data = replace(data, corpora=list(_with_overlap(old.corpora + corpora, data, parallel_map)), inputs=merged)
     data.save()
     remove(folder / _WORK)
     return data
@@ -114,9 +116,9 @@ def _require_examples(name: str, kept: int, dropped: dict[str, int]) -> None:
         raise PolymtError(f"the corpus '{name}' " + (f"lost every line: {reasons}" if dropped else "is empty"))
 
 
-def _spill(corpus: TextSet, reader: Reader, folder: Path, task_map: TaskMap) -> Spill:
+def _spill(corpus: TextSet, reader: Reader, folder: Path, parallel_map: ParallelMap) -> Spill:
     with progress(f"reading {corpus.name}", None) as advance:
-        spilled = spill(reader.runs(corpus), corpus, folder / _WORK / "spill" / corpus.name, task_map, advance)
+        spilled = spill(reader.runs(corpus), corpus, folder / _WORK / "spill" / corpus.name, parallel_map, advance)
     _require_examples(corpus.name, spilled.rows, spilled.tally.dropped)
     return spilled
 
@@ -141,11 +143,11 @@ def _gathered(corpus: Corpus, text_set: TextSet, held_out: Sequence[HeldOutSet])
     return replace(corpus, report=corpus.report | {"overlap": overlap})
 
 
-def _with_overlap(corpora: Sequence[Corpus], data: PreparedData, task_map: TaskMap) -> Iterator[Corpus]:
+def _with_overlap(corpora: Sequence[Corpus], data: PreparedData, parallel_map: ParallelMap) -> Iterator[Corpus]:
     """Shards are searched for each set that was not kept out of them when they were written."""
     for corpus in corpora:
         overlap = corpus.report["overlap"]
         if unchecked := [each for each in data.valid + data.test if each.title not in overlap]:
             say(f"Searching '{corpus.name}' for held-out sentences")
-            overlap = overlap | count_overlap(corpus, unchecked, data.folder / "tokenizer", task_map)
+            overlap = overlap | count_overlap(corpus, unchecked, data.folder / "tokenizer", parallel_map)
         yield replace(corpus, report=corpus.report | {"overlap": overlap})

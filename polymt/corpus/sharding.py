@@ -12,10 +12,10 @@ from polymt.corpus.cleaning import Tally
 from polymt.corpus.formats.file import Row
 from polymt.corpus.held_out import is_telling, key_of, keys_of
 from polymt.corpus.manifest import Corpus, Histogram, histogram_of, merge_histograms
-from polymt.corpus.ragged import Ragged
 from polymt.corpus.shards import Examples, Shard, write_shard
 from polymt.corpus.spill import BUCKETS, TEXT_IN_MEMORY, Spill, distinct, divided, sides_of
 from polymt.files import read_versioned, write_json
+from polymt.ragged import Ragged
 from polymt.text.pieces import EOS
 from polymt.text.sentences import split_sentences
 from polymt.text.tokenizer import Tokenizer
@@ -27,7 +27,7 @@ _MAX_EXAMPLE_TOKENS = 16384  # longer documents are stored in parts, which keeps
 
 
 @dataclass(frozen=True)
-class ShardTask:
+class ShardJob:
     corpus: TextSet
     spill: Spill
     buckets: range
@@ -46,16 +46,16 @@ def shard_ranges(text_bytes: float) -> list[range]:
     return divided(range(BUCKETS), text_bytes / text_per_shard)
 
 
-def shard_tasks(corpus: TextSet, spill: Spill, keys: np.ndarray, tokenizer: Path, folder: Path) -> list[ShardTask]:
+def shard_jobs(corpus: TextSet, spill: Spill, keys: np.ndarray, tokenizer: Path, folder: Path) -> list[ShardJob]:
     keys, parts = keys if corpus.clean.held_out else keys[:0], shard_ranges(spill.text_bytes)
-    return [ShardTask(corpus, spill, part, keys, tokenizer, folder / f"{n:05d}.tar") for n, part in enumerate(parts)]
+    return [ShardJob(corpus, spill, part, keys, tokenizer, folder / f"{n:05d}.tar") for n, part in enumerate(parts)]
 
 
-def _rows(task: ShardTask, tally: Tally) -> Iterator[list[Row]]:
-    text = task.spill.text_bytes * len(task.buckets) / BUCKETS
-    for buckets in divided(task.buckets, text / TEXT_IN_MEMORY):
-        rows = iter(task.spill.read(buckets))
-        rows = distinct(rows, tally) if task.corpus.clean.duplicates else rows
+def _rows(job: ShardJob, tally: Tally) -> Iterator[list[Row]]:
+    text = job.spill.text_bytes * len(job.buckets) / BUCKETS
+    for buckets in divided(job.buckets, text / TEXT_IN_MEMORY):
+        rows = iter(job.spill.read(buckets))
+        rows = distinct(rows, tally) if job.corpus.clean.duplicates else rows
         while some := list(map(sides_of, islice(rows, _ROWS_AT_ONCE))):
             yield some
 
@@ -117,37 +117,37 @@ def _piece_counts(column: Ragged, tokenizer: Tokenizer) -> list[int]:
     return [len(column.tokens) - counts[EOS], words, fallbacks, len(column) + counts[EOS]]
 
 
-def build_shard(task: ShardTask) -> None:
-    if task.receipt.exists():
+def build_shard(job: ShardJob) -> None:
+    if job.receipt.exists():
         return
-    tokenizer, tally, languages = Tokenizer(task.tokenizer), Tally(), task.corpus.languages
+    tokenizer, tally, languages = Tokenizer(job.tokenizer), Tally(), job.corpus.languages
     tokenize = _parallel_examples if len(languages) > 1 else _monolingual_examples
-    held_out, pieces = set(task.held_out_keys.tolist()), np.zeros((len(languages), 4), np.int64)
+    held_out, pieces = set(job.held_out_keys.tolist()), np.zeros((len(languages), 4), np.int64)
     histogram: Histogram = []
 
     def parts() -> Iterator[Examples]:
         nonlocal histogram, pieces
-        for rows in _rows(task, tally):
+        for rows in _rows(job, tally):
             examples = tokenize(rows, languages, held_out, tokenizer, tally)
             histogram = merge_histograms([histogram, histogram_of(examples)])
             pieces += [_piece_counts(column, tokenizer) for column in examples]
             yield examples
 
-    shard = asdict(write_shard(task.path, parts()))
+    shard = asdict(write_shard(job.path, parts()))
     receipt = {"shard": shard, "histogram": histogram, "tally": tally.to_json(), "pieces": pieces.tolist()}
-    write_json(task.receipt, {"format": 1, **receipt})
+    write_json(job.receipt, {"format": 1, **receipt})
 
 
-def gather_corpus(tasks: Sequence[ShardTask]) -> Corpus:
+def gather_corpus(jobs: Sequence[ShardJob]) -> Corpus:
     """Describe a corpus whose shards have all been built."""
-    corpus, tally = tasks[0].corpus, Tally()
-    receipts = [read_versioned(task.receipt, 1) for task in tasks]
-    for part in [tasks[0].spill.tally, *(Tally.from_json(receipt["tally"]) for receipt in receipts)]:
+    corpus, tally = jobs[0].corpus, Tally()
+    receipts = [read_versioned(job.receipt, 1) for job in jobs]
+    for part in [jobs[0].spill.tally, *(Tally.from_json(receipt["tally"]) for receipt in receipts)]:
         tally.add(part)
     counts = np.sum([receipt["pieces"] for receipt in receipts], axis=0).tolist()
     names = ("pieces", "words", "byte_fallbacks", "sentences")
     return Corpus(
-        folder=tasks[0].path.parent,
+        folder=jobs[0].path.parent,
         name=corpus.name,
         kind="parallel" if len(corpus.languages) > 1 else "monolingual",
         languages=corpus.languages,

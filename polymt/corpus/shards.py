@@ -13,9 +13,9 @@ import numpy as np
 from fsspec.implementations.local import LocalFileSystem
 
 from polymt.corpus.download import file_system, remote_errors
-from polymt.corpus.ragged import Ragged
 from polymt.errors import PolymtError
 from polymt.files import checksum, flush_to_disk, write_bytes, written_aside
+from polymt.ragged import Ragged
 
 BLOCK_EXAMPLES = 256
 BLOCK_TOKENS = 32768
@@ -32,6 +32,26 @@ class Shard:
     bytes: int
     checksum: str
     index_crc32: int
+
+
+@dataclass(frozen=True)
+class Block:
+    lengths: np.ndarray  # [columns, examples]
+    tokens: np.ndarray  # one column after another
+
+    def examples(
+        self, columns: Sequence[int] | None = None, rows: slice = slice(None), longest: int | None = None
+    ) -> Examples:
+        """Without those that have over `longest` tokens in any column at all."""
+        sizes, own = self.lengths.sum(axis=1), []
+        for column in range(len(sizes)) if columns is None else columns:
+            start, lengths = (
+                sizes[:column].sum() + self.lengths[column, : rows.start or 0].sum(),
+                self.lengths[column, rows],
+            )
+            own.append(Ragged(self.tokens[start : start + lengths.sum()].astype(np.int32), lengths.copy()))
+        fits = self.lengths[:, rows].max(axis=0, initial=0) <= (np.inf if longest is None else longest)
+        return own if fits.all() else [column.take(fits) for column in own]
 
 
 def _index_path(shard: Path) -> Path:
@@ -108,7 +128,7 @@ def read_index(folder: Folder, shard: Shard) -> np.ndarray:
     return np.frombuffer(content, RECORD)
 
 
-def read_blocks(folder: Folder, shard: Shard, records: np.ndarray) -> list[Examples]:
+def read_blocks(folder: Folder, shard: Shard, records: np.ndarray) -> list[Block]:
     """An object store is asked for all of them at once, which hides its latency."""
     with _opened(folder, shard, shard.file) as (system, path):
         contents = system.cat_ranges([path] * len(records), records["lengths_at"].tolist(), records["end"].tolist())
@@ -117,7 +137,7 @@ def read_blocks(folder: Folder, shard: Shard, records: np.ndarray) -> list[Examp
     return [_block(content, record, folder, shard) for content, record in zip(contents, records, strict=True)]
 
 
-def _block(content: bytes, record: np.void, folder: Folder, shard: Shard) -> Examples:
+def _block(content: bytes, record: np.void, folder: Folder, shard: Shard) -> Block:
     _, crc, lengths_at, tokens_at, _ = record.item()
     try:
         members = io.BytesIO(content)
@@ -128,10 +148,4 @@ def _block(content: bytes, record: np.void, folder: Folder, shard: Shard) -> Exa
     if not intact:
         raise _damaged(folder, shard, f"the record at byte {lengths_at:,} has changed")
     members.seek(tokens_at - lengths_at)
-    return columns_of(lengths.astype(np.int64), np.load(members).astype(np.int32))
-
-
-def columns_of(lengths: np.ndarray, tokens: np.ndarray) -> Examples:
-    """`lengths` is [columns, examples], and `tokens` holds one column after another."""
-    columns = np.split(tokens, lengths.sum(axis=1).cumsum()[:-1])
-    return [Ragged(*column) for column in zip(columns, lengths, strict=True)]
+    return Block(lengths.astype(np.int64), np.load(members))

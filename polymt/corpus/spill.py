@@ -20,7 +20,7 @@ from polymt.corpus.diagnose import diagnose
 from polymt.corpus.formats.file import Row
 from polymt.corpus.rows import Run
 from polymt.files import flush_to_disk, read_versioned, remove, write_json, written_aside
-from polymt.taskmap import TaskMap
+from polymt.parallel import ParallelMap
 
 CHUNK_CHARACTERS = 16 << 20
 CHUNK_ROWS = 100_000
@@ -119,8 +119,8 @@ class _Merge:
         remove(self.chunks[0].parent)
 
 
-def _do(task: _Chunk | _Merge) -> None:
-    task.do()
+def _do(job: _Chunk | _Merge) -> None:
+    job.do()
 
 
 def distinct(ordered_rows: Iterable[bytes], tally: Tally) -> Iterator[bytes]:
@@ -177,7 +177,7 @@ class Spill:
         return [sides_of(row) for row in islice(rows, wanted)]
 
 
-def _spill_chunks(chunks: Iterator[list[Run]], corpus: TextSet, folder: Path, task_map: TaskMap) -> list[Path]:
+def _spill_chunks(chunks: Iterator[list[Run]], corpus: TextSet, folder: Path, parallel_map: ParallelMap) -> list[Path]:
     merges: list[_Merge] = []
     paths: list[Path] = []
 
@@ -188,8 +188,8 @@ def _spill_chunks(chunks: Iterator[list[Run]], corpus: TextSet, folder: Path, ta
                 yield _Chunk(paths[-1], runs, corpus.languages, corpus.clean)
 
     for group in count():
-        tasks: Iterable[_Chunk | _Merge] = chain(merges[-1:], unfinished(group))  # the last group is merged meanwhile
-        for _ in task_map(_do, tasks):
+        jobs: Iterable[_Chunk | _Merge] = chain(merges[-1:], unfinished(group))  # the last group is merged meanwhile
+        for _ in parallel_map(_do, jobs):
             pass
         if len(paths) < CHUNKS_PER_GROUP:
             break
@@ -199,12 +199,12 @@ def _spill_chunks(chunks: Iterator[list[Run]], corpus: TextSet, folder: Path, ta
 
 
 def spill(
-    runs: Iterable[Run], corpus: TextSet, folder: Path, task_map: TaskMap, advance: Callable[[int], None]
+    runs: Iterable[Run], corpus: TextSet, folder: Path, parallel_map: ParallelMap, advance: Callable[[int], None]
 ) -> Spill:
     """Spill `runs` into `folder`, keeping what a killed attempt finished."""
     summary = folder / "spill.json"
     if not summary.exists():
-        paths = _spill_chunks(_chunked(runs, advance), corpus, folder, task_map)
+        paths = _spill_chunks(_chunked(runs, advance), corpus, folder, parallel_map)
         table, tally = _totals(paths)
         files = [str(path.relative_to(folder)) for path in paths]
         write_json(summary, {"format": 1, "files": files, "bytes": int(table[-1]), "tally": tally.to_json()})

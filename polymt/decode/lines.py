@@ -7,11 +7,11 @@ from itertools import islice
 
 import regex
 
-from polymt.config.languages import is_task
+from polymt.config.languages import is_text_to_text
 from polymt.config.schema import Search
-from polymt.corpus.ragged import Ragged
-from polymt.decode.decoder import Decoder
-from polymt.decode.search import Hypothesis
+from polymt.decode.moves import Hypothesis
+from polymt.decode.searcher import Searcher
+from polymt.ragged import Ragged
 from polymt.text.identify import identify
 from polymt.text.pieces import UNK
 from polymt.text.sentences import may_have_sentences, sentence_separator, split_sentences
@@ -24,38 +24,38 @@ Candidate = tuple[str, float]  # a translation and its score
 @dataclass(frozen=True)
 class Translations:
     candidates: list[list[Candidate]]  # for each line, best first
-    losses: Counter[str]  # numbers of lines, by what they lost
+    warnings: Counter[str]  # numbers of lines, by what went wrong with them
 
     @property
     def lines(self) -> list[str]:
         return [candidates[0][0] for candidates in self.candidates]
 
 
-def _sentences(decoder: Decoder, line: str, source: str | None) -> list[str]:
+def _sentences(searcher: Searcher, line: str, source: str | None) -> list[str]:
     if source:
         return split_sentences(line, source)
     # A short line's language is easily mistaken, so what may be an ordinal number, as in "3. Mai", ends nothing.
     sentences = [""]
-    for part in split_sentences(line, identify([line[:1000]], decoder.tokenizer.languages)[0]):
+    for part in split_sentences(line, identify([line[:1000]], searcher.tokenizer.languages)[0]):
         sentences[-1] += part
         sentences += [] if _ORDINAL.search(part[-8:]) else [""]
     return sentences
 
 
-def _segments(decoder: Decoder, sentences: list[str]) -> Iterator[list[int]]:
+def _segments(searcher: Searcher, sentences: list[str]) -> Iterator[list[int]]:
     """A sentence that is too long for the model is cut between words."""
-    for tokens in decoder.tokenizer.encode(sentence.strip() for sentence in sentences):
+    for tokens in searcher.tokenizer.encode(sentence.strip() for sentence in sentences):
         start = 0
         while start < len(tokens):
-            stop = start + decoder.longest
+            stop = start + searcher.longest
             if stop < len(tokens):
-                starts_word = decoder.tokenizer.starts_word
+                starts_word = searcher.tokenizer.starts_word
                 stop = next((at for at in range(stop, start, -1) if starts_word[tokens[at]]), stop)
             yield tokens[start:stop]
             start = stop
 
 
-def _joined(decoder: Decoder, segments: list[list[Hypothesis]], to: str, count: int) -> list[Candidate]:
+def _joined(searcher: Searcher, segments: list[list[Hypothesis]], to: str, count: int) -> list[Candidate]:
     """The best ways to take one hypothesis for each segment. A line scores the mean of its segments."""
     best: list[tuple[float, tuple]] = [(0.0, ())]  # a score, and a linked list of hypotheses from last to first
     for hypotheses in segments:
@@ -66,13 +66,13 @@ def _joined(decoder: Decoder, segments: list[list[Hypothesis]], to: str, count: 
         texts = []
         while chosen:
             hypothesis, chosen = chosen
-            texts.append(decoder.tokenizer.decode(hypothesis.tokens))
+            texts.append(searcher.tokenizer.decode(hypothesis.tokens))
         candidates.append((sentence_separator(to).join(reversed(texts)), score / max(len(segments), 1)))
     return candidates
 
 
 def translate_lines(
-    decoder: Decoder,
+    searcher: Searcher,
     lines: Sequence[str],
     source: str | None,
     to: str,
@@ -81,18 +81,18 @@ def translate_lines(
     split: bool = False,
     n_best: int | None = None,
 ) -> Translations:
-    """Without `split`, only a line that is too long is split. A task's input is never split, but cut short."""
-    parts, losses = [], Counter[str]()
-    for line, tokens in zip(lines, decoder.tokenizer.encode(line.strip() for line in lines), strict=True):
-        is_too_long = len(tokens) > decoder.longest
-        losses["had characters that the model's tokenizer lacks"] += UNK in tokens
-        losses["were too long for the task, which saw only their start"] += is_too_long and is_task(to)
-        if not is_task(to) and (is_too_long or (split and may_have_sentences(line))):
-            parts.append(list(_segments(decoder, _sentences(decoder, line.strip(), source))))
+    """Without `split`, only a line that is too long is split. Text-to-text input is cut short instead."""
+    parts, warnings = [], Counter[str]()
+    for line, tokens in zip(lines, searcher.tokenizer.encode(line.strip() for line in lines), strict=True):
+        is_too_long = len(tokens) > searcher.longest
+        warnings["had characters that the model's tokenizer lacks"] += UNK in tokens
+        warnings["were too long for the model, which saw only their start"] += is_too_long and is_text_to_text(to)
+        if not is_text_to_text(to) and (is_too_long or (split and may_have_sentences(line))):
+            parts.append(list(_segments(searcher, _sentences(searcher, line.strip(), source))))
         else:
-            parts.append([tokens[: decoder.longest]] * bool(tokens))
+            parts.append([tokens[: searcher.longest]] * bool(tokens))
     texts = Ragged.of([part for line in parts for part in line])
-    hypotheses = iter(decoder.translate(texts, source, to, search, key, scored=n_best is not None))
+    hypotheses = iter(searcher.translate(texts, source, to, search, key, scored=n_best is not None))
     by_line = [list(islice(hypotheses, len(line))) for line in parts]
-    losses["reached the length limit, and were cut off"] = sum(any(h[0].cut_off for h in line) for line in by_line)
-    return Translations([_joined(decoder, line, to, n_best or 1) for line in by_line], +losses)
+    warnings["reached the length limit, and were cut off"] = sum(any(h[0].cut_off for h in line) for line in by_line)
+    return Translations([_joined(searcher, line, to, n_best or 1) for line in by_line], +warnings)

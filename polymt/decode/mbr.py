@@ -7,7 +7,7 @@ from dataclasses import replace
 import fastchrf
 import numpy as np
 
-from polymt.decode.search import Hypothesis
+from polymt.decode.moves import Hypothesis
 from polymt.text.tokenizer import Tokenizer
 
 

@@ -9,17 +9,17 @@ from polymt.config.languages import known_language
 from polymt.config.load import check_values
 from polymt.config.schema import Search
 from polymt.console import warn
-from polymt.decode.decoder import Decoder
 from polymt.decode.lines import Translations, translate_lines
+from polymt.decode.searcher import Searcher
 from polymt.errors import PolymtError
-from polymt.model.find import find_model
+from polymt.store.find import find_model
 
 
 class Translator:
     """Make one with `Translator.load`."""
 
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder = decoder
+    def __init__(self, searcher: Searcher) -> None:
+        self._searcher = searcher
 
     @classmethod
     def load(cls, model: str | PathLike[str], *, device: str = "auto") -> Self:
@@ -30,13 +30,13 @@ class Translator:
         saved = find_model(Path(model))
         if not saved.shape.translates:
             raise PolymtError(f"{model} is {saved.shape.kind}, and cannot translate. `model.init` can build on it.")
-        decoder = Decoder(saved, device)
-        decoder.model.eval()  # loads it now, before a run that goes on can delete this checkpoint
-        return cls(decoder)
+        searcher = Searcher(saved, device)
+        searcher.model.eval()  # loads it now, before a run that goes on can delete this checkpoint
+        return cls(searcher)
 
     @property
     def languages(self) -> list[str]:
-        return self._decoder.tokenizer.languages
+        return self._searcher.tokenizer.languages
 
     def translate(
         self,
@@ -56,6 +56,8 @@ class Translator:
         mbr: int | None = None,
         contrast: float = 0.0,
         pivot: str | None = None,
+        int8: bool = False,
+        shortlist: bool = False,
     ) -> list[str]:
         """One translation for each line. An empty line stays empty.
 
@@ -64,11 +66,12 @@ class Translator:
         `sample`, each translation is drawn at random, as `seed` decides. `no_repeat_ngram` forbids any run of that
         many tokens to occur twice. `mbr` draws that many samples, and takes the best by chrF against the rest.
         `contrast`, such as 0.1, steers away from the source's language and the model's pivot. With `pivot`, the lines
-        go through that language.
+        go through that language. On CPUs, `int8` multiplies in 8 bits, and `shortlist` scores only the pieces that
+        the training data has in the language; both are faster, and change some translations.
         """
         options: dict[str, Any] = {"beam": beam, "length_penalty": length_penalty, "no_repeat_ngram": no_repeat_ngram}
         options |= {"sample": sample, "temperature": temperature, "top_k": top_k, "top_p": top_p}
-        options |= {"mbr": mbr, "contrast": contrast, "pivot": pivot}
+        options |= {"mbr": mbr, "contrast": contrast, "pivot": pivot, "int8": int8, "shortlist": shortlist}
         return self._translate(lines, to, None, source=source, seed=seed, split=split, **options).lines
 
     def n_best(self, lines: Iterable[str], to: str, n: int, **options: Any) -> list[list[tuple[str, float]]]:
@@ -98,7 +101,7 @@ class Translator:
         source, to = source and known_language(source, self.languages), known_language(to, self.languages)
         if pivot and (pivot := known_language(pivot, self.languages)) not in (source, to):
             lines, source = self._translate(lines, pivot, None, source, seed, split, **options).lines, pivot
-        done = translate_lines(self._decoder, list(lines), source, to, search, (seed,), split, n_best)
-        for loss, count in done.losses.items():
-            warn(f"{count} of {len(done.candidates)} lines {loss}")
+        done = translate_lines(self._searcher, list(lines), source, to, search, (seed,), split, n_best)
+        for warning, count in done.warnings.items():
+            warn(f"{count} of {len(done.candidates)} lines {warning}")
         return done

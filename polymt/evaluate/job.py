@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from itertools import permutations
 from pathlib import Path
 
-from polymt.config.languages import is_task, known_language
+from polymt.config.languages import is_text_to_text, known_language
 from polymt.config.schema import EvaluateStage
 from polymt.corpus.manifest import HeldOutSet
 from polymt.errors import PolymtError
 from polymt.evaluate.comet import COMMAND, INSTALL
 from polymt.model.shape import Shape
-from polymt.model.store import History, SavedModel
+from polymt.store.history import History
+from polymt.store.saved import SavedModel
 from polymt.stream.mixture import allowed_directions, allowed_languages, names_matching
 
 
@@ -63,10 +64,10 @@ def plan_work(
         sets = [test for test in sets if test.name in chosen]
     directions, allowed = allowed_directions(stage, languages), allowed_languages(stage, languages)
     routes = [Route(test, *pair) for test in sets for pair in permutations(test.languages, 2) if pair in directions]
-    texts = [(test, code) for test in sets for code in test.languages if code in allowed and not is_task(code)]
+    texts = [(test, code) for test in sets for code in test.languages if code in allowed and not is_text_to_text(code)]
     work = Work(
         translation=routes if shape.translates else [],
-        retrieval=[route for route in routes if shape.encoder_layers and not is_task(route.target)],
+        retrieval=[route for route in routes if shape.encoder_layers and not is_text_to_text(route.target)],
         perplexity=texts if "lm" in history.tasks or not shape.encoder_layers else [],
     )
     if not any(vars(work).values()):

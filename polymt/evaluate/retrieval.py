@@ -9,13 +9,13 @@ import torch
 from torch.nn import functional
 
 from polymt.corpus.manifest import HeldOutSet
-from polymt.corpus.ragged import Ragged
-from polymt.decode.decoder import shared_decoder
+from polymt.decode.searcher import shared_searcher
 from polymt.evaluate.job import Evaluation, Route
 from polymt.evaluate.table import Row
 from polymt.files import remove
+from polymt.parallel import ParallelMap
+from polymt.ragged import Ragged
 from polymt.stream.batch import ENCODER_FRAME
-from polymt.taskmap import TaskMap
 
 MAX_LINES = 5000  # every line is compared with every other
 
@@ -26,16 +26,16 @@ def _vectors_path(job: Evaluation, test: HeldOutSet, language: str) -> Path:
 
 def _embed(job: Evaluation, text: tuple[HeldOutSet, str]) -> None:
     """The mean of the last layer. Every language is framed for the same target, so that its tag tells none apart."""
-    (test, language), decoder = text, shared_decoder(job.model, job.device)
-    tokenizer, history = decoder.tokenizer, job.model.history
-    texts = Ragged.of(tokenizer.encode(test.lines(language)[:MAX_LINES])).truncated(decoder.longest)
+    (test, language), searcher = text, shared_searcher(job.model, job.device)
+    tokenizer, history = searcher.tokenizer, job.model.history
+    texts = Ragged.of(tokenizer.encode(test.lines(language)[:MAX_LINES])).truncated(searcher.longest)
     frame = tokenizer.frame(language, history.best_pivot() or tokenizer.languages[0])
     frame = frame if job.model.shape.translates else ENCODER_FRAME
     vectors = np.empty((len(texts), job.model.shape.width), np.float32)
-    for rows in decoder.batches(texts.lengths, 1):
+    for rows in searcher.batches(texts.lengths, 1):
         framed = texts.take(rows).framed(frame.before_source, frame.after_source)
-        with decoder.computing():
-            states = decoder.model.encode(framed)[: len(framed.tokens)].float().cpu()
+        with torch.no_grad():
+            states = searcher.model.encode(framed)[: len(framed.tokens)].float().cpu()
         vectors[rows] = functional.normalize(torch.from_numpy(np.add.reduceat(states.numpy(), framed.starts))).numpy()
     np.save(_vectors_path(job, test, language), vectors)
 
@@ -48,10 +48,10 @@ def _accuracy(job: Evaluation, route: Route) -> Row:
     return row | {"accuracy": 100 * sum(right) / len(right), "lines": len(right)}
 
 
-def retrieval_rows(job: Evaluation, routes: Sequence[Route], task_map: TaskMap) -> list[Row]:
+def retrieval_rows(job: Evaluation, routes: Sequence[Route], parallel_map: ParallelMap) -> list[Row]:
     texts = {(r.test.name, code): (r.test, code) for r in routes for code in (r.source, r.target)}
     (job.folder / "vectors").mkdir(parents=True, exist_ok=True)
-    list(task_map(partial(_embed, job), texts.values()))
-    rows = list(task_map(partial(_accuracy, job), routes))
+    list(parallel_map(partial(_embed, job), texts.values()))
+    rows = list(parallel_map(partial(_accuracy, job), routes))
     remove(job.folder / "vectors")
     return rows

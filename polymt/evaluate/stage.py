@@ -16,7 +16,7 @@ from polymt.evaluate.retrieval import retrieval_rows
 from polymt.evaluate.table import Results, print_results
 from polymt.evaluate.translations import score_translations
 from polymt.files import write_bytes, write_lines
-from polymt.taskmap import TaskMap
+from polymt.parallel import ParallelMap
 
 
 def _beginning(test: HeldOutSet, lines: int, folder: Path) -> HeldOutSet:
@@ -27,7 +27,11 @@ def _beginning(test: HeldOutSet, lines: int, folder: Path) -> HeldOutSet:
 
 
 def evaluate(
-    title: str, job: Evaluation, sets: Sequence[HeldOutSet], overlap: Mapping[str, int | None], task_map: TaskMap
+    title: str,
+    job: Evaluation,
+    sets: Sequence[HeldOutSet],
+    overlap: Mapping[str, int | None],
+    parallel_map: ParallelMap,
 ) -> None:
     """`overlap` has each set's lines that occur in the training data, or None where that is not known."""
     model, languages = job.model, job.model.tokenizer.languages
@@ -37,14 +41,14 @@ def evaluate(
             warn(f"{test.name}: the model does not know {shown}, which cannot be scored")
     sets = [_beginning(test, job.stage.lines, job.folder) for test in sets] if job.stage.lines else sets
     work = plan_work(job.stage, sets, languages, model.shape, model.history)
-    scored = score_translations(job, work.translation, overlap, task_map) if work.translation else []
+    scored = score_translations(job, work.translation, overlap, parallel_map) if work.translation else []
     results = Results(
         [each.row for each in scored],
         np.array([each.resamples for each in scored]),
-        retrieval_rows(job, work.retrieval, task_map),
-        list(task_map(partial(perplexity_row, job), work.perplexity)),
+        retrieval_rows(job, work.retrieval, parallel_map),
+        list(parallel_map(partial(perplexity_row, job), work.perplexity)),
     )
-    page = render_report(title, job, results, [each.found for each in scored], pick_examples(job, scored, task_map))
+    page = render_report(title, job, results, [each.found for each in scored], pick_examples(job, scored, parallel_map))
     write_bytes(job.folder / REPORT, page.encode())
     results.save(job.folder)
     print_results(title, results, job.pivot)

@@ -11,15 +11,15 @@ import sentencepiece
 from sacrebleu.metrics import BLEU, CHRF
 
 from polymt.console import progress, warn
-from polymt.decode.decoder import shared_decoder
 from polymt.decode.lines import translate_lines
+from polymt.decode.searcher import shared_searcher
 from polymt.errors import PolymtError
 from polymt.evaluate import bootstrap
 from polymt.evaluate.comet import comet_scores
 from polymt.evaluate.job import Evaluation, Route
 from polymt.evaluate.table import Row
 from polymt.files import checksum, write_lines
-from polymt.taskmap import TaskMap
+from polymt.parallel import ParallelMap
 from polymt.text.identify import languages_found, off_target_percent, percent_off_target
 from polymt.text.lines import read_lines
 from polymt.text.metrics import sacrebleu_metric
@@ -96,32 +96,32 @@ def _score(job: Evaluation, route: Route) -> Scored:
     return Scored(route, row, np.stack(resamples), found, [min(by_line), max(by_line)])
 
 
-def _translate_and_score(job: Evaluation, task: tuple[Route, bool]) -> tuple[Scored | None, Counter[str]]:
-    """The route's scores, unless it only feeds the pivot; and what its lines lost."""
-    (route, is_scored), losses = task, Counter[str]()
+def _translate_and_score(job: Evaluation, leg: tuple[Route, bool]) -> tuple[Scored | None, Counter[str]]:
+    """The route's scores, unless it only feeds the pivot; and the warnings about its lines."""
+    (route, is_scored), warnings = leg, Counter[str]()
     path, test = route.path(job.folder), route.test
     if not path.exists():
         source = Route(test, route.source, route.pivot).path(job.folder) if route.pivot else test.path(route.source)
-        decoder, lines = shared_decoder(job.model, job.device), list(read_lines(source))
+        searcher, lines = shared_searcher(job.model, job.device), list(read_lines(source))
         done = translate_lines(
-            decoder, lines, route.pivot or route.source, route.target, job.stage.search, (path.name,)
+            searcher, lines, route.pivot or route.source, route.target, job.stage.search, (path.name,)
         )
         write_lines(path, done.lines)
-        losses = done.losses
-    return _score(job, route) if is_scored else None, losses
+        warnings = done.warnings
+    return _score(job, route) if is_scored else None, warnings
 
 
-def _add_comet(job: Evaluation, checkpoint: str, results: Sequence[Scored], task_map: TaskMap) -> None:
+def _add_comet(job: Evaluation, checkpoint: str, results: Sequence[Scored], parallel_map: ParallelMap) -> None:
     routes = [result.route for result in results]
     files = [(route.test.path(route.source), route.path(job.folder), route.test.path(route.target)) for route in routes]
     calls = [files[at : at + _ROUTES_PER_COMET_CALL] for at in range(0, len(files), _ROUTES_PER_COMET_CALL)]
-    scores = [score for some in task_map(partial(comet_scores, checkpoint, job.device), calls) for score in some]
+    scores = [score for some in parallel_map(partial(comet_scores, checkpoint, job.device), calls) for score in some]
     for result, score in zip(results, scores, strict=True):
         result.row["comet"] = score
 
 
 def score_translations(
-    job: Evaluation, direct: Sequence[Route], overlap: Mapping[str, int | None], task_map: TaskMap
+    job: Evaluation, direct: Sequence[Route], overlap: Mapping[str, int | None], parallel_map: ParallelMap
 ) -> list[Scored]:
     """Translations that are already in the folder are kept."""
     folder, pivot = job.folder, job.pivot
@@ -132,19 +132,19 @@ def score_translations(
     ]
     # Each source is translated into the pivot once, for all its targets.
     first_legs = [(Route(route.test, route.source, str(pivot)), False) for route in pivoted]
-    first = {task[0].path(folder): task for task in [*first_legs, *((route, True) for route in direct)]}
-    results, losses = [], Counter[str]()
+    first = {leg[0].path(folder): leg for leg in [*first_legs, *((route, True) for route in direct)]}
+    results, warnings = [], Counter[str]()
     with progress(folder.name, len(first) + len(pivoted)) as advance:
-        for tasks in (list(first.values()), [(route, True) for route in pivoted]):
-            tasks.sort(key=lambda task: (task[0].test.name, task[0].target))
-            for result, its_losses in task_map(partial(_translate_and_score, job), tasks):
+        for legs in (list(first.values()), [(route, True) for route in pivoted]):
+            legs.sort(key=lambda leg: (leg[0].test.name, leg[0].target))
+            for result, its_warnings in parallel_map(partial(_translate_and_score, job), legs):
                 results += [result] if result else []
-                losses += its_losses
+                warnings += its_warnings
                 advance()
-    for loss, count in losses.items():
-        warn(f"{count:,} of the scored lines {loss}")
+    for warning, count in warnings.items():
+        warn(f"{count:,} of the scored lines {warning}")
     if job.stage.comet:
-        _add_comet(job, job.stage.comet, results, task_map)
+        _add_comet(job, job.stage.comet, results, parallel_map)
     for result in results:
         result.row["overlap"] = overlap[result.row["test"]]
     return sorted(results, key=lambda result: [result.row[key] for key in ("test", "source", "target", "method")])

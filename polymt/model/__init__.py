@@ -1,1 +1,1 @@
-"""The Transformer over packed tokens, its loss, and its files."""
+"""Models over packed tokens: what all architectures share, and a folder for each."""

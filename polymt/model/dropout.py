@@ -1,48 +1,63 @@
-"""Dropout that follows from a seed, so that recomputing a layer or resuming a run repeats it."""
+"""Dropout that follows from a seed, so that recomputing a layer, replaying a graph or resuming a run repeats it.
 
+Drawing a mask costs more than using it. So each is a slice of one long random mask, and all that is drawn for a
+micro-batch is a small table of where the slices start. No device has a random state.
+"""
+
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from polymt.seeds import generator
 
-_OFFSETS = 1 << 22
+MASKS_PER_LAYER = 4
+_STARTS = 1 << 22
 
 
-@lru_cache(maxsize=2)
-def _pool(rate: float, size: int) -> Tensor:
-    """A longer pool begins like a shorter one."""
-    kept = generator("dropout").random(size, np.float32) >= rate
-    with torch.inference_mode(False):
-        return torch.from_numpy(kept.astype(np.float32) / np.float32(1 - rate))
+def draw_starts(layers: Sequence[str], key: tuple[int | str, ...]) -> np.ndarray:
+    """[layers * MASKS_PER_LAYER]. A layer's own do not depend on which others there are."""
+    return np.concatenate([generator(*key, layer).integers(_STARTS, size=MASKS_PER_LAYER) for layer in layers])
 
 
-class Dropout:
-    """Make one at the start of a layer's forward pass.
+class LongMask:
+    """It grows with the micro-batches, and a longer one begins like a shorter one."""
 
-    On CPUs, drawing a mask costs more than using it, so each is a slice of one long random mask, at a random offset.
-    """
+    def __init__(self, rate: float, device: torch.device, dtype: torch.dtype) -> None:
+        self._rate, self._rng = rate, generator("dropout")
+        # Beside half-precision products, float16 holds the factor of the kept entries exactly enough.
+        self._values = torch.empty(0, device=device, dtype=torch.float32 if dtype == torch.float32 else torch.float16)
 
-    def __init__(self, rate: float, key: tuple[int | str, ...], device: torch.device) -> None:
-        self._rate = rate
-        if rate:
-            self._rng = generator(*key)
-            if device.type == "cuda":
-                torch.cuda.manual_seed(int(self._rng.integers(1 << 62)))
-
-    def draw(self, like: Tensor) -> Tensor | float:
-        """The argument for `dropped`: a mask, or a rate where torch draws its own."""
-        if not self._rate or like.is_cuda:
-            return self._rate
-        start, size = int(self._rng.integers(_OFFSETS)), like.numel()
-        return _pool(self._rate, _OFFSETS * (2 + size // _OFFSETS))[start : start + size].view(like.shape)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return dropped(x, self.draw(x))
+    def covering(self, size: int) -> Tensor:
+        if (missing := _STARTS * (2 + size // _STARTS) - len(self._values)) > 0:
+            kept = self._rng.random(missing, np.float32) >= self._rate
+            added = torch.from_numpy(kept.astype(np.float32) / np.float32(1 - self._rate))
+            self._values = torch.cat([self._values, added.to(self._values)])
+        return self._values
 
 
-def dropped(x: Tensor, drawn: Tensor | float) -> Tensor:
-    return x * drawn if isinstance(drawn, Tensor) else functional.dropout(x, drawn) if drawn else x
+long_mask = lru_cache(maxsize=1)(LongMask)
+
+
+class Dropout(NamedTuple):
+    """One layer's, for one micro-batch."""
+
+    values: Tensor
+    starts: Tensor  # [MASKS_PER_LAYER]
+
+    def mask(self, number: int, like: Tensor) -> Tensor:
+        if like.is_cpu and not torch.compiler.is_compiling():  # a view costs nothing, but needs the start on the host
+            return self.values.narrow(0, int(self.starts[number]), like.numel()).view(like.shape)
+        places = torch.arange(like.numel(), device=like.device, dtype=torch.int32)
+        return self.values[places + self.starts[number]].view(like.shape)
+
+
+def masks(dropout: Dropout | None, count: int, like: Tensor) -> list[Tensor | None]:
+    return [None if dropout is None else dropout.mask(number, like) for number in range(count)]
+
+
+def dropped(x: Tensor, mask: Tensor | None) -> Tensor:
+    return x if mask is None else x * mask

@@ -1,26 +1,19 @@
-"""Where each sequence lies among packed rows, in the form that an attention kernel needs."""
+"""Attention by torch's own kernel, which needs rectangles. It is the plain twin of `kernels/attention.py`."""
 
-from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from polymt.corpus.ragged import starts_of
-from polymt.model.devices import upload
+from polymt.devices import upload
+from polymt.ragged import starts_of
 
 _GROUP_GROWTH = 1.3  # a length group's longest sequence over its shortest
 _MIN_GROUP_LENGTH = 16  # one vector register: softmax is several times slower on shorter rows
 _MIN_GROUP_TOKENS = 256  # below this, one more kernel call costs more than the padding it saves
-
-
-@dataclass(frozen=True)
-class Offsets:
-    """For the variable-length kernels. The filler rows are one more sequence."""
-
-    bounds: Tensor  # int32 [sequences + 2]
-    longest: int
 
 
 def _group_bounds(sizes: np.ndarray) -> list[int]:
@@ -34,7 +27,7 @@ def _group_bounds(sizes: np.ndarray) -> list[int]:
 
 
 class LengthGroups:
-    """For kernels that need rectangles: runs of sequences of similar `sizes`, each run padded to its longest.
+    """Runs of sequences of similar `sizes`, each run padded to its longest.
 
     A slot is one head's vector at one position. Slots lie by group, sequence, head and position, so that one gather
     gives every group's operands without a further copy. Padding slots copy a filler row, and filler rows come back
@@ -50,7 +43,7 @@ class LengthGroups:
             filled = places < lengths[a:b, None]
             own_rows = np.where(filled, starts[a:b, None] + places, rows - 1)
             runs.append((own_rows[:, None] * heads + np.arange(heads)[:, None]).ravel())
-            self.key_masks.append(upload(filled[:, None, None], device, torch.bool))
+            self.key_masks.append(upload(filled[:, None, None], device))
         self._vector_of_slot = np.concatenate([*runs, [rows * heads - 1]])
         self._slot_of_vector = np.empty(rows * heads, np.int64)
         self._slot_of_vector[self._vector_of_slot] = np.arange(len(self._vector_of_slot))
@@ -72,4 +65,45 @@ class LengthGroups:
         return [run.unflatten(0, (len(mask), self._heads, -1)) for run, mask in zip(runs, self.key_masks, strict=True)]
 
 
-Layout = Offsets | LengthGroups
+class _Rearrange(torch.autograd.Function):
+    """A gather whose backward pass is a gather too, not a slow scatter.
+
+    That is exact because only filler rows and padding slots are repeated or left out, and their gradient is zero.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor, inverse: Tensor) -> Tensor:
+        ctx.inverse = inverse
+        return x.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient.index_select(0, ctx.inverse), None, None
+
+
+def _rectangles(x: Tensor, groups: LengthGroups) -> list[list[Tensor]]:
+    """[rows, parts, heads, head width] to each part's rectangles."""
+    slots = _Rearrange.apply(x.flatten(0, 2), *groups.indices(x.shape[1])).unflatten(0, (x.shape[1], -1))
+    return [groups.rectangles(part) for part in slots.unbind()]
+
+
+class GroupedAttention(NamedTuple):
+    queries: LengthGroups
+    keys: LengthGroups
+    causal: bool = False
+
+    def attend(self, queries: Tensor, keys_and_values: Tensor | None = None) -> Tensor:
+        dtype = torch.float32 if queries.is_cpu else queries.dtype  # half precision is several times slower there
+        parts = _rectangles(queries.to(dtype), self.queries)
+        if keys_and_values is not None:
+            parts += _rectangles(keys_and_values.to(dtype), self.keys)
+        outputs = [
+            functional.scaled_dot_product_attention(
+                query, key, value, None if self.causal else mask, is_causal=self.causal
+            )
+            for query, key, value, mask in zip(*parts, self.keys.key_masks, strict=True)
+        ]
+        slots = [output.flatten(0, 2) for output in outputs]
+        there, back = self.queries.indices(1)
+        with_spare = torch.cat([*slots, torch.zeros_like(slots[0][:1])])
+        return _Rearrange.apply(with_spare, back, there).view(len(queries), -1)

@@ -1,11 +1,22 @@
-"""The layer that gathers, from both stacks, the vectors from which labels are predicted."""
+"""The last two layers of every model: the vectors from which labels are predicted, and the loss on them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from polymt.model.layers import Linear, Pass, State
+from polymt.kernels.int8 import Int8Linear
+from polymt.kernels.matmul import linear
+from polymt.kernels.tuning import PLAIN
+from polymt.model.loss import Table, cross_entropy, divergence
+from polymt.model.parts import Embedding, Linear, Norm, sinusoids
+from polymt.model.seams import Flow, Pass
 from polymt.model.shape import Shape
+from polymt.stream.packing import ROW_MULTIPLE
 
 _PLACES_IN_A_SPAN = 64  # later tokens share the last
 
@@ -15,10 +26,10 @@ class _Transform(nn.Module):
 
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
-        self.dense, self.norm = Linear(inputs, width), nn.LayerNorm(width)
+        self.dense, self.norm = Linear(inputs, width), Norm(width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(functional.gelu(self.dense(x)))
+        return self.norm(functional.gelu(self.dense(x)).float())
 
 
 class _SpanBoundary(nn.Module):
@@ -27,30 +38,86 @@ class _SpanBoundary(nn.Module):
         self.table = nn.Parameter(torch.empty(_PLACES_IN_A_SPAN, width))
         self.first, self.second = _Transform(3 * width, width), _Transform(width, width)
 
+    def initial(self, name: str, size: torch.Size, seed: int) -> Tensor:
+        return sinusoids(*size)
+
     def forward(self, memory: Tensor, spans: Tensor) -> Tensor:
-        before, after, places = spans
+        """`spans` has the rows before each label's span, then those after it, then the label's place in it."""
+        before, after, places = spans.view(3, len(spans) // 3)
         place_vectors = functional.embedding(places.clamp(max=_PLACES_IN_A_SPAN - 1), self.table)
         parts = [memory.index_select(0, before), memory.index_select(0, after), place_vectors]
         return self.second(self.first(torch.cat(parts, dim=1)))
 
 
 class Predictions(nn.Module):
-    """A head runs even on no rows, because the engines agree only if every parameter gets a gradient."""
+    """One vector for each label, and then one for each label that a copy of the target predicts again.
+
+    A head runs even on no rows, because the engines agree only if every parameter gets a gradient.
+    """
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self._has_decoder = shape.decoder_layers > 0
         self.masked = _Transform(shape.width, shape.width) if shape.masked_head else None
         self.span = _SpanBoundary(shape.width) if shape.span_head else None
 
-    def forward(self, state: State, run: Pass) -> State:
-        batch, memory, decoded = run.batch, state[0], state[-1]
-        parts = [decoded.index_select(0, batch.decoder_rows)] if self._has_decoder else []
+    def forward(self, flow: Flow, run: Pass) -> Tensor:
+        inputs, encoded = run.inputs, flow.hidden if flow.memory is None else flow.memory
+        parts = [flow.hidden.index_select(0, inputs["decoder_rows"])]  # without a decoder, these are all padding
         if self.masked:
-            parts.append(self.masked(memory.index_select(0, batch.masked_rows)))
+            parts.append(self.masked(encoded.index_select(0, inputs["masked_rows"])))
         if self.span:
-            parts.append(self.span(memory, batch.spans))
-        parts.append(memory.new_zeros(len(batch.labels) - sum(map(len, parts)), memory.shape[1]))
-        if len(batch.copy_rows):
-            parts.append(decoded.index_select(0, batch.copy_rows))
-        return (torch.cat(parts),)
+            parts.append(self.span(encoded, inputs["spans"]))
+        if len(inputs["copy_rows"]):
+            parts.append(flow.hidden.index_select(0, inputs["copy_rows"]))
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+class Loss(NamedTuple):
+    total: Tensor
+    by_label: Tensor  # weighted, and without a gradient
+
+
+class Output(nn.Module):
+    """It scores the vocabulary with the embedding's own weight."""
+
+    def __init__(self, embedding: Embedding, shape: Shape) -> None:
+        super().__init__()
+        self.weight, self._vocab_size = embedding.weight, shape.vocab_size
+        self.precision, self.tuning, self.int8 = torch.float32, PLAIN, False
+        self.copy: Tensor | None = None  # what `cast_weight` gave; without it each use casts
+
+    def cast_weight(self) -> Tensor:
+        """Half-precision products leave their fast kernels unless every size is even enough, so rows are added."""
+        if self.precision == torch.float32:
+            return self.weight.detach()
+        return functional.pad(self.weight.detach().to(self.precision), (0, 0, 0, -self._vocab_size % ROW_MULTIPLE))
+
+    def _for_products(self) -> Tensor:
+        return self.cast_weight() if self.copy is None else self.copy
+
+    def predictor(self, shortlist: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+        """A function from vectors to logits: of the whole vocabulary, or of those ids."""
+        if self.int8 and shortlist is None:
+            return self._whole_in_int8
+        table = self._for_products() if shortlist is None else self._for_products()[shortlist]
+        return Int8Linear(table, None) if self.int8 else partial(_logits, table, self._vocab_size)
+
+    @cached_property
+    def _whole_in_int8(self) -> Int8Linear:
+        return Int8Linear(self.weight, None)
+
+    def forward(self, predictions: Tensor, run: Pass) -> Loss:
+        tuning = self.tuning if torch.is_grad_enabled() else replace(self.tuning, compiled=False)
+        inputs, table = run.inputs, Table(self.weight, self._for_products(), tuning)
+        labels, weights, copied = inputs["labels"].long(), inputs.floats("label_weights"), inputs["copied"]
+        hidden, from_copies = predictions.split([len(labels), len(copied)])
+        total, by_label = cross_entropy(hidden, table, labels, weights, run.label_smoothing)
+        if not len(copied):
+            return Loss(total, by_label)
+        weights = weights.index_select(0, copied) * run.consistency
+        extra, extra_by_label = divergence(hidden.index_select(0, copied), from_copies, table, weights)
+        return Loss(total + extra, by_label.index_add(0, copied, extra_by_label))
+
+
+def _logits(table: Tensor, vocab_size: int, hidden: Tensor) -> Tensor:
+    return linear(hidden.to(table.dtype), table)[:, :vocab_size]

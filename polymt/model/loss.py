@@ -1,101 +1,151 @@
-"""Losses that hold the logits of one chunk of rows at a time."""
+"""Losses that hold the logits of one chunk of rows at a time.
 
-from typing import Any
+The gradient is computed while a chunk's logits exist. The backward pass only scales it, in float32.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from polymt.model.matmul import ROW_MULTIPLE, add_weight_gradient, times_transposed
+from polymt.kernels import cpu
+from polymt.kernels.matmul import add_weight_gradient, times_transposed
+from polymt.kernels.tuning import Tuning
+from polymt.stream.packing import ROW_MULTIPLE
 
 _LOGITS_PER_CHUNK = {"cpu": 1 << 22, "cuda": 1 << 28}
 _MIN_CHUNK_ROWS = 256
+_MOST_CHUNKS_ON_GPU = 8  # each chunk makes a pass over the table's whole gradient
 
 
-def chunk_rows(vocab_size: int, device_type: str) -> int:
-    return max(_MIN_CHUNK_ROWS, _LOGITS_PER_CHUNK[device_type] // vocab_size // ROW_MULTIPLE * ROW_MULTIPLE)
+class Table(NamedTuple):
+    weight: Tensor  # float32 [vocabulary, width], which gets the gradient
+    for_products: Tensor  # the same in the precision of the products, perhaps with more rows
+    tuning: Tuning
 
 
-def _in_chunks(hidden: Tensor, embedding: Tensor) -> tuple[Tensor, list[slice]]:
-    """The table in the precision of the products, and the chunks' rows."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-    size = chunk_rows(len(embedding), device)
-    return embedding.to(dtype), [slice(start, start + size) for start in range(0, len(hidden), size)]
+def chunk_rows(fused_rows: int, vocab_size: int, device_type: str) -> int:
+    """Compiled arithmetic keeps no float32 copy of the logits, so its chunks may grow with the rows that it gets."""
+    if device_type == "cpu":
+        size = _LOGITS_PER_CHUNK["cpu"] // vocab_size
+    else:
+        size = max(_LOGITS_PER_CHUNK["cuda"] // vocab_size, fused_rows // _MOST_CHUNKS_ON_GPU + ROW_MULTIPLE)
+    return max(_MIN_CHUNK_ROWS, size // ROW_MULTIPLE * ROW_MULTIPLE)
 
 
-class _ChunkedLoss(torch.autograd.Function):
-    """The gradient is computed while a chunk's logits exist. The backward pass only scales it, in float32."""
+def _chunks(hidden: Tensor, vocab_size: int, is_fused: bool) -> list[slice]:
+    size = chunk_rows(len(hidden) * is_fused, vocab_size, hidden.device.type)
+    return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, fullgraph=True, dynamic=True)
+
+
+def _log_probabilities(logits: Tensor, vocab_size: int) -> Tensor:
+    """Columns beyond the vocabulary are padding, and get a probability of 0."""
+    is_padding = torch.arange(logits.shape[1], device=logits.device) >= vocab_size
+    return (
+        logits.float().masked_fill(is_padding, -1e30) if logits.shape[1] > vocab_size else logits.float()
+    ).log_softmax(1)
+
+
+def _entropy_of_chunk(logits: Tensor, vocab_size: int, labels: Tensor, on_label: float) -> tuple[Tensor, Tensor]:
+    """Each row's log-sum-exp less `on_label` times its label's logit, and the gradient of that."""
+    log_probabilities, of_label = (
+        _log_probabilities(logits, vocab_size),
+        logits.gather(1, labels[:, None])[:, 0].float(),
+    )
+    losses = (1 - on_label) * of_label - log_probabilities.gather(1, labels[:, None])[:, 0]
+    is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
+    return losses, log_probabilities.exp_().sub_(is_label * on_label).to(logits.dtype)
+
+
+def _entropy_of_chunk_in_c(logits: Tensor, vocab_size: int, labels: Tensor, on_label: float) -> tuple[Tensor, Tensor]:
+    gradient, losses = logits.float(), torch.empty(len(logits), dtype=torch.float32)
+    cpu.call("cross_entropy", gradient, len(logits), vocab_size, gradient.stride(0), labels, float(on_label), losses)
+    return losses, gradient.to(logits.dtype)  # the padding's logits were 0, and still are
+
+
+class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, embedding: Tensor, labels: Tensor, weights: Tensor, smoothing: float, training: bool
+        ctx: Any, hidden: Tensor, weight: Tensor, table: Table, labels: Tensor, weights: Tensor, smoothing: float
     ) -> tuple[Tensor, Tensor]:
-        table, chunks = _in_chunks(hidden, embedding)
-        dtype, mean_row = table.dtype, embedding.mean(0)
-        weighted = hidden * weights[:, None]
-        losses = torch.empty_like(weights, dtype=hidden.dtype)
-        if training:
-            hidden_gradient = torch.empty_like(hidden)
-            # Smoothing pulls equally on every row of the table, which needs no pass over the logits.
-            embedding_gradient = (weighted.sum(0) * (-smoothing / len(table))).expand_as(embedding).clone()
-        for rows in chunks:
-            logits, label = times_transposed(hidden[rows].to(dtype), table).to(hidden.dtype), labels[rows, None]
-            losses[rows] = logits.amax(1) - (1 - smoothing) * logits.gather(1, label)[:, 0]
-            probabilities = torch.softmax(logits, 1, out=logits)
-            losses[rows] -= probabilities.amax(1).log()  # completes the log-sum-exp, without a second exp
-            if training:
-                probabilities.scatter_(1, label, probabilities.gather(1, label) - (1 - smoothing))
-                logit_gradient = probabilities.to(dtype)
-                hidden_gradient[rows] = times_transposed(logit_gradient, table.T)
-                if ctx.needs_input_grad[1]:
-                    add_weight_gradient(embedding_gradient, logit_gradient, weighted[rows].to(dtype))
+        of_chunk: Callable[..., tuple[Tensor, Tensor]] = _entropy_of_chunk
+        if table.tuning.compiled:
+            of_chunk = _compiled(_entropy_of_chunk)
+        elif table.tuning.kernels and hidden.is_cpu:
+            of_chunk = _entropy_of_chunk_in_c
+        rows_of_table, mean_row = table.for_products, weight.mean(0)
+        dtype, (to_hidden, to_table) = rows_of_table.dtype, ctx.needs_input_grad[:2]
+        weighted, losses = hidden * weights[:, None], torch.empty_like(weights)
+        hidden_gradient, table_gradient = torch.empty_like(hidden), None
+        if to_table:  # smoothing pulls equally on every row of the table, which needs no pass over the logits
+            table_gradient = (weighted.sum(0) * (-smoothing / len(weight))).expand_as(weight).clone()
+        for rows in _chunks(hidden, len(weight), table.tuning.compiled):
+            logits = times_transposed(hidden[rows].to(dtype), rows_of_table)
+            losses[rows], logit_gradient = of_chunk(logits, len(weight), labels[rows].detach(), 1 - smoothing)
+            if to_hidden:
+                hidden_gradient[rows] = times_transposed(logit_gradient, rows_of_table.T)
+            if table_gradient is not None:
+                add_weight_gradient(table_gradient, logit_gradient, weighted[rows].to(dtype))
         losses = (losses - smoothing * (hidden * mean_row).sum(1)) * weights
-        if training:
-            ctx.save_for_backward((hidden_gradient - smoothing * mean_row) * weights[:, None], embedding_gradient)
+        hidden_gradient = hidden_gradient.sub_(smoothing * mean_row).mul_(weights[:, None])
+        ctx.save_for_backward(hidden_gradient if to_hidden else None, table_gradient)
         ctx.mark_non_differentiable(losses)
         return losses.sum(), losses
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_gradient, embedding_gradient = ctx.saved_tensors
-        return hidden_gradient * scale, embedding_gradient * scale, None, None, None, None
+        return *(None if gradient is None else gradient * scale for gradient in ctx.saved_tensors), *[None] * 4
 
 
 def cross_entropy(
-    hidden: Tensor, embedding: Tensor, labels: Tensor, weights: Tensor, smoothing: float
+    hidden: Tensor, table: Table, labels: Tensor, weights: Tensor, smoothing: float
 ) -> tuple[Tensor, Tensor]:
     """The weighted sum of the rows' losses, and each row's weighted loss without a gradient."""
-    return _ChunkedLoss.apply(
-        hidden.to(embedding.dtype), embedding, labels, weights, smoothing, torch.is_grad_enabled()
-    )
+    weight = table.weight if torch.is_grad_enabled() else table.weight.detach()
+    return _CrossEntropy.apply(hidden, weight, table, labels, weights, smoothing)
 
 
-class _ChunkedDivergence(torch.autograd.Function):
+def _divergence_of_chunk(first: Tensor, second: Tensor, vocab_size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's divergence, and its gradients for both logits."""
+    log_p, log_q = _log_probabilities(first, vocab_size), _log_probabilities(second, vocab_size)
+    ratio = log_p - log_q
+    p = log_p.exp_()
+    losses = ratio.mul_(p).sum(1)
+    return losses, ratio.addcmul_(p, losses[:, None], value=-1).to(first.dtype), log_q.exp_().sub_(p).to(first.dtype)
+
+
+class _Divergence(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, first: Tensor, second: Tensor, embedding: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        table, chunks = _in_chunks(first, embedding)
-        losses, gradients = torch.empty_like(weights), [*map(torch.zeros_like, (first, second, embedding))]
-        for rows in chunks:
-            sides = [side[rows].to(table.dtype) for side in (first, second)]
-            log_p, log_q = (times_transposed(side, table).to(first.dtype).log_softmax(1) for side in sides)
-            ratio = log_p - log_q
-            p = log_p.exp_()
-            losses[rows] = ratio.mul_(p).sum(1)
-            to_logits = ratio.addcmul_(p, losses[rows, None], value=-1), log_q.exp_().sub_(p)
-            for side, gradient, to_side in zip(sides, to_logits, gradients, strict=False):
-                gradient = gradient.to(table.dtype)
-                to_side[rows] = times_transposed(gradient, table.T) * weights[rows, None]
-                add_weight_gradient(gradients[2], gradient, (side * weights[rows, None]).to(table.dtype))
-        ctx.save_for_backward(*gradients)
+    def forward(
+        ctx: Any, first: Tensor, second: Tensor, weight: Tensor, table: Table, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        of_chunk = _compiled(_divergence_of_chunk) if table.tuning.compiled else _divergence_of_chunk
+        rows_of_table, losses = table.for_products, torch.empty_like(weights)
+        *side_gradients, table_gradient = map(torch.zeros_like, (first, second, weight))
+        for rows in _chunks(first, len(weight), table.tuning.compiled):
+            sides = [side[rows].to(rows_of_table.dtype) for side in (first, second)]
+            first_logits, second_logits = (times_transposed(side, rows_of_table) for side in sides)
+            losses[rows], *to_logits = of_chunk(first_logits, second_logits, len(weight))
+            for side, gradient, side_gradient in zip(sides, to_logits, side_gradients, strict=True):
+                side_gradient[rows] = times_transposed(gradient, rows_of_table.T) * weights[rows, None]
+                add_weight_gradient(table_gradient, gradient, (side * weights[rows, None]).to(side.dtype))
+        ctx.save_for_backward(*side_gradients, table_gradient)
         losses *= weights
         ctx.mark_non_differentiable(losses)
         return losses.sum(), losses
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *(gradient * scale for gradient in ctx.saved_tensors), None
+        return *(gradient * scale for gradient in ctx.saved_tensors), None, None
 
 
-def divergence(first: Tensor, second: Tensor, embedding: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+def divergence(first: Tensor, second: Tensor, table: Table, weights: Tensor) -> tuple[Tensor, Tensor]:
     """Like `cross_entropy`, for KL(the first's prediction || the second's). Both get a gradient."""
-    return _ChunkedDivergence.apply(first.to(embedding.dtype), second.to(embedding.dtype), embedding, weights)
+    return _Divergence.apply(first, second, table.weight, table, weights)

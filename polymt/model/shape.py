@@ -28,6 +28,8 @@ class Shape:
     masked_head: bool = False
     span_head: bool = False
 
+    architecture: str = "transformer"
+
     @property
     def translates(self) -> bool:
         return bool(self.encoder_layers and self.decoder_layers)
@@ -50,4 +52,4 @@ class Shape:
 
     @classmethod
     def of(cls, spec: ModelSpec, vocab_size: int) -> Self:
-        return cls(vocab_size=vocab_size, **spec.sizes)
+        return cls(vocab_size=vocab_size, architecture=spec.architecture, **spec.sizes)

@@ -18,8 +18,8 @@ from polymt.stopping import stop_at_once
 def _prepare(recipe: Recipe, folder: Path, workers: Workers, shards_at: str | None = None) -> PreparedData:
     data = existing_data(recipe, folder, shards_at)
     if data is None or not is_complete(recipe, data):
-        with workers.for_data() as task_map:
-            data = prepare(recipe, folder, task_map, shards_at)
+        with workers.for_data() as parallel_map:
+            data = prepare(recipe, folder, parallel_map, shards_at)
     print_report(data)
     return data
 

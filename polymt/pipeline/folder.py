@@ -4,7 +4,7 @@ import itertools
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +12,18 @@ import filelock
 
 from polymt.config.differences import differences
 from polymt.config.load import Settings, to_yaml
-from polymt.config.schema import Config, TrainStage
+from polymt.config.schema import Config
 from polymt.config.section import current_defaults
 from polymt.console import warn
 from polymt.errors import PolymtError
 from polymt.files import read_versioned, sweep, write_bytes, write_json
-from polymt.layout import INITIAL_MODEL, RUN_FORMAT, RUN_RECORD, STAGE_RECORD
+from polymt.layout import INITIAL_MODEL, RUN_FORMAT, RUN_RECORD
+from polymt.stages import stage_named
+from polymt.stages.record import Fingerprints, StageRecord
+from polymt.stages.seam import StageKind
 
 CONFIG = "config.yaml"
-STARTING_MODEL = "starting model"  # among a stage's inputs
 _LOCK = ".lock"
-
-# These change how a stage is computed or watched, but not what it computes.
-_FREE_TO_CHANGE = {
-    "micro_batch_tokens",
-    "activation_checkpointing",
-    "precision",
-    "compile",
-    "log_every",
-    "checkpoint_every",
-    "keep_checkpoints",
-}
 
 
 def checked_config(settings: Settings) -> Config:
@@ -63,33 +54,6 @@ def is_busy(folder: Path) -> bool:
         return isinstance(error, filelock.Timeout)
 
 
-@dataclass(frozen=True)
-class StageRecord:
-    settings: dict[str, Any]
-    inputs: dict[str, str | None]  # fingerprints, by what they stand for
-    steps: int | None
-    result: dict[str, Any] | None = None  # None until the stage has finished
-
-    @classmethod
-    def read(cls, folder: Path) -> "StageRecord | None":
-        if not (folder / STAGE_RECORD).exists():
-            return None
-        saved = read_versioned(folder / STAGE_RECORD, RUN_FORMAT)
-        return cls(saved["settings"], saved["inputs"], saved["steps"], saved["result"])
-
-    def write(self, folder: Path) -> None:
-        write_json(folder / STAGE_RECORD, {"format": RUN_FORMAT, **asdict(self)})
-
-
-def _settings_of(config: Config, name: str) -> tuple[dict[str, Any], int | None]:
-    stage = config.stages[name]
-    settings = {"seed": config.seed, **stage.model_dump(mode="json", exclude=_FREE_TO_CHANGE | {"tokens", "steps"})}
-    if not isinstance(stage, TrainStage):
-        return settings, None
-    model = {"dropout": config.model.dropout} | config.model.sizes
-    return settings | {"model": model}, stage.total_steps
-
-
 def _changed(folder: Path, changes: list[str]) -> PolymtError:
     return PolymtError(
         f"the stage '{folder.name}' has changed since it was run: {'; '.join(changes)}. "
@@ -105,12 +69,9 @@ def refuse_changes(config: Config) -> None:
                 raise PolymtError(f"{config.run_dir / name} exists, and polymt did not make it. Use another run_dir.")
     for name in config.stages:
         if record := StageRecord.read(config.run_dir / name):
-            settings, steps = _settings_of(config, name)
-            saved = config.stages[name].completing(record.settings)
-            if "model" in saved:
-                saved["model"] = config.model.completing(saved["model"])
-            changes = list(differences(saved, settings))
-            if (steps or 0) < (record.steps or 0):
+            stage = stage_named(name, config)
+            changes = list(differences(stage.completing(record.settings), stage.settings()))
+            if (stage.steps or 0) < (record.steps or 0):
                 changes.append(f"its budget was {record.steps:,} steps and is now shorter")
             if changes:
                 raise _changed(config.run_dir / name, changes)
@@ -121,7 +82,7 @@ def unfinished_stages(config: Config) -> list[str]:
 
     def finished(name: str) -> bool:
         record = StageRecord.read(config.run_dir / name)
-        return record is not None and record.result is not None and record.steps == _settings_of(config, name)[1]
+        return record is not None and record.result is not None and record.steps == stage_named(name, config).steps
 
     return list(itertools.dropwhile(finished, config.stages))
 
@@ -152,7 +113,7 @@ class RunFolder:
         """`previous` are the last run's stages, some of which may now be turned off."""
         names = list(self.config.stages)
         for place, name in enumerate(names):
-            record, steps = StageRecord.read(self.path / name), _settings_of(self.config, name)[1]
+            record, steps = StageRecord.read(self.path / name), stage_named(name, self.config).steps
             if record and record.steps != steps:
                 warn(f"{name}: the budget grew from {record.steps:,} to {steps:,} steps; the schedule stretches")
                 dropped = [each for each in itertools.dropwhile(name.__ne__, previous) if each not in names]
@@ -168,14 +129,13 @@ class RunFolder:
             (self.path / name).rename(aside)
             warn(f"{name} will be run again, because {reason}. Its results are kept in {aside}")
 
-    def record(self, name: str, inputs: dict[str, str | None]) -> StageRecord:
+    def record(self, stage: StageKind, inputs: Fingerprints) -> StageRecord:
         """The stage's record, or a new one if it has not begun. Its inputs must be what they were."""
-        record = StageRecord.read(self.path / name)
+        record = StageRecord.read(stage.folder)
         if record is None:
-            settings, steps = _settings_of(self.config, name)
-            return StageRecord(settings, inputs, steps)
+            return StageRecord(stage.settings(), inputs, stage.steps)
         if changed := [what for what in record.inputs if record.inputs[what] != inputs.get(what)]:
-            raise _changed(self.path / name, [f"it had another {what}" for what in changed[:5]])
-        if self.config.stages[name].kind == "evaluate" and inputs != record.inputs:
-            return replace(record, inputs=inputs, result=None)  # only the added sets are translated
+            raise _changed(stage.folder, [f"it had another {what}" for what in changed[:5]])
+        if stage.takes_new_inputs and inputs != record.inputs:
+            return replace(record, inputs=inputs, result=None)
         return record

@@ -13,9 +13,9 @@ from polymt.corpus.download import cache_folder
 from polymt.errors import PolymtError
 from polymt.files import read_versioned, write_json, written_aside
 from polymt.layout import INITIAL_MODEL, RUN_FORMAT
-from polymt.model.find import find_model
-from polymt.model.resize import write_fitted
-from polymt.model.store import DESCRIPTION, SavedModel
+from polymt.store.find import find_model
+from polymt.store.resize import write_fitted
+from polymt.store.saved import DESCRIPTION, SavedModel
 from polymt.text.tokenizer import Tokenizer
 
 _ORIGIN = "origin.json"

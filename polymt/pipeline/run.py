@@ -15,7 +15,9 @@ from polymt.pipeline.data import data_of_run
 from polymt.pipeline.folder import RunFolder, checked_config, exclusive
 from polymt.pipeline.initial import fitted_copy, starting_model, tokenizer_source
 from polymt.pipeline.preview import preview
-from polymt.pipeline.stages import Start, run_stage
+from polymt.stages import stage_named
+from polymt.stages.record import Result
+from polymt.stages.seam import StageKind, Start
 from polymt.stopping import stop_at_once
 from polymt.train.log import MetricsLog
 from polymt.train.wandb_relay import wandb_mirror
@@ -54,26 +56,35 @@ def run_config(config: Config, only: str | None = None) -> None:
             {"valid": data.valid, "test": data.test},
         )
         start = Start(config, data, data.corpora, model and fitted_copy(model, data.tokenizer, config))
-        first = next(iter(config.stages))
-        folder.record(first, start.inputs(first))  # other data is refused before the saved config is replaced
+        first = stage_named(next(iter(config.stages)), config)
+        folder.record(first, first.inputs(start))  # other data is refused before the saved config is replaced
         folder.save_config(data.folder)
         if only != PREPARE:
             with wandb_mirror(config, folder.id) as mirror:
                 _run_stages(folder, start, only, workers, MetricsLog(folder.path, mirror))
 
 
+def _run_stage(stage: StageKind, start: Start, workers: Workers, log: MetricsLog) -> Result:
+    for corpus in start.corpora if stage.reads_corpora else ():
+        corpus.check_shards()
+    if start.model:
+        start.model.verify()
+    return stage.run(start, workers, log)
+
+
 def _run_stages(folder: RunFolder, start: Start, only: str | None, workers: Workers, log: MetricsLog) -> None:
     for name in folder.config.stages:
-        record = folder.record(name, start.inputs(name))
-        own = start.as_begun(name, record.inputs)
+        stage = stage_named(name, folder.config)
+        record = folder.record(stage, stage.inputs(start))
+        own = stage.as_begun(start, record.inputs)
         if record.result is not None:
             say(f"{name}: already finished")
         elif only in (None, name):
-            record.write(folder.path / name)
-            record = replace(record, result=run_stage(name, own, workers, log))
-            record.write(folder.path / name)
-        elif folder.config.stages[name].kind not in ("evaluate", "export"):  # nothing depends on these
+            record.write(stage.folder)
+            record = replace(record, result=_run_stage(stage, own, workers, log))
+            record.write(stage.folder)
+        elif stage.is_needed_later:
             raise PolymtError(f"the stage '{only}' cannot run before '{name}' has finished")
         if name == only:
             return
-        start = start.after(name, record.result or {})
+        start = stage.after(start, record.result or {})

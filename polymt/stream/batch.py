@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
-from typing import Any, Self
+from itertools import accumulate, chain, pairwise
+from typing import Any
 
 import numpy as np
 
-from polymt.config.schema import TrainStage
-from polymt.corpus.ragged import Ragged
+from polymt.ragged import Ragged
 from polymt.text.pieces import BOS, EOS
 from polymt.text.tokenizer import Frame
 
@@ -61,7 +60,7 @@ class Batch:
 
     @staticmethod
     def concatenate(batches: Sequence["Batch"]) -> "Batch":
-        batches = batches or [_NOTHING_TO_LEARN.take(np.arange(0))]
+        batches = batches or [NOTHING_TO_LEARN.take(np.arange(0))]
         joined: dict[str, Any] = {}
         for name in vars(batches[0]):
             parts = [getattr(batch, name) for batch in batches]
@@ -84,7 +83,7 @@ class Batch:
 
 
 # Stands in where a rank has no example, because every rank must take part in every backward pass.
-_NOTHING_TO_LEARN = Batch.for_encoder(Ragged.empty(1), Ragged.empty(1))
+NOTHING_TO_LEARN = Batch.for_encoder(Ragged.empty(1), Ragged.empty(1))
 
 
 @dataclass(frozen=True)
@@ -111,7 +110,7 @@ class Steps:
         start = sum(map(sum, self.counts[:skipped]))
         for counts, tokens in zip(self.counts[skipped:], self.group_tokens[skipped:], strict=True):
             bounds = pairwise(accumulate(counts, initial=start))
-            yield Step([self.examples.take(np.arange(a, b)) if a < b else _NOTHING_TO_LEARN for a, b in bounds], tokens)
+            yield Step([self.examples.take(np.arange(a, b)) if a < b else NOTHING_TO_LEARN for a, b in bounds], tokens)
             start += sum(counts)
 
 
@@ -130,26 +129,26 @@ class Split:
     micro_batch_tokens: int = 4096
     min_micro_batches: int = 1
 
-    @classmethod
-    def of(cls, stage: TrainStage, ranks: int = 1, min_micro_batches: int = 1) -> Self:
-        """Copies and samples join an example after the split, and need room."""
-        passes = 1 + bool(stage.consistency) + (stage.minimum_risk.samples if stage.minimum_risk else 0)
-        return cls(ranks, max(stage.micro_batch_tokens // passes, 1), min_micro_batches)
-
-    def _micro_batches(self, sizes: np.ndarray, rank: int) -> list[np.ndarray]:
-        """Every rank gets the same number, each sorted by length."""
-        by_size = np.argsort(sizes, kind="stable")
-        loads = np.bincount(np.arange(len(sizes)) % self.ranks, sizes[by_size], minlength=1)
+    def _by_rank(self, rows: np.ndarray, sizes: np.ndarray) -> list[list[np.ndarray]]:
+        """A step's rows. Every rank gets the same number of micro-batches, each sorted by length."""
+        by_size = rows[np.argsort(sizes[rows], kind="stable")]
+        loads = np.bincount(np.arange(len(rows)) % self.ranks, sizes[by_size], minlength=1)
         count = max(self.min_micro_batches, -(-int(loads.max()) // self.micro_batch_tokens))
-        own = by_size[rank :: self.ranks]
-        return cut_evenly(own, sizes[own], count)
+        shares = [by_size[rank :: self.ranks] for rank in range(self.ranks)]
+        return [cut_evenly(own, sizes[own], count) if count > 1 else [own] for own in shares]
 
-    def steps(self, batch: Batch, rows_by_step: Sequence[np.ndarray], rank: int, groups: int) -> Steps:
+    def steps(self, batch: Batch, rows_by_step: Sequence[np.ndarray], groups: int) -> list[Steps]:
+        """For each rank."""
         sizes = batch.sizes()
-        parts = [[rows[own] for own in self._micro_batches(sizes[rows], rank)] for rows in rows_by_step]
-        tokens = [np.bincount(batch.groups[rows], batch.target_tokens[rows], groups) for rows in rows_by_step]
-        own_rows = np.concatenate([rows for step in parts for rows in step])
-        return Steps(batch.take(own_rows), [list(map(len, step)) for step in parts], np.array(tokens, np.int64))
+        tokens = np.array(
+            [np.bincount(batch.groups[r], batch.target_tokens[r], groups) for r in rows_by_step], np.int64
+        )
+        return [
+            Steps(batch.take(np.concatenate(list(chain(*own)))), [list(map(len, step)) for step in own], tokens)
+            for own in zip(*(self._by_rank(rows, sizes) for rows in rows_by_step), strict=True)
+        ]
 
     def step(self, batch: Batch, rank: int, groups: int) -> Step:
-        return next(self.steps(batch, [np.arange(len(batch))], rank, groups).after(0))
+        own = self._by_rank(np.arange(len(batch)), batch.sizes())[rank]
+        tokens = np.bincount(batch.groups, batch.target_tokens, groups).astype(np.int64)
+        return Step([batch.take(rows) if len(rows) else NOTHING_TO_LEARN for rows in own], tokens)

@@ -24,4 +24,8 @@ def prefetched(request: Callable[[int], Future[Steps]], window_steps: int, first
 def local_feed(plan: StreamPlan, split: Split, rank: int, first_step: int) -> Feed:
     windows = Windows(plan, split)
     with ThreadPoolExecutor(1) as thread:
-        yield from prefetched(lambda k: thread.submit(windows.steps, k, rank), plan.window_steps, first_step, ahead=1)
+
+        def request(window: int) -> Future[Steps]:
+            return thread.submit(lambda: windows.make(window)[rank])
+
+        yield from prefetched(request, plan.window_steps, first_step, ahead=1)

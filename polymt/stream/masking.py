@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from polymt.corpus.ragged import Ragged
+from polymt.ragged import Ragged
 from polymt.stream.batch import NO_LABEL
 from polymt.stream.spans import Draw, interleave_spans, rounded_at_random, words_of
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import compress, filterfalse, permutations
 
-from polymt.config.languages import Direction, is_task, known_language, match_directions
+from polymt.config.languages import Direction, is_text_to_text, known_language, match_directions
 from polymt.config.schema import DataFilter, TrainStage
 from polymt.corpus.manifest import Corpus
 from polymt.corpus.shares import temperature_shares, unimax_shares
@@ -25,7 +25,7 @@ class Stream:
     sources: tuple[str, ...]
     target: str
     tokens: int  # target tokens in one epoch, each example's `</s>` included
-    too_long: int = 0  # examples that are skipped; a task's keep the start of their source
+    too_long: int = 0  # examples that are skipped; text-to-text ones keep the start of their source
     share: float = 0.0
 
     @property
@@ -74,14 +74,14 @@ def _translation_streams(corpora: Sequence[Corpus], directions: set[Direction], 
         for source, target in permutations(corpus.languages, 2):
             if (source, target) in directions:
                 column = corpus.languages.index(target)
-                tokens = sum(corpus.count(column) if is_task(target) else corpus.count(column, longest))
+                tokens = sum(corpus.count(column) if is_text_to_text(target) else corpus.count(column, longest))
                 too_long = corpus.examples - corpus.count(column, longest)[0]
                 yield Stream(corpus, "translate", (source,), target, tokens, too_long)
 
 
 def _joined_streams(task: str, corpora: Sequence[Corpus], directions: set[Direction], longest: int) -> Iterator[Stream]:
     for stream in _translation_streams(corpora, directions, longest):
-        if stream.corpus.kind == "parallel" and not is_task(stream.target):
+        if stream.corpus.kind == "parallel" and not is_text_to_text(stream.target):
             source_tokens = sum(stream.corpus.count(stream.corpus.languages.index(stream.sources[0]), longest))
             yield replace(stream, task=task, tokens=stream.tokens + source_tokens)
 
@@ -100,7 +100,7 @@ def _with_synthetic_share(streams: list[Stream], parts: list[float], stage: Trai
 
 def _monolingual_streams(task: str, corpora: Sequence[Corpus], languages: list[str]) -> Iterator[Stream]:
     """A language without monolingual text uses its sides of the bitext."""
-    for language in filterfalse(is_task, languages):
+    for language in filterfalse(is_text_to_text, languages):
         holding = [corpus for corpus in corpora if language in corpus.languages and corpus.kind != "synthetic"]
         for corpus in [corpus for corpus in holding if corpus.kind == "monolingual"] or holding:
             yield Stream(corpus, task, (), language, sum(corpus.count(corpus.languages.index(language))))

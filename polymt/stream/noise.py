@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from polymt.corpus.ragged import Ragged, ranges, starts_of
+from polymt.ragged import Ragged, ranges, starts_of
 from polymt.stream.spans import choose, interleave_spans, rounded_at_random, separate_spans, shuffled_within, words_of
 from polymt.text.pieces import EOS
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from polymt.corpus.ragged import Ragged
+from polymt.ragged import Ragged
 
 Draw = Callable[[int], np.ndarray]  # so many span lengths
 

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from polymt.config.languages import is_task
+from polymt.config.languages import is_text_to_text
 from polymt.config.schema import TrainSettings
-from polymt.corpus.ragged import Ragged
 from polymt.errors import PolymtError
+from polymt.ragged import Ragged
 from polymt.stream import masking, noise
 from polymt.stream.batch import NO_LABEL, Batch
 from polymt.text.pieces import EOS
@@ -56,7 +56,7 @@ class Context:
 
 def translate(source: Ragged, target: Ragged, context: Context) -> Batch:
     batch = Batch.of(source, target, context.frame)
-    if not context.settings.consistency or is_task(context.target):
+    if not context.settings.consistency or is_text_to_text(context.target):
         return batch
     frame = context.tokenizer.frame(context.target, context.target)
     return replace(batch, copy=target.framed(frame.before_source, frame.after_source))

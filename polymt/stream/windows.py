@@ -7,16 +7,16 @@ shuffles them and cuts them into steps. Nothing carries over between windows, so
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
 
-from polymt.config.languages import is_task
+from polymt.config.languages import is_text_to_text
 from polymt.config.schema import TrainSettings
-from polymt.corpus.ragged import Ragged
 from polymt.corpus.reader import CorpusReader
-from polymt.corpus.shards import BLOCK_EXAMPLES
+from polymt.corpus.shards import BLOCK_EXAMPLES, read_index
+from polymt.ragged import Ragged
 from polymt.seeds import generator
 from polymt.stream.batch import Batch, Split, Steps, cut_evenly
 from polymt.stream.mixture import Stream
@@ -26,6 +26,7 @@ from polymt.text.tokenizer import Tokenizer
 VERSION = 1  # of this algorithm: raise it with any change to the batches that a seed gives
 
 _MIN_WINDOW_TOKENS, _MAX_WINDOW_TOKENS = 1 << 17, 1 << 22
+_INDICES_PER_CORPUS = 8  # of shards, kept from one window to the next
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,11 @@ class StreamPlan:
     settings: TrainSettings
     key: tuple[int | str, ...]  # seeds everything
     has_encoder: bool = True
+
+    @cached_property
+    def groups(self) -> list[tuple[str, str]]:
+        """Each task and target language. Losses and tokens are summed by these."""
+        return list(dict.fromkeys((stream.task, stream.target) for stream in self.streams))
 
     @property
     def window_steps(self) -> int:
@@ -48,19 +54,24 @@ class Windows:
     def __init__(self, plan: StreamPlan, split: Split) -> None:
         self._plan, self._split = plan, split
         self._tokenizer = Tokenizer(plan.tokenizer)
-        self._readers = [CorpusReader(stream.corpus, (*plan.key, stream.name)) for stream in plan.streams]
-        self._window_steps = plan.window_steps
-        self._whole = lru_cache(maxsize=2)(self._make)  # each rank asks for the same window
+        self._window_steps, self._group_of = plan.window_steps, {group: n for n, group in enumerate(plan.groups)}
+        # Nothing is kept for each stream, because there may be ten thousand.
+        corpora = {id(stream.corpus) for stream in plan.streams}
+        self._read_index = lru_cache(maxsize=_INDICES_PER_CORPUS * len(corpora))(read_index)
+        self._latest = lru_cache(maxsize=2)(self.make)
 
     def steps(self, window: int, rank: int) -> Steps:
-        return self._split.steps(*self._whole(window), rank, len(self._plan.streams))
+        """Each rank asks for the same window, which is made and divided once."""
+        return self._latest(window)[rank]
 
-    def _make(self, window: int) -> tuple[Batch, list[np.ndarray]]:
-        """The window's examples, and each step's rows."""
-        parts = [self._stream_part(index, window) for index in range(len(self._plan.streams))]
-        batch = Batch.concatenate([part for part in parts if part is not None])
+    def make(self, window: int) -> list[Steps]:
+        """For each rank."""
+        batch = Batch.concatenate(
+            list(filter(None, (self._stream_part(n, window) for n in range(len(self._plan.streams)))))
+        )
         order = generator(*self._plan.key, window).permutation(len(batch))
-        return batch, cut_evenly(order, batch.target_tokens[order], self._window_steps)
+        rows_by_step = cut_evenly(order, batch.target_tokens[order], self._window_steps)
+        return self._split.steps(batch, rows_by_step, len(self._group_of))
 
     def _stream_part(self, index: int, window: int) -> Batch | None:
         stream, plan = self._plan.streams[index], self._plan
@@ -73,32 +84,33 @@ class Windows:
     def examples(self, index: int, start: int, stop: int, rng: np.random.Generator) -> Batch:
         """A range of one stream, as the model sees it."""
         stream, plan, batches = self._plan.streams[index], self._plan, []
-        for language, source, target in self._sides(stream, list(self._readers[index].read(start, stop))):
+        for language, source, target in self._sides(stream, start, stop):
             if len(target):
                 context = Context(
                     self._tokenizer, plan.longest, plan.settings, plan.has_encoder, language, stream.target, rng
                 )
                 batches.append(task_named(stream.task).make(source, target, context))
-        return Batch.concatenate(batches).in_group(index)
+        return Batch.concatenate(batches).in_group(self._group_of[stream.task, stream.target])
 
-    def _sides(self, stream: Stream, columns: list[Ragged]) -> Iterator[tuple[str, Ragged, Ragged]]:
+    def _sides(self, stream: Stream, start: int, stop: int) -> Iterator[tuple[str, Ragged, Ragged]]:
         """The source language, source and target of each part that needs a frame of its own."""
-        tokenizer, longest = self._tokenizer, task_named(stream.task).longest_side(self._plan.longest)
-        if stream.corpus.kind == "synthetic":
-            source, target, source_tags = columns
+        corpus, tokenizer = stream.corpus, self._tokenizer
+        longest, is_synthetic = task_named(stream.task).longest_side(self._plan.longest), corpus.kind == "synthetic"
+        columns = None if is_synthetic else list(map(corpus.languages.index, [*stream.sources, stream.target]))
+        reader = CorpusReader(corpus, (*self._plan.key, stream.name), columns, self._read_index)
+        if is_synthetic:
+            source, target, source_tags = reader.read(start, stop)
             for codes in zip(stream.sources) if tokenizer.needs_source else [stream.sources]:
                 wanted = np.isin(source_tags.tokens, [tokenizer.tags[code] for code in codes])
                 wanted &= np.maximum(source.lengths, target.lengths) <= longest
                 yield codes[0], source.take(wanted), target.take(wanted)
-            return
-        column_of = dict(zip(stream.corpus.languages, columns, strict=True))
-        target = column_of[stream.target]
-        if not stream.sources:
-            yield stream.target, Ragged.of([]), target
-        elif is_task(stream.target):
+        elif not stream.sources:
+            yield stream.target, Ragged.of([]), reader.read(start, stop)[0]
+        elif is_text_to_text(stream.target):
+            source, target = reader.read(start, stop)
             fits = target.lengths <= longest
-            yield stream.sources[0], column_of[stream.sources[0]].truncated(longest).take(fits), target.take(fits)
+            yield stream.sources[0], source.truncated(longest).take(fits), target.take(fits)
         else:
             # A row with any side too long is left out of every direction, as the manifest counts it.
-            fits = np.max([column.lengths for column in columns], axis=0) <= longest
-            yield stream.sources[0], column_of[stream.sources[0]].take(fits), target.take(fits)
+            source, target = reader.read(start, stop, longest)
+            yield stream.sources[0], source, target

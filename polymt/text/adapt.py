@@ -11,7 +11,7 @@ from pathlib import Path
 import regex
 import tokenizers
 
-from polymt.config.languages import without_task
+from polymt.config.languages import language_written
 from polymt.console import say
 from polymt.files import written_aside
 from polymt.text.identify import identify, label_of
@@ -27,8 +27,8 @@ _PART_OF_WORD = regex.compile(r" ?[\p{L}\p{M}\ufffd\u200c\u200d]+")  # U+FFFD: p
 
 def _related_language(language: str, lines: Sequence[str], known: Collection[str]) -> str:
     """The known language that the identifier takes the new one for."""
-    if without_task(language) in known:
-        return without_task(language)
+    if language_written(language) in known:
+        return language_written(language)
     by_label = {label_of(code): code for code in sorted(known, key=len, reverse=True)}
     labels = Counter(label for label in identify(lines[:_LINES_TO_IDENTIFY], known) if label in by_label)
     return by_label[labels.most_common(1)[0][0]] if labels else "en" if "en" in known else min(known)

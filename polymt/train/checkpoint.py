@@ -1,4 +1,4 @@
-"""A checkpoint is a model's folder plus Adam's moments by parameter name and the stage's progress.
+"""A checkpoint is a model's folder plus the optimizer's state by weight's name, and the stage's progress.
 
 It records nothing about the layout that wrote it, so any layout can continue from it.
 """
@@ -12,12 +12,12 @@ from polymt.console import warn
 from polymt.errors import Damaged, PolymtError
 from polymt.files import fingerprint, read_versioned, remove, write_json, written_aside
 from polymt.layout import checkpoint_folders
-from polymt.model.store import SavedModel, TensorFile, TensorFiles, TensorReader, write_tensors
+from polymt.store.saved import SavedModel
+from polymt.store.tensors import TensorFile, TensorFiles, TensorReader, write_tensors
 from polymt.train.schedule import Optimization
 
-FORMAT = 1
+FORMAT = 2  # 1 had no slices, and was committed only after its validation
 STATE = "checkpoint.json"
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass
@@ -44,18 +44,19 @@ class Checkpoint:
     data_fingerprint: str
     stream_version: int
     optimizer_files: TensorFiles
+    awaits_validation: bool = False  # then `valid_loss` and `progress` do not know of it yet
 
     @property
     def folder(self) -> Path:
         return self.model.folder
 
     @property
-    def moments(self) -> TensorReader:
-        """Tensors named `PARAMETER/exp_avg` and `PARAMETER/exp_avg_sq`."""
+    def optimizer_state(self) -> TensorReader:
+        """Tensors named WEIGHT/NAME, with the names that the optimizer gives."""
         return TensorReader(self.folder, self.optimizer_files)
 
     def describe(self) -> None:
-        """Complete a model's folder whose moments have been written."""
+        """Complete a model's folder whose optimizer files have been written."""
         state = asdict(self)
         del state["model"]
         write_json(self.folder / STATE, {"format": FORMAT, "checksum": fingerprint(state), **state})
@@ -79,7 +80,7 @@ def latest_intact(stage_folder: Path) -> Checkpoint | None:
         try:
             checkpoint = Checkpoint.open(folder)
             checkpoint.model.verify()
-            checkpoint.moments.verify()
+            checkpoint.optimizer_state.verify()
         except (Damaged, FileNotFoundError) as error:
             damaged[folder] = error
             continue
@@ -126,10 +127,8 @@ def average(models: Sequence[SavedModel], folder: Path) -> SavedModel:
     with written_aside(folder) as aside:
         aside.mkdir()
         files: TensorFiles = {}
-        for name, file in last.files.items():
-            means = {
-                key: sum((read(key) for read in readers[1:]), readers[0](key)) / len(readers) for key in file.tensors
-            }
+        for name, keys in readers[-1].names_by_file().items():
+            means = {key: sum((read(key) for read in readers[1:]), readers[0](key)) / len(readers) for key in keys}
             files |= write_tensors(aside / name, means)
         replace(last, folder=aside, files=files).describe(last.tokenizer.folder)
     return SavedModel.open(folder)

@@ -1,91 +1,119 @@
-"""An engine takes one optimizer step, and gives its state by parameter name. This one is plain torch."""
+"""An engine takes one optimizer step, and gives its state by name. This one is plain torch."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, Protocol
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from polymt.config.schema import TrainSettings
-from polymt.model.transformer import Transformer
-from polymt.train.checkpoint import MOMENTS
+from polymt.kernels.tuning import Tuning
+from polymt.model.network import Model
+from polymt.model.seams import Layer
+from polymt.optimizers import OPTIMIZERS
+from polymt.store.tensors import Slice
 from polymt.train.job import TrainJob
 from polymt.train.learner import Learner
+from polymt.train.micro_batches import MicroBatch
+from polymt.train.replay import ReplayedPasses
+
+Share = dict[str, Tensor | Slice]  # a rank's own part of a checkpoint
+
+
+class StepResult(NamedTuple):
+    loss_sums: np.ndarray  # for each group, this rank's part. A pipeline's earlier parts have none
+    grad_norm: float  # if it is not finite, nothing has changed
 
 
 class Engine(Protocol):
     learner: Learner
 
-    def train(self, micro_batches: int, lr: float) -> float:
-        """Average the gradient over data ranks and update. Returns its norm; if that is not finite, nothing changed."""
+    def train(self, batches: Sequence[MicroBatch], lr: float) -> StepResult:
+        """Average the gradient over the data ranks, and update."""
 
-    def evaluate(self, micro_batches: int) -> None:
-        """Run the learner without gradients or dropout."""
+    def evaluate(self, batches: Sequence[MicroBatch], groups: int) -> np.ndarray:
+        """This rank's part of each group's loss."""
 
-    def state(self) -> Iterator[tuple[str, Tensor, list[Tensor]]]:
-        """Name, whole weight and, unless frozen, whole `MOMENTS` of this rank's parameters. All ranks must call it."""
-
-
-def adamw_settings(settings: TrainSettings) -> dict[str, Any]:
-    betas = (settings.beta1, settings.beta2)
-    return {"betas": betas, "eps": settings.epsilon, "weight_decay": settings.weight_decay, "fused": True}
+    def own_share(self) -> tuple[Share, Share]:
+        """Of the weights, and of the optimizer's state. The ranks' shares make the whole, and need no communication."""
 
 
-class ClippingAdamW(torch.optim.AdamW):
-    """For whole gradients: clips them, and skips the step if they are not finite."""
-
-    def __init__(self, parameters: Iterable[nn.Parameter], settings: TrainSettings) -> None:
-        super().__init__(parameters, **adamw_settings(settings))
-        self._clip_norm = settings.clip_norm or float("inf")
-        self.grad_norm = 0.0
-
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        norm = nn.utils.clip_grad_norm_(self.param_groups[0]["params"], self._clip_norm, foreach=True)
-        # Fused Adam skips the update when this is set, without the host waiting for the device first.
-        self.found_inf = (~norm.isfinite()).float()
-        super().step()
-        self.grad_norm = float(norm)
+def loaded_learner(
+    job: TrainJob, device: torch.device, tuning: Tuning, layers: Sequence[Layer] | None = None
+) -> Learner:
+    with device:
+        model = Model(job.shape, layers)
+    model.load(job.weights)
+    learner = Learner(model, job.stage, device, tuning)
+    model.keep_cast_copies()
+    return learner
 
 
-def fresh_adam_state(parameter: Tensor, updates: int) -> dict[str, Tensor]:
-    step = torch.tensor(float(updates), device=parameter.device)
-    return {"step": step, **{moment: torch.zeros_like(parameter) for moment in MOMENTS}}
-
-
-def restore_adam(optimizer: torch.optim.Optimizer, learner: Learner, job: TrainJob) -> None:
-    moments = job.resume.moments if job.resume else None
-    for name, parameter in learner.trained.items():
-        optimizer.state[parameter] = fresh_adam_state(parameter, job.optimization.updates)
-        if moments:
-            for moment in MOMENTS:
-                optimizer.state[parameter][moment].copy_(moments(f"{name}/{moment}"))
+def even_share(tensors: Mapping[str, Tensor], rank: int, ranks: int) -> Share:
+    """Of tensors that every rank has whole: they are laid end to end, and cut into equal lengths."""
+    total, share = sum(tensor.numel() for tensor in tensors.values()), Share()
+    start, stop = total * rank // ranks, total * (rank + 1) // ranks
+    for name, tensor in tensors.items():
+        if start < tensor.numel() and stop > max(start, 0):
+            share[name] = Slice(tensor.detach().flatten()[max(start, 0) : stop], max(start, 0), tensor.shape)
+        start, stop = start - tensor.numel(), stop - tensor.numel()
+    return share
 
 
 class PlainEngine:
-    def __init__(self, job: TrainJob, device: torch.device) -> None:
-        with device:
-            model = Transformer(job.shape)
-        model.load(job.weights)
-        self.learner = Learner(model, job, device)
-        self._optimizer = ClippingAdamW(self.learner.trained.values(), job.stage)
-        restore_adam(self._optimizer, self.learner, job)
+    def __init__(self, job: TrainJob, device: torch.device, tuning: Tuning) -> None:
+        self.learner, self._clip_norm = loaded_learner(job, device, tuning), job.stage.clip_norm or float("inf")
+        self._loss_sums = torch.zeros(job.loss_groups, dtype=torch.float64, device=device)
+        self.replayed = ReplayedPasses(self.learner, self._loss_sums) if tuning.graphs else None
 
-    def train(self, micro_batches: int, lr: float) -> float:
-        self.learner.train()
-        for _ in range(micro_batches):
-            self.learner().backward()
-        self._optimizer.param_groups[0]["lr"] = lr
+        kind, trained = OPTIMIZERS[job.stage.optimizer], self.learner.trained
+        groups = kind.groups({name: parameter.shape for name, parameter in trained.items()})
+        self._optimizer = kind.build([[trained[name] for name in group.weights] for group in groups], job.stage)
+        self._state: dict[str, Tensor] = {}  # as checkpoints name it
+        for group in groups:
+            for name in group.weights:
+                state = self._optimizer.state[trained[name]] = kind.fresh_state(
+                    group, trained[name], job.optimization.updates
+                )
+                self._state |= {f"{name}/{key}": state[key] for key in group.state}
+        if job.resume:
+            saved = job.resume.optimizer_state
+            for name, tensor in self._state.items():
+                tensor.copy_(saved(name))
+
+    def _add_gradients(self, batches: Sequence[MicroBatch]) -> None:
+        for batch in batches:
+            if self.replayed:
+                self.replayed(batch)
+            else:
+                self.learner(self.learner.training_pass(batch), self._loss_sums).backward()
+
+    def gradients_of(self, batches: Sequence[MicroBatch]) -> Tensor:
+        """They are left in the parameters, in place of any before. Returns the loss sums."""
+        self._optimizer.zero_grad(set_to_none=not self.replayed)
+        self._loss_sums.zero_()
+        self._add_gradients(batches)
+        return self._loss_sums
+
+    def train(self, batches: Sequence[MicroBatch], lr: float) -> StepResult:
+        loss_sums = self.gradients_of(batches)
+        norm = nn.utils.clip_grad_norm_(self.learner.trained.values(), self._clip_norm, foreach=True)
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        # So the step is skipped without the host waiting for the device first.
+        self._optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
         self._optimizer.step()
-        self._optimizer.zero_grad()
-        return self._optimizer.grad_norm
+        if not self.replayed:
+            self._optimizer.zero_grad()  # makes room for a checkpoint's copy
+        self.learner.model.refresh_cast_copies()
+        return StepResult(loss_sums.cpu().numpy().copy(), float(norm))
 
-    @torch.no_grad()
-    def evaluate(self, micro_batches: int) -> None:
-        self.learner.eval()
-        for _ in range(micro_batches):
-            self.learner()
+    def evaluate(self, batches: Sequence[MicroBatch], groups: int) -> np.ndarray:
+        loss_sums = self._loss_sums.new_zeros(groups)
+        with self.learner.not_learning():
+            for batch in batches:
+                self.learner(self.learner.validation_pass(batch), loss_sums)
+        return loss_sums.cpu().numpy()
 
-    def state(self) -> Iterator[tuple[str, Tensor, list[Tensor]]]:
-        for name, parameter in self.learner.model.named_parameters():
-            kept = MOMENTS if parameter.requires_grad else ()
-            yield name, parameter.detach(), [self._optimizer.state[parameter][moment] for moment in kept]
+    def own_share(self) -> tuple[Share, Share]:
+        return Share(self.learner.model.weights()), Share(self._state)

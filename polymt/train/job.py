@@ -1,16 +1,34 @@
 """A train stage, described fully enough to be sent to a worker."""
 
 from dataclasses import dataclass
-from functools import partial
+
+from torch import Tensor
 
 from polymt.config.schema import TrainStage
 from polymt.corpus.manifest import HeldOutSet
 from polymt.model.shape import Shape
-from polymt.model.store import History, SavedModel
-from polymt.model.transformer import WeightSource, initial_weight, parameter_sizes
+from polymt.model.weights import InitialWeights, parameter_sizes
+from polymt.store.history import History
+from polymt.store.saved import SavedModel
 from polymt.stream.windows import StreamPlan
 from polymt.train.checkpoint import Checkpoint
 from polymt.train.schedule import Optimization
+
+
+class StartingWeights:
+    """By name. A head or a stack that the starting model lacks is new."""
+
+    def __init__(self, shape: Shape, seed: int, start: SavedModel | None) -> None:
+        self._fresh, self._saved = InitialWeights(shape, seed), start and start.weights
+        self._saved_names = parameter_sizes(start.shape) if start else {}
+
+    def __call__(self, name: str) -> Tensor:
+        return self._saved(name) if self._saved and name in self._saved_names else self._fresh(name)
+
+    def entries(self, name: str, start: int, stop: int) -> Tensor:
+        if self._saved and name in self._saved_names:
+            return self._saved.entries(name, start, stop)
+        return self._fresh(name).flatten()[start:stop]
 
 
 @dataclass(frozen=True)
@@ -25,6 +43,7 @@ class TrainJob:
     data_fingerprint: str
     init: SavedModel | None = None
     resume: Checkpoint | None = None
+    halvings: int = 0  # of an automatic micro-batch, one for each time that memory ran out
 
     @property
     def first_step(self) -> int:
@@ -40,13 +59,13 @@ class TrainJob:
         return self.resume.progress.optimization if self.resume else Optimization()
 
     @property
-    def weights(self) -> WeightSource:
-        """A head or a stack that the starting model lacks is new."""
-        start, fresh = self.resume.model if self.resume else self.init, partial(initial_weight, self.seed)
-        if not start:
-            return fresh
-        saved, names = start.weights, parameter_sizes(start.shape)
-        return lambda name, size: saved(name) if name in names else fresh(name, size)
+    def loss_groups(self) -> int:
+        """The plan's groups, and one for the samples of minimum risk."""
+        return len(self.plan.groups) + 1
+
+    @property
+    def weights(self) -> StartingWeights:
+        return StartingWeights(self.shape, self.seed, self.resume.model if self.resume else self.init)
 
     @property
     def history(self) -> History:

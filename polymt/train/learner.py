@@ -1,76 +1,80 @@
-"""The module that every engine drives. It knows the batches, so that engines need not."""
+"""The module that every engine drives: a model, or a pipeline's part of one, with a stage's settings."""
 
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from polymt.model.devices import autocast, keep_freed_memory, pick_dtype
-from polymt.model.layers import Pass
-from polymt.model.packing import pack
-from polymt.model.transformer import Transformer, frozen_parameters
-from polymt.stream.batch import Batch
-from polymt.train.job import TrainJob
+from polymt.config.schema import TrainStage
+from polymt.devices import keep_freed_memory, pick_dtype
+from polymt.kernels.tuning import Tuning
+from polymt.model.dropout import MASKS_PER_LAYER, Dropout, long_mask
+from polymt.model.network import Model
+from polymt.model.seams import Flow, Pass
+from polymt.model.weights import frozen_parameters
+from polymt.train.micro_batches import MicroBatch, layers_with_dropout
 
 
 class Learner(nn.Module):
-    """Each call runs the next of the micro-batches given to `expect`.
-
-    Every stage of a pipeline has the batch from its own feed, so only activations pass between stages, as one tensor.
-    """
-
-    def __init__(self, model: Transformer, job: TrainJob, device: torch.device) -> None:
+    def __init__(self, model: Model, stage: TrainStage, device: torch.device, tuning: Tuning) -> None:
         super().__init__()
         keep_freed_memory()
-        self.model, self.device, self._job = model, device, job
-        self.precision = pick_dtype(job.stage.precision, device)
-        self._waiting: deque[tuple[Batch, tuple[int | str, ...]]] = deque()
-        self._loss_factor = self._loss_scale = 1.0
-        self._sums, self._dropout = torch.zeros(0), 0.0
-        frozen = frozen_parameters(job.shape, job.stage.freeze)
-        self.trained = {name: p for name, p in model.named_parameters() if name not in frozen}
-        for name, parameter in model.named_parameters():
+        self.model, self.device, self._stage = model, device, stage
+        self.loss_scale = 1.0  # for fp16
+        self._layers_with_dropout = layers_with_dropout(model.shape)
+        model.tune(tuning, pick_dtype(stage.precision, device))
+        if tuning.compiled:
+            model.compile_blocks()
+        frozen = frozen_parameters(model.shape, stage.freeze)
+        self.trained = {name: parameter for name, parameter in model.weights().items() if name not in frozen}
+        for name, parameter in model.weights().items():
             parameter.requires_grad_(name not in frozen)
         if self.scales_loss:
             for parameter in self.trained.values():  # so that no engine ever sees a scaled gradient
-                parameter.register_hook(lambda gradient: gradient / self._loss_scale)
+                parameter.register_hook(lambda gradient: gradient / self.loss_scale)
 
     @property
     def scales_loss(self) -> bool:
-        return self.precision == torch.float16
+        return self.model.precision == torch.float16
 
-    def expect(
-        self,
-        micro_batches: Sequence[Batch],
-        groups: int,
-        key: tuple[int | str, ...] = (),
-        dropout: float = 0.0,
-        loss_factor: float = 1.0,
-        loss_scale: float = 1.0,
-    ) -> None:
-        self._waiting = deque((batch, (*key, number)) for number, batch in enumerate(micro_batches))
-        self._sums = torch.zeros(groups, dtype=torch.float64, device=self.device)
-        self._dropout = dropout
-        self._loss_factor, self._loss_scale = loss_factor, loss_scale if self.scales_loss else 1.0
+    def uncompiled(self) -> AbstractContextManager[object]:
+        return torch.compiler.set_stance("force_eager") if self.model.tuning.compiled else nullcontext()
 
-    def loss_sums(self) -> np.ndarray:
-        """For each group, the loss since `expect`. It stays zero on a pipeline's earlier stages."""
-        return self._sums.cpu().numpy()
+    @contextmanager
+    def not_learning(self) -> Iterator[None]:
+        """For validating and sampling, which are too rare to be worth compiling."""
+        with torch.no_grad(), self.uncompiled():
+            yield
 
-    def forward(self, activations: Tensor | None = None) -> Tensor:
-        batch, key = self._waiting.popleft()
-        stage = self._job.stage
-        with autocast(self.device, self.precision):
-            packed = pack(batch, self.model.shape.heads, self.device)
-            smoothing = 0.0 if stage.minimum_risk else stage.label_smoothing  # it would pull on rejected samples
-            run = Pass(packed, self._dropout, smoothing, key, stage.consistency, stage.compile)
-            run = run if self.training else Pass(packed)
-            recompute = self.training and stage.activation_checkpointing
-            state = self.model(run, self.model.state_from(activations, run), recompute)
-        if not self.model.ends_in_loss:
-            return torch.cat(state)
-        loss, label_losses = state
-        self._sums.index_add_(0, packed.label_groups, label_losses.double())
-        return loss * (self._loss_factor * self._loss_scale)
+    def training_pass(self, batch: MicroBatch, numbers: Tensor | None = None) -> Pass:
+        """It takes the batch to the device, unless it is there already, in `numbers`."""
+        stage, inputs, dropout = self._stage, self.model.inputs(batch.packed, numbers), {}
+        if batch.dropout:
+            size = max(len(inputs["source_tokens"]), len(inputs["target_tokens"])) * self.model.shape.width
+            values = long_mask(batch.dropout, self.device, self.model.precision).covering(size)
+            starts = zip(self._layers_with_dropout, inputs["dropout_starts"].split(MASKS_PER_LAYER), strict=True)
+            dropout = {layer: Dropout(values, own.detach()) for layer, own in starts}
+        smoothing = 0.0 if stage.minimum_risk else stage.label_smoothing  # it would pull on rejected samples
+        return Pass(inputs, dropout, smoothing, stage.consistency)
+
+    def validation_pass(self, batch: MicroBatch) -> Pass:
+        return Pass(self.model.inputs(batch.packed))
+
+    def _flow_from(self, activations: Tensor, run: Pass) -> Flow:
+        if self.model.shape.translates and self.model.layers[0].stack == "decoder":
+            memory, hidden = activations.tensor_split([len(run.inputs["source_tokens"])])
+            return Flow(hidden, memory)
+        return Flow(activations)
+
+    def forward(self, run: Pass, loss_sums: Tensor, activations: Tensor | None = None) -> Tensor:
+        """The loss to differentiate, with each group's added to `loss_sums`; or what the pipeline's next part needs.
+
+        Every part has the batch from its own feed, so only activations pass between them, as one tensor.
+        """
+        flow = None if activations is None else self._flow_from(activations, run)
+        result = self.model(run, flow, recompute=self._stage.activation_checkpointing and torch.is_grad_enabled())
+        if isinstance(result, Flow):
+            return result.hidden if result.memory is None else torch.cat([result.memory, result.hidden])
+        loss_sums.index_add_(0, run.inputs["label_groups"], result.by_label.double())
+        return result.total * (run.inputs.floats("loss_factor")[0] * self.loss_scale)

@@ -23,10 +23,13 @@ class MetricsLog:
     def __init__(self, run_folder: Path, mirror: Callable[[Row], None] = lambda row: None) -> None:
         self._path, self._mirror = run_folder / METRICS, mirror
 
-    def rewind(self, stage: str, step: int) -> None:
-        """Forget the stage's rows after `step`: they are about to be written again."""
-        rows = read_metrics(self._path.parent)
-        write_lines(self._path, (json.dumps(row) for row in rows if row["stage"] != stage or row["step"] <= step))
+    def rewind(self, stage: str, step: int, validated: bool = True) -> None:
+        """Forget the stage's rows after `step`, and its validation unless `validated`: they will be written again."""
+
+        def stays(row: Row) -> bool:
+            return row["stage"] != stage or row["step"] < step or (row["step"] == step and (validated or "loss" in row))
+
+        write_lines(self._path, map(json.dumps, filter(stays, read_metrics(self._path.parent))))
 
     def write(self, row: Row) -> None:
         row = {

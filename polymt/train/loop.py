@@ -1,8 +1,10 @@
 """The training loop. It commands a team of ranks, and knows nothing of how they are laid out."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -12,20 +14,21 @@ import numpy as np
 
 from polymt import console
 from polymt.errors import PolymtError
-from polymt.files import written_aside
-from polymt.layout import checkpoint_folder
-from polymt.model.store import SavedModel, TensorFiles
 from polymt.stopping import stop_when_ready
+from polymt.store.saved import SavedModel
 from polymt.stream import windows
 from polymt.train import checkpoint
 from polymt.train.checkpoint import Checkpoint, Progress
 from polymt.train.job import TrainJob
 from polymt.train.log import MetricsLog
-from polymt.train.rank import Launch, Rank, StepReport, Team
+from polymt.train.rank import Rank, Report
 from polymt.train.rows import Meter, training_row
+from polymt.train.saving import PendingCheckpoint
+from polymt.train.team import Answers, Launch, Team
 from polymt.train.validation import scored_directions, validation_groups, validation_metrics
 
 MAX_SKIPPED_IN_A_ROW = 25  # fp16 may need 16 to bring its loss scale down
+_SECONDS_PER_RANGE = 2.0  # a signal to stop waits for two ranges
 
 
 def train(job: TrainJob, folder: Path, launch: Launch, log: MetricsLog) -> None:
@@ -34,33 +37,90 @@ def train(job: TrainJob, folder: Path, launch: Launch, log: MetricsLog) -> None:
     if job.resume:
         _check_resumable(job, job.resume)
     progress = deepcopy(job.resume.progress) if job.resume else Progress()
-    total, every = job.stage.total_steps, job.stage.checkpoint_every
-    log.rewind(job.name, progress.step)
+    unvalidated = job.resume if job.resume and job.resume.awaits_validation else None
+    log.rewind(job.name, progress.step, validated=not unvalidated)
+    if unvalidated or _goes_on(job, progress):
+        with ExitStack() as cleanup, launch(job) as team, stop_when_ready() as stopping:
+            loop = _Loop(job, team, folder, progress, log, cleanup)
+            if unvalidated:
+                loop.validate(unvalidated)
+            loop.run(stopping)
+    if progress.step < job.stage.total_steps:
+        console.say(f"{job.name}: stopped early at step {progress.step}: {progress.since_best} validations set no best")
+    checkpoint.prune(folder, job.stage.keep_checkpoints)
 
-    def goes_on() -> bool:
-        return progress.step < total and progress.since_best < (job.stage.patience or math.inf)
 
-    if goes_on():
-        with (
-            launch(job) as team,
-            stop_when_ready() as stopping,
-            console.progress(job.name, total, progress.step) as advance,
-        ):
-            while goes_on() and not stopping():
+def _goes_on(job: TrainJob, progress: Progress) -> bool:
+    return progress.step < job.stage.total_steps and progress.since_best < (job.stage.patience or math.inf)
+
+
+class _Loop:
+    def __init__(
+        self, job: TrainJob, team: Team, folder: Path, progress: Progress, log: MetricsLog, cleanup: ExitStack
+    ) -> None:
+        self._job, self._team, self._folder, self._progress, self._log = job, team, folder, progress, log
+        self._cleanup, self._validates = cleanup, bool(validation_groups(job))
+        self._pending: PendingCheckpoint | None = None
+        self._steps_per_range = 1
+
+    def run(self, stopping: Callable[[], bool]) -> None:
+        job, progress, total, every = (
+            self._job,
+            self._progress,
+            self._job.stage.total_steps,
+            self._job.stage.checkpoint_every,
+        )
+        with console.progress(job.name, total, progress.step) as advance:
+            while _goes_on(job, progress) and not stopping():
                 until = min(total, (progress.step // every + 1) * every)
                 meter, note = Meter(job), ""
-                for reports in _steps(team, range(progress.step + 1, until + 1), stopping):
+                for reports in self._ranges(until, stopping):
                     _account(job, progress, reports)
                     meter.add(reports)
                     if progress.step % job.stage.log_every == 0 or progress.step == total:
-                        log.write(row := training_row(job, progress, reports[0].grad_norm) | meter.read())
+                        self._log.write(row := training_row(job, progress, reports[0].grad_norms[-1]) | meter.read())
                         note = f"loss {row['loss']:.3f}, {row['tokens_per_s']:,.0f} tokens/s"
-                    advance(note=note)
-                _validate_and_save(job, team, folder, progress, log, scheduled=progress.step == until)
-                checkpoint.prune(folder, job.stage.keep_checkpoints)
-    if progress.step < total:
-        console.say(f"{job.name}: stopped early at step {progress.step}: {progress.since_best} validations set no best")
-    checkpoint.prune(folder, job.stage.keep_checkpoints)
+                    advance(len(reports[0].grad_norms), note=note)
+                    if self._pending and self._pending.note([report.written for report in reports]):
+                        self._commit()
+                self._save(scheduled=progress.step == until)
+        self._commit()
+
+    def _ranges(self, until: int, stopping: Callable[[], bool]) -> Iterator[list[Report]]:
+        """Ranks are told a range of steps, and the next before they finish it, so they never wait for the loop."""
+        started, told, every = deque[Answers](), self._progress.step, self._job.stage.log_every
+        since = time.monotonic()
+        while started or told < until:
+            while len(started) < 2 and told < until:
+                last = min(until, told + self._steps_per_range, (told // every + 1) * every)
+                started.append(self._team.start(Rank.train, range(told + 1, last + 1)))
+                told = last
+            reports = started.popleft().wait()
+            seconds, since = time.monotonic() - since, time.monotonic()
+            self._steps_per_range = max(int(_SECONDS_PER_RANGE * len(reports[0].grad_norms) / seconds), 1)
+            yield reports
+            until = told if stopping() else until
+
+    def _save(self, scheduled: bool) -> None:
+        """Training goes on while it is written, unless it is to be validated: that must wait for the commit."""
+        self._commit()
+        self._pending = PendingCheckpoint(self._job, self._team, self._folder, self._progress, scheduled, self._cleanup)
+        if scheduled and self._validates:
+            pending, self._pending = self._pending, None
+            self.validate(pending.commit(self._log, awaits_validation=True))
+
+    def _commit(self) -> None:
+        if self._pending:
+            self._pending.commit(self._log)
+            self._pending = None
+            checkpoint.prune(self._folder, self._job.stage.keep_checkpoints)
+
+    def validate(self, saved: Checkpoint) -> None:
+        cost = _validate(self._job, self._team, saved.model, self._progress.step, self._log)
+        self._progress.validated(cost)
+        self._log.flush_to_disk()
+        replace(saved, progress=self._progress, valid_loss=cost, awaits_validation=False).describe()
+        checkpoint.prune(self._folder, self._job.stage.keep_checkpoints)
 
 
 def _check_resumable(job: TrainJob, saved: Checkpoint) -> None:
@@ -73,32 +133,23 @@ def _check_resumable(job: TrainJob, saved: Checkpoint) -> None:
         raise PolymtError(f"{' and '.join(filter(changed.get, changed))} changed since {saved.folder} was written")
 
 
-def _steps(team: Team, numbers: range, stopping: Callable[[], bool]) -> Iterator[list[StepReport]]:
-    """Ranks are always told the next step before they finish this one, so they never wait for the loop."""
-    started: deque[Callable[[], list[StepReport]]] = deque()
-    for number in numbers:
-        started.append(team(Rank.train, number))
-        if len(started) == 2:
-            yield started.popleft()()
-        if stopping():
-            break
-    while started:
-        yield started.popleft()()
-
-
-def _account(job: TrainJob, progress: Progress, reports: list[StepReport]) -> None:
-    first = reports[0]
-    progress.step += 1
-    progress.tokens += int(first.tokens.sum())
-    progress.optimization = first.optimization
-    if math.isfinite(first.grad_norm):
+def _account(job: TrainJob, progress: Progress, reports: list[Report]) -> None:
+    first, loss_sums = reports[0], np.sum([report.loss_sums for report in reports], axis=0)
+    steps = zip(loss_sums.tolist(), first.tokens.tolist(), first.grad_norms, first.optimizations, strict=True)
+    for losses, tokens, grad_norm, optimization in steps:
+        progress.step, progress.optimization = progress.step + 1, optimization
+        progress.tokens += sum(tokens)
+        if not math.isfinite(grad_norm):
+            _count_skipped(job, progress)
+            continue
         progress.skipped_in_a_row = 0
-        losses = np.sum([report.loss_sums for report in reports], axis=0)
-        for stream, loss, tokens in zip(job.plan.streams, losses.tolist(), first.tokens.tolist(), strict=True):
-            sums = progress.unlogged.setdefault(f"{stream.task}/{stream.target}", [0.0, 0])
+        for (task, target), loss, count in zip(job.plan.groups, losses, tokens, strict=True):
+            sums = progress.unlogged.setdefault(f"{task}/{target}", [0.0, 0])
             sums[0] += loss
-            sums[1] += tokens
-        return
+            sums[1] += count
+
+
+def _count_skipped(job: TrainJob, progress: Progress) -> None:
     progress.skipped_in_a_row += 1
     if progress.skipped_in_a_row == 1:
         console.warn(f"{job.name}: skipped step {progress.step}, because its loss or gradient was not finite")
@@ -111,34 +162,18 @@ def _account(job: TrainJob, progress: Progress, reports: list[StepReport]) -> No
 
 def _validate(job: TrainJob, team: Team, model: SavedModel, step: int, log: MetricsLog) -> float | None:
     """Lower is better."""
-    answers = team(Rank.validate)() if validation_groups(job) else []
-    metrics = answers and validation_metrics(job, np.sum([sums for sums, _ in answers], axis=0), answers[0][1])
+    answers = team.start(Rank.validate).wait()
+    metrics = validation_metrics(job, np.sum([sums for sums, _ in answers], axis=0), answers[0][1])
     if not metrics:
         return None
     cost, name = metrics["valid_loss"], job.stage.valid_metric
     shown = f"loss {cost:.3f}"
     if scored_directions(job):
-        scores = dict(sorted(item for own in team(Rank.score, model, len(answers))() for item in own.items()))
+        scores = dict(
+            sorted(item for own in team.start(Rank.score, model, len(answers)).wait() for item in own.items())
+        )
         cost = -fmean(scores.values())
         metrics, shown = metrics | {f"valid_{name}": -cost} | scores, f"{shown}, {name} {-cost:.1f}"
     log.write({"stage": job.name, "step": step, **metrics})
     console.say(f"{job.name}: validation {shown} at step {step}")
     return cost if math.isfinite(cost) else None
-
-
-def _validate_and_save(
-    job: TrainJob, team: Team, folder: Path, progress: Progress, log: MetricsLog, scheduled: bool
-) -> None:
-    with written_aside(checkpoint_folder(folder, progress.step)) as aside:
-        aside.mkdir()
-        weights: TensorFiles = {}
-        moments: TensorFiles = {}
-        for its_weights, its_moments in team(Rank.save, aside)():
-            weights |= its_weights
-            moments |= its_moments
-        model, cost = SavedModel(aside, job.shape, job.history, weights), None
-        model.describe(job.plan.tokenizer)
-        if scheduled:
-            progress.validated(cost := _validate(job, team, model, progress.step, log))
-        log.flush_to_disk()
-        Checkpoint(model, progress, scheduled, cost, job.data_fingerprint, windows.VERSION, moments).describe()

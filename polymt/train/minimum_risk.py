@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from polymt.config.schema import Search
-from polymt.corpus.ragged import Ragged
-from polymt.decode.decoder import length_limits
-from polymt.decode.search import Hypothesis, Rules, single_path
-from polymt.decode.stepper import Stepper
-from polymt.model.devices import autocast
+from polymt.decode.moves import Hypothesis, Rules
+from polymt.decode.search import search_batch
+from polymt.decode.searcher import length_limits
+from polymt.decode.steppers import Request
+from polymt.ragged import Ragged
 from polymt.seeds import derive_seed
 from polymt.stream.batch import NO_LABEL, Batch
 from polymt.text.metrics import sentence_scorer
@@ -40,31 +40,28 @@ class RiskSampler:
         self._opening_length = len(self._tokenizer.scheme.decoder.split())
 
     def _draw(self, batch: Batch, key: tuple[int | str, ...]) -> list[Hypothesis]:
-        device, plan = self._learner.device, self._job.plan
-        rows = np.arange(len(batch)).repeat(self._settings.samples)
+        plan, rows = self._job.plan, np.arange(len(batch)).repeat(self._settings.samples)
         limits = [
-            length_limits(length, plan.streams[group].target, plan.longest)
-            for length, group in zip(batch.source.lengths[rows], batch.groups[rows], strict=True)
+            length_limits(length, plan.groups[group][1], plan.longest)
+            for length, group in zip(batch.source.lengths, batch.groups, strict=True)
         ]
-        banned = torch.tensor(self._tokenizer.never_generated, device=device)
-        rules = Rules(banned, torch.tensor(limits, device=device), scored=True)
-        with torch.no_grad(), autocast(device, self._learner.precision):
-            openings = batch.decoder_input.truncated(self._opening_length).tolist()
-            stepper = Stepper(self._learner.model, batch.source.take(rows), [openings[row] for row in rows])
-            generator = torch.Generator(device).manual_seed(derive_seed(*key, "samples"))
-            return single_path(stepper, rules, Search(sample=True), generator)
+        request = Request([(batch.source, batch.decoder_input.truncated(self._opening_length))], np.array(limits))
+        rules = Rules(Search(sample=True), self._tokenizer.never_generated, scored=True)
+        generator = torch.Generator(self._learner.device).manual_seed(derive_seed(*key, "samples"))
+        with self._learner.not_learning():
+            return [drawn for (drawn,) in search_batch(self._learner.model, request.take(rows), rules, generator)]
 
     def extend(self, batch: Batch, key: tuple[int | str, ...]) -> tuple[Batch, np.ndarray]:
-        """The batch with its samples, which make one more group; and each stream's risk, summed by target tokens."""
-        streams, count, decode = self._job.plan.streams, self._settings.samples, self._tokenizer.decode
-        risks = np.zeros(len(streams))
+        """The batch with its samples, which make one more group; and each group's risk, summed by target tokens."""
+        groups, count, decode = self._job.plan.groups, self._settings.samples, self._tokenizer.decode
+        risks = np.zeros(len(groups))
         if np.all(batch.labels.tokens == NO_LABEL):
             return batch, risks
         drawn, rows, texts, weights = self._draw(batch, key), [], [], []
         for row, ids in enumerate(batch.decoder_input.tolist()):
             distinct = list({tuple(each.tokens): each for each in drawn[row * count :][:count]}.values())
             group, reference = batch.groups[row], decode(ids[self._opening_length :])
-            reward = sentence_scorer(self._settings.metric, streams[group].target)
+            reward = sentence_scorer(self._settings.metric, groups[group][1])
             own_weights, risk = sample_weights(
                 np.array([each.score for each in distinct]),
                 np.array([reward(decode(each.tokens), reference) for each in distinct]) / 100,
@@ -76,7 +73,7 @@ class RiskSampler:
             weights.append(own_weights * batch.target_tokens[row])
         of_rows, samples = batch.take(np.array(rows)), Ragged.of(texts)
         sampled = replace(
-            of_rows.in_group(len(streams)),
+            of_rows.in_group(len(groups)),
             decoder_input=of_rows.decoder_input.truncated(self._opening_length).followed_by(samples),
             labels=samples.framed([NO_LABEL] * (self._opening_length - 1), [EOS]),
             weights=np.concatenate(weights),

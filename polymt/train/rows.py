@@ -5,11 +5,11 @@ import time
 
 import numpy as np
 
-from polymt.model.transformer import flops_per_token
+from polymt.model.network import flops_per_token
 from polymt.train.checkpoint import Progress
 from polymt.train.job import TrainJob
 from polymt.train.log import Row
-from polymt.train.rank import StepReport
+from polymt.train.rank import Report
 from polymt.train.schedule import learning_rate
 
 TIMING_KEYS = ("tokens_per_s", "data_wait", "tflops", "mfu")  # all that differs when a run is repeated
@@ -20,7 +20,7 @@ class Meter:
         self._flops_per_token = flops_per_token(job.shape)
         self._since, self._tokens, self._waited, self._peak = time.perf_counter(), 0, 0.0, 0.0
 
-    def add(self, reports: list[StepReport]) -> None:
+    def add(self, reports: list[Report]) -> None:
         self._tokens += int(reports[0].tokens.sum())
         self._waited += max(report.waited for report in reports)
         self._peak = sum(report.peak_flops or 0 for report in reports)

@@ -1,18 +1,18 @@
 """Validation of each direction and language that a stage trains, with the same noise every time."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import numpy as np
 
-from polymt.config.languages import is_task
+from polymt.config.languages import is_text_to_text
 from polymt.config.schema import Search
-from polymt.corpus.ragged import Ragged
-from polymt.decode.decoder import Decoder
 from polymt.decode.lines import translate_lines
-from polymt.model.store import SavedModel
+from polymt.decode.searcher import Searcher
+from polymt.ragged import Ragged
 from polymt.seeds import generator
+from polymt.store.saved import SavedModel
 from polymt.stream.batch import Batch
 from polymt.stream.tasks import Context, task_named
 from polymt.text.metrics import sacrebleu_metric
@@ -20,6 +20,7 @@ from polymt.text.tokenizer import Tokenizer
 from polymt.train.job import TrainJob
 
 Group = tuple[str, tuple[str, ...]]  # a task, and its direction or its one language
+_MICRO_BATCHES_AT_ONCE = 16  # enough to sort by length
 
 
 def validation_groups(job: TrainJob) -> list[Group]:
@@ -27,10 +28,11 @@ def validation_groups(job: TrainJob) -> list[Group]:
     for stream in job.plan.streams:
         directions: set[Group] = {(stream.task, (source, stream.target)) for source in stream.sources}
         trained |= directions or {(stream.task, (stream.target,))}
-    return sorted(group for group in trained if any(set(group[1]) <= set(valid.languages) for valid in job.valid))
+    covered = [set(valid.languages) for valid in job.valid]
+    return sorted(group for group in trained if any(languages.issuperset(group[1]) for languages in covered))
 
 
-def validation_batch(job: TrainJob) -> Batch:
+def _validation_parts(job: TrainJob) -> Iterator[Batch]:
     plan, tokenizer = job.plan, Tokenizer(job.plan.tokenizer)
     settings = job.stage.model_copy(update={"consistency": 0})
 
@@ -38,21 +40,32 @@ def validation_batch(job: TrainJob) -> Batch:
     def encoded(index: int, language: str) -> Ragged:
         return Ragged.of(tokenizer.encode(job.valid[index].lines(language)))
 
-    batches = []
     for group, (name, languages) in enumerate(validation_groups(job)):
         task = task_named(name)
         for index, valid in enumerate(job.valid):
             if set(languages) <= set(valid.languages):
                 source, target = encoded(index, languages[0]), encoded(index, languages[-1])
-                source = source.truncated(plan.longest) if is_task(languages[-1]) else source
+                source = source.truncated(plan.longest) if is_text_to_text(languages[-1]) else source
                 usable = (source.lengths > 0) & (target.lengths > 0)
                 if task.reads != "text":
                     usable &= np.maximum(source.lengths, target.lengths) <= task.longest_side(plan.longest)
                 rng = generator(valid.name, *languages)
                 context = Context(tokenizer, plan.longest, settings, plan.has_encoder, languages[0], languages[-1], rng)
                 if usable.any():
-                    batches.append(task.make(source.take(usable), target.take(usable), context).in_group(group))
-    return Batch.concatenate(batches)
+                    yield task.make(source.take(usable), target.take(usable), context).in_group(group)
+
+
+def validation_batches(job: TrainJob, tokens_at_once: int) -> Iterator[Batch]:
+    """A few directions at a time, since all of them may not fit in memory."""
+    parts, tokens = [], 0
+    for part in _validation_parts(job):
+        parts.append(part)
+        tokens += int(part.sizes().sum())
+        if tokens >= _MICRO_BATCHES_AT_ONCE * tokens_at_once:
+            yield Batch.concatenate(parts)
+            parts, tokens = [], 0
+    if parts:
+        yield Batch.concatenate(parts)
 
 
 def scored_directions(job: TrainJob) -> list[tuple[str, ...]]:
@@ -66,11 +79,11 @@ def validation_scores(
     """Of greedy translations, over all the validation sets that have the direction."""
     if not directions:
         return {}
-    decoder, scores = Decoder(model, device), {}
+    searcher, scores = Searcher(model, device), {}
     for source, target in directions:
         sets = [valid for valid in job.valid if {source, target} <= set(valid.languages)]
         lines, references = ([line for valid in sets for line in valid.lines(code)] for code in (source, target))
-        translated = translate_lines(decoder, lines, source, target, Search(beam=1)).lines
+        translated = translate_lines(searcher, lines, source, target, Search(beam=1)).lines
         metric = sacrebleu_metric(job.stage.valid_metric, target)
         scores[f"valid_{job.stage.valid_metric}/{source}-{target}"] = metric.corpus_score(
             translated, [references]

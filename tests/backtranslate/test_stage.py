@@ -12,11 +12,11 @@ from polymt.backtranslate.quality import flaw_of, with_noise
 from polymt.backtranslate.stage import back_translate, synthetic_corpora
 from polymt.config.schema import BacktranslateStage, TrainStage
 from polymt.corpus.manifest import fingerprint_of
-from polymt.corpus.ragged import Ragged
 from polymt.corpus.reader import CorpusReader
-from polymt.model.find import find_model
-from polymt.model.store import History
+from polymt.ragged import Ragged
 from polymt.seeds import generator
+from polymt.store.find import find_model
+from polymt.store.history import History
 from polymt.stream.mixture import plan_mixture
 from polymt.text.identify import off_target_percent
 from polymt.text.pieces import EOS
@@ -60,14 +60,16 @@ def test_lines_are_divided_among_target_languages_by_temperature(toy_data):
 
 
 def test_a_restart_redoes_no_chunk_and_samples_the_same(trained_run, toy_data, tmp_path):
-    def run(folder, task_map):
-        back_translate(stage(lines=200), folder / "bt", find_model(trained_run), toy_data.corpora, 1, "cpu", task_map)
+    def run(folder, parallel_map):
+        back_translate(
+            stage(lines=200), folder / "bt", find_model(trained_run), toy_data.corpora, 1, "cpu", parallel_map
+        )
         return fingerprint_of(synthetic_corpora(folder / "bt"))
 
-    def failing_once(function, tasks):
-        for task in tasks:
-            yield function(task)
-            done.append(task.chunk.name)
+    def failing_once(function, chunks):
+        for chunk in chunks:
+            yield function(chunk)
+            done.append(chunk.name)
             if len(done) == 2:
                 raise InterruptedError
 

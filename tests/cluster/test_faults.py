@@ -1,17 +1,25 @@
 """Real processes are killed and frozen under a real run."""
 
 import os
-import subprocess
-import sys
 
 import psutil
 import pytest
 
-from polymt.cluster.stages import cut_into_stages
 from polymt.config.schema import ModelSpec
+from polymt.model.network import layers_of
 from polymt.model.shape import Shape
-from polymt.model.transformer import layers_of
-from tests.support import assert_same_training, descendants, metrics, polymt, refusal, saved_as, small_job, wait_for
+from polymt.planning.parts import cut_into_parts
+from tests.support import (
+    assert_same_training,
+    descendants,
+    metrics,
+    polymt,
+    refusal,
+    saved_as,
+    slow,
+    small_job,
+    wait_for,
+)
 
 # Loaded by every Python process of a run. It blocks, and reports, any attempt to leave loopback.
 WATCHER = """
@@ -44,9 +52,10 @@ def alive(processes):
     return [process for process in processes if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
 
 
+@slow
 def test_a_run_outlives_a_killed_producer_a_killed_rank_and_a_hung_rank(toy_folder, tmp_path, start):
     (tmp_path / "whole").mkdir()
-    polymt("run", job(toy_folder, tmp_path / "whole"))
+    polymt("run", job(toy_folder, tmp_path / "whole"), own_process=True)
     process, run = start("run", job(toy_folder, tmp_path, timeout=25, max_restarts=1, producers=1)), tmp_path / "run"
 
     reached(run, 1)
@@ -67,6 +76,7 @@ def test_a_run_outlives_a_killed_producer_a_killed_rank_and_a_hung_rank(toy_fold
     wait_for(lambda: not alive(everything), seconds=30)
 
 
+@slow
 def test_a_local_run_stays_on_loopback_and_gives_up_after_its_restarts(toy_folder, tmp_path, start):
     (tmp_path / "sitecustomize.py").write_text(WATCHER)
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "CONTACTS": str(tmp_path / "contacts")}
@@ -82,32 +92,19 @@ def test_a_local_run_stays_on_loopback_and_gives_up_after_its_restarts(toy_folde
     assert not (tmp_path / "contacts").exists(), (tmp_path / "contacts").read_text()
 
 
-def test_an_existing_cluster_is_joined_and_left_running(toy_folder, tmp_path):
-    script = (
-        "import sys\nfrom polymt.cluster.ray_node import local_cluster\n"
-        "with local_cluster(cpus=2, gpus=0):\n"
-        "    import ray\n    print(ray.get_runtime_context().gcs_address, flush=True)\n    sys.stdin.read()"
+def test_an_existing_cluster_is_joined_and_left_running(toy_folder, ray_address, tmp_path):
+    config = saved_as(tmp_path / "job.yaml", small_job(toy_folder, tmp_path / "run", cluster={"address": ray_address}))
+    polymt("run", config)
+    assert len(metrics(tmp_path / "run")) == 8
+    assert "5 workers of 1 threads do not fit on 4 CPUs" in refusal(
+        "run", config, "cluster.workers=5", "stages.main.steps=9"
     )
-    environment = os.environ | {
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": "a" * 64,
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    }
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", script], env=environment, **pipes) as owner:
-        address = owner.stdout.readline().strip()
-        config = saved_as(tmp_path / "job.yaml", small_job(toy_folder, tmp_path / "run", cluster={"address": address}))
-        polymt("run", config, env=environment)
-        assert len(metrics(tmp_path / "run")) == 8
-        assert "3 workers of 1 threads do not fit on 2 CPUs" in refusal(
-            "run", config, "cluster.workers=3", "stages.main.steps=9", env=environment
-        )
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 8, 24])
 def test_pipeline_stages_cover_the_layers_and_balance_their_cost(count):
     layers = layers_of(Shape.of(ModelSpec(preset="large"), vocab_size=32_000))
-    stages = cut_into_stages(layers, count)
+    stages = cut_into_parts(layers, count)
     assert [layer for stage in stages for layer in stage] == layers
     costs = [sum(layer.cost for layer in stage) for stage in stages]
     assert len(costs) == count and min(costs) > 0

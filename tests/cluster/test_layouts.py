@@ -9,7 +9,7 @@ from polymt.config.objectives import TASKS
 from polymt.layout import checkpoint_folders
 from polymt.train.checkpoint import Checkpoint
 from polymt.train.schedule import Optimization
-from tests.support import LONG, assert_same_training, long_test, metrics, polymt, saved_as, small_job
+from tests.support import LONG, assert_same_training, metrics, polymt, saved_as, slow, small_job
 
 STEPS = 14
 MIXTURE = dict.fromkeys(TASKS, 1) | {"translate": 4}
@@ -37,10 +37,12 @@ def run(data, folder, cluster, steps=STEPS, tasks=MIXTURE, **train):
     job = small_job(
         data, folder / "run", cluster=cluster, train=train, stages={"main": {"steps": steps, "tasks": tasks}}
     )
-    if not cluster:
-        return api.run(job)
-    polymt("run", saved_as(folder / "job.yaml", job))  # Ray gets a process of its own
-    return folder / "run"
+    return api.run(job)
+
+
+@pytest.fixture
+def layouts(ray_address):
+    return {name: layout | {"address": ray_address} for name, layout in LAYOUTS.items()}
 
 
 @pytest.fixture(scope="session")
@@ -52,14 +54,15 @@ def one_process(once, toy_folder):
 
 
 # The run that changes its layout covers the others in less time.
-@pytest.mark.parametrize("layout", LAYOUTS if LONG else ["zero2", "two-stages"])
-def test_a_layout_trains_like_one_process(layout, toy_folder, one_process, tmp_path):
-    assert_same_training(run(toy_folder, tmp_path, LAYOUTS[layout]), one_process, 1e-4)
+@pytest.mark.parametrize("layout", LAYOUTS if LONG else ["zero1", "two-stages", pytest.param("zero2", marks=slow)])
+def test_a_layout_trains_like_one_process(layout, layouts, toy_folder, one_process, tmp_path):
+    assert_same_training(run(toy_folder, tmp_path, layouts[layout]), one_process, 1e-4)
 
 
-def test_a_run_may_change_its_layout_at_every_restart(toy_folder, one_process, tmp_path):
+@slow
+def test_a_run_may_change_its_layout_at_every_restart(layouts, toy_folder, one_process, tmp_path):
     order = ["zero3", "two-stages-two-ranks", "zero0", "four-stages"]
-    layouts = [{}, *(LAYOUTS[name] for name in order), {}]
+    layouts = [{}, *(layouts[name] for name in order), {}]
     for leg, cluster in enumerate(layouts, 1):
         folder = run(
             toy_folder,
@@ -69,37 +72,39 @@ def test_a_run_may_change_its_layout_at_every_restart(toy_folder, one_process, t
             activation_checkpointing=leg > 1,
         )
     assert_same_training(folder, one_process, 1e-4)
-    sizes = [path.stat().st_size for path in checkpoint_folders(folder / "main")[1].glob("optimizer-*")]
-    assert len(sizes) == 2 and max(sizes) < 0.6 * sum(sizes), "each rank writes only its share"
+    for written in (1, 3):  # under ZeRO-3 and ZeRO-0
+        for kind in ("weights", "optimizer"):
+            sizes = [path.stat().st_size for path in checkpoint_folders(folder / "main")[written].glob(f"{kind}-*")]
+            assert len(sizes) == 2 and max(sizes) < 0.6 * sum(sizes), "each rank writes only its share"
 
 
-@long_test
+@slow
 @pytest.mark.parametrize(
     ("missing", "tasks"), [("encoder", ["lm", "prefix_lm"]), ("decoder", ["tlm", "span_boundary"])]
 )
-def test_one_stack_trains_in_a_pipeline(missing, tasks, toy_folder, tmp_path):
-    for name, cluster in (("alone", {}), ("stages", LAYOUTS["two-stages"])):
+def test_one_stack_trains_in_a_pipeline(missing, tasks, layouts, toy_folder, tmp_path):
+    for name, cluster in (("alone", {}), ("stages", layouts["two-stages"])):
         changes = {"model": {f"{missing}_layers": 0}, "stages": {"main": {"tasks": dict.fromkeys(tasks, 1)}}}
         job = small_job(toy_folder, tmp_path / name, cluster=cluster, train={"epsilon": 1e-6}, **changes)
         polymt("run", saved_as(tmp_path / "job.yaml", job))
     assert_same_training(tmp_path / "stages", tmp_path / "alone", 1e-4)
 
 
-@long_test
-def test_minimum_risk_and_validation_scores_work_under_zero2(toy_folder, tmp_path):
+@slow
+def test_minimum_risk_and_validation_scores_work_under_zero2(layouts, toy_folder, tmp_path):
     stages = {"main": {"tasks": {"translate": 1}, "steps": 2, "minimum_risk": {"samples": 2}, "valid_metric": "bleu"}}
-    job = small_job(toy_folder, tmp_path / "run", cluster=LAYOUTS["zero2"], stages=stages)
+    job = small_job(toy_folder, tmp_path / "run", cluster=layouts["zero2"], stages=stages)
     polymt("run", saved_as(tmp_path / "job.yaml", job))
     assert all(row["grad_norm"] > 0 for row in metrics(tmp_path / "run"))
     assert sum(key.startswith("valid_bleu/") for key in metrics(tmp_path / "run", "valid_bleu")[0]) == 4
 
 
-@long_test
+@slow
 @pytest.mark.parametrize("layout", ["zero3", "two-stages"])
-def test_fp16_skips_overflows_like_one_process(layout, toy_folder, tmp_path):
+def test_fp16_skips_overflows_like_one_process(layout, layouts, toy_folder, tmp_path):
     """It resumes with a loss scale that overflows. With one sentence a step, some micro-batches are empty."""
     settings, runs = {"precision": "fp16", "batch_tokens": 8, "checkpoint_every": 99, "tasks": {"translate": 1}}, []
-    for name, cluster in (("alone", {}), (layout, LAYOUTS[layout])):
+    for name, cluster in (("alone", {}), (layout, layouts[layout])):
         (tmp_path / name).mkdir()
         (folder,) = checkpoint_folders(run(toy_folder, tmp_path / name, {}, steps=1, **settings) / "main")
         saved = Checkpoint.open(folder)
@@ -113,10 +118,10 @@ def test_fp16_skips_overflows_like_one_process(layout, toy_folder, tmp_path):
     assert norms == pytest.approx(expected, rel=0.02)
 
 
-def test_ray_workers_back_translate_and_score_like_one_process(trained_run, tmp_path):
+def test_ray_workers_back_translate_and_score_like_one_process(trained_run, ray_address, tmp_path):
     run_dir = shutil.copytree(trained_run, tmp_path / "run", symlinks=True)
     for stage in ("synthetic", "after"):
         shutil.rmtree(run_dir / stage)
-    polymt("run", run_dir / "config.yaml", f"run_dir={run_dir}", "cluster.workers=2")
+    polymt("run", run_dir / "config.yaml", f"run_dir={run_dir}", "cluster.workers=2", f"cluster.address={ray_address}")
     for file in ("synthetic/manifest.json", "after/scores.json"):
         assert (run_dir / file).read_text() == (trained_run / file).read_text()

@@ -24,6 +24,7 @@ from tests.support import (
     refusal,
     saved_as,
     shared,
+    slow,
     small_job,
     wait_for,
 )
@@ -88,6 +89,7 @@ def processes_of(run):
     return found
 
 
+@slow
 def test_a_job_outlives_its_time_limit_and_preemption_beside_another_that_is_cancelled(slurm, toy_folder, tmp_path):
     run, neighbour = tmp_path / "a/run", tmp_path / "b/run"
     other = job(toy_folder, tmp_path / "b", 10**6, scores=SCORES)
@@ -120,10 +122,11 @@ def test_a_job_outlives_its_time_limit_and_preemption_beside_another_that_is_can
     assert (show(slurm, beside["main"]), show(slurm, beside["main"], "Restarts")) == ("CANCELLED", "0")
     assert not processes_of(run) and not processes_of(neighbour)
 
-    polymt("run", job(toy_folder, tmp_path / "whole", steps))
+    polymt("run", job(toy_folder, tmp_path / "whole", steps), own_process=True)
     assert_same_training(run, tmp_path / "whole/run", tolerance=0)
 
 
+@slow
 def test_ranks_span_the_nodes_and_a_real_error_fails_the_job_and_cancels_the_rest(slurm, toy_recipe, tmp_path):
     config, run = job(toy_recipe, tmp_path, 100, scores=SCORES), tmp_path / "run"
     config.write_text(config.read_text().replace("lr: 0.002", "lr: 1.0e+30"))

@@ -13,8 +13,8 @@ import polymt as api
 from polymt.config.recipe import TokenizerSpec
 from polymt.convert import to_ctranslate2, to_transformers
 from polymt.convert.from_transformers import import_model
-from polymt.model.find import find_model
-from polymt.pipeline.export import export
+from polymt.stages.export import export
+from polymt.store.find import find_model
 from polymt.text.lines import normalize, read_lines
 from polymt.text.tokenizer import Tokenizer
 from tests.support import LONG, card_example, polymt, refusal, shared, small_job, weights

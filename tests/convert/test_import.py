@@ -8,11 +8,10 @@ from safetensors.torch import load_file
 
 import polymt as api
 from polymt.convert.from_transformers import import_model
-from polymt.corpus.ragged import Ragged
-from polymt.decode.stepper import Stepper
+from polymt.decode.steppers import Forced, Request
 from polymt.evaluate.table import saved_scores
-from polymt.model.find import find_model
-from polymt.pipeline.export import export
+from polymt.stages.export import export
+from polymt.store.find import find_model
 from tests.convert.conftest import FAMILIES, random_model
 from tests.support import card_example, from_the_hub, long_test, metrics, polymt, refusal, weights
 
@@ -144,8 +143,8 @@ def test_real_bart_matches_transformers_and_exports_equal_tensors(tmp_path):
     with torch.inference_mode():
         model = transformers.AutoModelForSeq2SeqLM.from_pretrained(source)
         expected = model(input_ids=torch.tensor([ids]), decoder_input_ids=torch.tensor([target])).logits[0]
-        stepper = Stepper(saved.load(torch.device("cpu")), Ragged.of([ids]), [[]])
-        gap = (torch.cat([stepper.step(torch.tensor([token])) for token in target]) - expected).abs().max()
+        forced = Forced(saved.load(torch.device("cpu")), Request.of_one(ids, target[:1], len(target)))
+        gap = (forced.logits([*target[1:], 2]) - expected).abs().max()
     print(f"The logits differ by at most {gap:.1e}")
     assert gap < 1e-3
     export(saved, tmp_path / "hf", "hf", "float32")

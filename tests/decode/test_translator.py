@@ -1,4 +1,5 @@
 import json
+import shutil
 from statistics import fmean
 
 import pytest
@@ -6,7 +7,8 @@ import sacrebleu
 
 from polymt import PolymtError, Translator
 from polymt.decode.mbr import by_expected_chrf
-from polymt.decode.search import Hypothesis
+from polymt.decode.moves import Hypothesis
+from polymt.store.find import find_model
 from tests.support import polymt, refusal
 
 
@@ -76,6 +78,19 @@ def test_mbr_ranks_samples_by_their_mean_chrf_against_all(toy_data):
     expected = {text: fmean(sacrebleu.sentence_chrf(text, [other]).score for other in texts) for text in texts}
     assert ranked == pytest.approx(expected, abs=0.01)
     assert list(ranked) == sorted(expected, key=expected.get, reverse=True)
+
+
+def test_int8_and_a_shortlist_translate_nearly_alike(trained_run, translator, toy_data, tmp_path):
+    lines = toy_data.test[0].lines("en")
+    plain = translator.n_best(lines, "de", 1)
+    for options in ({"int8": True}, {"shortlist": True}, {"int8": True, "shortlist": True}):
+        found = translator.n_best(lines, "de", 1, **options)
+        assert found != plain and sum(a[0][0] == b[0][0] for a, b in zip(found, plain, strict=True)) >= 46
+    piped = polymt("translate", trained_run, "--to", "de", "--int8", "--shortlist", stdin="\n".join(lines).encode())
+    assert piped.stdout.splitlines() == [best[0][0] for best in found]
+    assert translator.n_best(lines, "de", 1) == plain
+    elsewhere = shutil.copytree(find_model(trained_run).folder, tmp_path / "model")
+    assert "made from the training data" in refusal("translate", elsewhere, "--to", "de", "--shortlist")
 
 
 def test_mbr_contrast_and_a_pivot_translate(trained_run, toy_data):

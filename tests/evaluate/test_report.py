@@ -12,14 +12,14 @@ import numpy as np
 import pytest
 import sacrebleu
 
+from polymt.commands.compare import compare
+from polymt.commands.evaluation import evaluate_files
 from polymt.config.schema import EvaluateStage
 from polymt.errors import PolymtError
 from polymt.evaluate.job import Evaluation
 from polymt.evaluate.report import render_report
 from polymt.evaluate.table import Results, saved_scores
-from polymt.model.find import find_model
-from polymt.pipeline.compare import compare
-from polymt.pipeline.evaluation import evaluate_files
+from polymt.store.find import find_model
 from tests.support import examples_of, long_test, polymt
 
 

@@ -9,16 +9,18 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from polymt.config.schema import ModelSpec
-from polymt.corpus.ragged import Ragged
-from polymt.model.dropout import Dropout
-from polymt.model.layers import Pass
-from polymt.model.loss import cross_entropy
-from polymt.model.packing import pack
+from polymt.kernels.attention import LONGEST_ON_CPU
+from polymt.kernels.tuning import PLAIN, Tuning, has_kernels
+from polymt.model.dropout import MASKS_PER_LAYER, Dropout, LongMask, draw_starts
+from polymt.model.loss import Table, cross_entropy
+from polymt.model.network import Model
+from polymt.model.seams import Pass
 from polymt.model.shape import Shape
-from polymt.model.short_attention import LONGEST
-from polymt.model.transformer import Transformer, initial_weight, parameter_sizes
+from polymt.model.weights import InitialWeights, parameter_sizes
+from polymt.ragged import Ragged
 from polymt.seeds import generator
 from polymt.stream.batch import NO_LABEL, Batch
+from polymt.stream.packing import pack
 from polymt.text.pieces import PAD
 from polymt.text.tokenizer import Frame
 from tools.peer import padded
@@ -27,14 +29,21 @@ CPU = torch.device("cpu")
 LENGTHS = st.lists(st.tuples(st.integers(1, 98), st.integers(1, 98)), min_size=1, max_size=24)
 
 
-def random_model(norm="pre", width=24):
-    model = Transformer(Shape(50, 2, 2, width, 40, 2, norm, 300))
+KERNELS = Tuning(kernels=has_kernels(CPU))
+
+
+def random_model(norm="pre", width=24, tuning=KERNELS):
+    model = Model(Shape(50, 2, 2, width, 40, 2, norm, 300))
+    initial = InitialWeights(model.shape, 1)
     model.load(
-        lambda name, size: (
-            initial_weight(1, name, size) + 0.1 * torch.randn(size, generator=torch.manual_seed(len(name)))
-        )
+        lambda name: initial(name) + 0.1 * torch.randn(initial(name).shape, generator=torch.manual_seed(len(name)))
     )
+    model.tune(tuning, torch.float32)
     return model
+
+
+def gradients_of(model):
+    return {name: parameter.grad for name, parameter in model.weights().items()}
 
 
 def random_batch(lengths):
@@ -86,60 +95,62 @@ def transformers_twin(model):
         **{f"{stack}_{key}": both[n] for key, both in sizes.items() for n, stack in enumerate(["encoder", "decoder"])},
     )
     twin = getattr(transformers, f"{family}ForConditionalGeneration")(config).eval()
-    weights = as_transformers_names(dict(model.named_parameters()), shape)
+    weights = as_transformers_names(model.weights(), shape)
     assert weights.keys() == dict(twin.model.named_parameters()).keys()
     twin.model.load_state_dict(weights, strict=False)
     return twin
 
 
 @pytest.mark.parametrize("norm", ["pre", "post"])
-@pytest.mark.parametrize("too_long_for_the_kernel", [[], [(LONGEST + 1, 9)]])
+@pytest.mark.parametrize(
+    ("tuning", "too_long_for_the_kernel"), [(KERNELS, []), (KERNELS, [(LONGEST_ON_CPU + 1, 9)]), (PLAIN, [])]
+)
 @settings(max_examples=8)
 @given(LENGTHS)
-def test_loss_and_every_gradient_equal_transformers(norm, too_long_for_the_kernel, lengths):
-    model, batch = random_model(norm), random_batch(lengths + too_long_for_the_kernel)
+def test_loss_and_every_gradient_equal_transformers(norm, tuning, too_long_for_the_kernel, lengths):
+    model, batch = random_model(norm, tuning=tuning), random_batch(lengths + too_long_for_the_kernel)
     twin, source = transformers_twin(model), padded(batch.source, PAD)
     logits = twin(source, source != PAD, padded(batch.decoder_input, PAD)).logits
     labels = padded(batch.labels, NO_LABEL).flatten()
     expected = functional.cross_entropy(logits.flatten(0, 1), labels, ignore_index=NO_LABEL, label_smoothing=0.1)
-    loss = model(Pass(pack(batch, 2, CPU), label_smoothing=0.1))[0] / batch.target_tokens.sum()
+    loss = model(Pass(model.inputs(pack(batch)), label_smoothing=0.1)).total / batch.target_tokens.sum()
     expected.backward()
     loss.backward()
     torch.testing.assert_close(loss, expected)
-    gradients = as_transformers_names({name: p.grad for name, p in model.named_parameters()}, model.shape)
+    gradients = as_transformers_names(gradients_of(model), model.shape)
     torch.testing.assert_close(
         gradients, {name: p.grad for name, p in twin.model.named_parameters()}, atol=1e-5, rtol=1e-4
     )
 
 
 @pytest.mark.parametrize("smoothing", [0, 0.2])
-def test_the_chunked_loss_equals_the_plain_one_over_many_chunks(smoothing):
+@pytest.mark.parametrize(("tuning", "padding"), [(KERNELS, 0), (KERNELS, 29), (PLAIN, 0), (PLAIN, 29)])
+def test_the_chunked_loss_equals_the_plain_one_over_many_chunks(smoothing, tuning, padding):
     torch.manual_seed(0)
-    hidden, table = (torch.randn(rows, 8).mul(2).requires_grad_() for rows in (700, 20_000))
-    labels, weights = torch.randint(20_000, (700,)), torch.rand(700)
-    total, each = cross_entropy(hidden, table, labels, weights, smoothing)
+    hidden, table = (torch.randn(rows, 8).mul(2).requires_grad_() for rows in (700, 20_003))
+    labels, weights = torch.randint(20_003, (700,)), torch.rand(700)
+    total, each = cross_entropy(
+        hidden, Table(table, functional.pad(table.detach(), (0, 0, 0, padding)), tuning), labels, weights, smoothing
+    )
     expected = functional.cross_entropy(hidden @ table.T, labels, label_smoothing=smoothing, reduction="none") * weights
     torch.testing.assert_close(each, expected, atol=1e-4, rtol=1e-5)
     gradients = [torch.autograd.grad(loss / 7, (hidden, table)) for loss in (total, expected.sum())]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-def test_activation_checkpointing_changes_no_gradient_with_dropout_on():
-    def gradients(recompute, key):
-        model = random_model()
-        model(Pass(pack(random_batch([(5, 9), (30, 12)]), 2, CPU), 0.3, 0.1, key), recompute=recompute)[0].backward()
-        return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
-
-    assert torch.equal(gradients(True, (1,)), gradients(False, (1,)))
-    assert not torch.allclose(gradients(True, (1,)), gradients(True, (2,)))
-
-
 def test_dropout_drops_its_rate_and_keeps_the_mean():
-    dropout = Dropout(0.1, (1,), CPU)
-    first, second = dropout(torch.ones(999, 301)), dropout(torch.ones(999, 301))
+    like, starts = torch.ones(999, 301), torch.from_numpy(draw_starts(["layer"], (1,)))
+    dropout = Dropout(LongMask(0.1, CPU, torch.float32).covering(like.numel()), starts)
+    first, second = dropout.mask(0, like), dropout.mask(MASKS_PER_LAYER - 1, like)
     assert (first == 0).float().mean().item() == pytest.approx(0.1, abs=0.003)
     assert first.mean().item() == pytest.approx(1, abs=0.003)
     assert not torch.equal(first, second)
+
+
+def test_a_long_mask_is_the_same_however_it_grew():
+    at_once, gradually = (LongMask(0.3, CPU, torch.float32) for _ in range(2))
+    gradually.covering(1)
+    assert torch.equal(at_once.covering(5_000_000), gradually.covering(5_000_000))
 
 
 def test_the_large_preset_has_mbarts_size():
@@ -147,16 +158,3 @@ def test_the_large_preset_has_mbarts_size():
     with torch.device("meta"):
         mbart = transformers.MBartModel(transformers.MBartConfig(vocab_size=250_027))
     assert sum(map(np.prod, sizes.values())) == mbart.num_parameters() - 2 * 2 * 1024  # it has two unused positions
-
-
-def test_compiled_layers_give_the_same_gradients_and_never_recompile_for_a_new_length():
-    def gradients(lengths, compiled):
-        model.zero_grad()
-        model(Pass(pack(random_batch(lengths), 2, CPU), 0.1, key=(1,), compiled=compiled))[0].backward()
-        return [parameter.grad for parameter in model.parameters()]
-
-    model, other_lengths = random_model(), [(90, 70), (60, 95), (3, 50)]
-    with torch.compiler.set_stance(force_backend="eager"):  # which traces alike, and needs no compiler
-        gradients([(5, 9), (70, 12)], True)
-        with torch._dynamo.config.patch(error_on_recompile=True):
-            torch.testing.assert_close(gradients(other_lengths, True), gradients(other_lengths, False))

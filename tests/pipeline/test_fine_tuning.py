@@ -6,9 +6,9 @@ import torch
 import polymt as api
 from polymt.config.load import load_config
 from polymt.evaluate.table import saved_scores
-from polymt.model.find import find_model
+from polymt.store.find import find_model
 from polymt.text.lines import read_lines
-from tests.support import LONG, ROOT, polymt, saved_as, small_job, weights
+from tests.support import ROOT, polymt, saved_as, slow, small_job, weights
 
 
 def tuning(data, init, run_dir, **changes):
@@ -62,8 +62,9 @@ def test_a_model_and_its_data_must_fit(trained_run, toy_folder, toy_recipe, tmp_
     assert "ru" in find_model(api.run(job, [f"data={tmp_path / 'adapted'}"])).tokenizer.languages
 
 
-@pytest.mark.parametrize("zero", [2, 3] if LONG else [3])
-def test_frozen_layers_stay_as_they_were_in_any_layout(zero, trained_run, toy_folder, tmp_path):
+@slow
+@pytest.mark.parametrize("zero", [2, 3])
+def test_frozen_layers_stay_as_they_were_in_any_layout(zero, ray_address, trained_run, toy_folder, tmp_path):
     train = {"freeze": ["embeddings", "decoder_[0]"], "epsilon": 1e-6, "decay": "none", "warmup": 0}
     alone = api.run(tuning(toy_folder, trained_run, tmp_path / "alone", train=train))
     old, new = weights(trained_run), weights(alone)
@@ -72,7 +73,13 @@ def test_frozen_layers_stay_as_they_were_in_any_layout(zero, trained_run, toy_fo
 
     job = tuning(toy_folder, trained_run, tmp_path / "run", train=train)
     api.run(job, ["stages.main.steps=4"])
-    polymt("run", saved_as(tmp_path / "job.yaml", job), "cluster.workers=2", f"cluster.zero={zero}")
+    polymt(
+        "run",
+        saved_as(tmp_path / "job.yaml", job),
+        "cluster.workers=2",
+        f"cluster.zero={zero}",
+        f"cluster.address={ray_address}",
+    )
     torch.testing.assert_close(weights(tmp_path / "run"), new, atol=1e-4, rtol=0)
 
 
@@ -97,7 +104,7 @@ def test_a_task_is_learnt_under_its_own_tag(trained_run, toy_recipe, tmp_path, c
     answers = api.Translator.load(tmp_path / "run").translate(["in 3 days. In 4 days.", texts[-1]], "EN-x-Digits")
     assert answers == ["yes", "no"]
     warnings = capsys.readouterr().err
-    assert "cutting the source of 1 pairs" in warnings and "1 of 2 lines were too long for the task" in warnings
+    assert "cutting the source of 1 pairs" in warnings and "1 of 2 lines were too long for the model" in warnings
 
 
 def test_the_nllb_config_is_checked_without_a_download(tmp_path, monkeypatch):

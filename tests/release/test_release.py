@@ -60,7 +60,8 @@ def released(once, toy_recipe):
         pytest.skip(f"this checkout's history lacks {RELEASE}")
 
     def make(folder):
-        tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(folder / "code", filter="tar")
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as code:
+            code.extractall(folder / "code", filter="tar")
         search = {"sample": True, "top_k": 2}
         job = {
             "run_dir": "run",

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from polymt.config.schema import TrainSettings
-from polymt.corpus.ragged import Ragged
 from polymt.corpus.reader import CorpusReader
+from polymt.ragged import Ragged
 from polymt.seeds import generator
 from polymt.stream.noise import infill, pack_instances
 from polymt.stream.tasks import Context, denoise

@@ -11,20 +11,27 @@ from hypothesis import strategies as st
 
 from polymt.config.objectives import TASKS
 from polymt.config.schema import TrainSettings
-from polymt.corpus.ragged import Ragged
-from polymt.model.layers import Pass
-from polymt.model.packing import pack
+from polymt.kernels.tuning import PLAIN
+from polymt.model.inputs import Inputs
+from polymt.model.network import Model, layers_of
+from polymt.model.seams import Pass
 from polymt.model.shape import Shape
-from polymt.model.transformer import Transformer, initial_weight, layers_of
+from polymt.model.weights import InitialWeights
+from polymt.ragged import Ragged
 from polymt.seeds import generator
 from polymt.stream.batch import NO_LABEL, Batch
 from polymt.stream.masking import geometric_spans
+from polymt.stream.packing import pack
 from polymt.stream.tasks import BUILT_IN, Context
 from polymt.text.pieces import EOS
 
 TEXTS = st.lists(st.lists(st.integers(400, 700), min_size=1, max_size=30), min_size=1, max_size=6)
 SEEDS = st.integers(0, 999)
-CPU = torch.device("cpu")
+
+
+def vectors_of(batch):
+    packed = pack(batch)
+    return Inputs(packed, torch.from_numpy(packed.numbers), 2, PLAIN)
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +69,7 @@ def test_an_example_fits_the_model_and_weighs_as_much_as_its_clean_text(make, ta
     copies = 2 if BUILT_IN[task].reads == "joined pairs" else 1
     assert batch.sizes().max() <= longest + 2
     assert batch.target_tokens.sum() == copies * (sum(map(len, texts)) + len(batch))
-    weight = pack(batch, 2, CPU).label_weights.sum().item()
+    weight = vectors_of(batch).floats("label_weights").sum().item()
     assert weight == pytest.approx(batch.target_tokens.sum() * (2 if task == "span_boundary" else 1))
 
 
@@ -148,9 +155,11 @@ def test_spanberts_spans_have_a_mean_of_3_8_words():
 @given(TEXTS, SEEDS)
 def test_a_span_is_predicted_from_the_unmasked_tokens_around_it(make, texts, seed):
     batch = Batch.concatenate([make("lm", texts), make("span_boundary", texts, seed=seed)])
-    packed = pack(batch, 2, CPU)
-    masked = set(packed.masked_rows.tolist())
-    for row, (before, after, place) in zip(packed.masked_rows.tolist(), packed.spans.T.tolist(), strict=True):
+    vectors = vectors_of(batch)
+    rows, spans = [row for row in vectors["masked_rows"].tolist() if row], vectors["spans"].view(3, -1).T.tolist()
+    masked = set(rows)
+    assert len(rows) == sum(batch.span_labels.tokens != NO_LABEL)
+    for row, (before, after, place) in zip(rows, spans, strict=False):
         assert before + 1 + place == row < after
         assert masked.intersection(range(before, after + 1)) == set(range(before + 1, after))
 
@@ -183,10 +192,10 @@ def test_prefix_lm_predicts_what_follows_the_prefix(make, texts, seed, has_encod
 @given(st.integers(2, 120), st.data())
 def test_no_prediction_depends_on_its_own_token_a_later_one_or_another_example(make, encoder_layers, length, data):
     shape = Shape(701, encoder_layers, 2, 16, 16, 2, "pre", 128)
-    model = Transformer(shape, layers_of(shape)[:-1])
-    model.load(lambda name, size: initial_weight(1, name, size))
+    model = Model(shape, layers_of(shape)[:-1])
+    model.load(InitialWeights(shape, 1))
     text, at = generator(length).integers(400, 700, length).tolist(), data.draw(st.integers(0, length - 1))
     changed = [*text[:at], *(token - 1 for token in text[at:])]
-    first, second = (model(Pass(pack(make("lm", [own, own[::-1]]), 2, CPU)))[0] for own in (text, changed))
+    first, second = (model(Pass(model.inputs(pack(make("lm", [own, own[::-1]]))))).hidden for own in (text, changed))
     torch.testing.assert_close(first[: at + 1], second[: at + 1])
     assert not torch.allclose(first[at + 1], second[at + 1])

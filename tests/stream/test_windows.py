@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from polymt.errors import PolymtError
 from polymt.files import fingerprint
-from polymt.pipeline.stages import Start, train_job
+from polymt.stages.seam import Start
+from polymt.stages.train import train_job
 from polymt.stream.batch import NO_LABEL, Batch, Split
 from polymt.stream.feed import local_feed
 from polymt.stream.windows import Windows
@@ -40,9 +41,12 @@ def test_the_tokens_really_drawn_follow_task_weights_and_temperature(toy_data, t
     assert drawn.sum() / len(steps) == pytest.approx(1000, rel=0.08 if max_length < 10 else 0.01)
 
     for task, weight in (("translate", 0.7), ("denoise", 0.3)):
-        own = [index for index, stream in enumerate(plan.streams) if stream.task == task]
-        sizes = np.array([plan.streams[index].tokens for index in own]) ** (1 / temperature)
-        assert drawn[own] / drawn.sum() == pytest.approx(weight * sizes / sizes.sum(), abs=0.005)
+        own = [stream for stream in plan.streams if stream.task == task]
+        sizes = np.array([stream.tokens for stream in own]) ** (1 / temperature)
+        for target in {stream.target for stream in own}:
+            shares = weight * sizes[[stream.target == target for stream in own]] / sizes.sum()
+            found = drawn[plan.groups.index((task, target))] / drawn.sum()
+            assert found == pytest.approx(shares.sum(), abs=0.005 * len(shares))
     assert max(batch.sizes().max() for step in steps for batch in step.micro_batches) <= max_length
 
 
@@ -70,7 +74,8 @@ def test_the_tag_opens_the_source_and_is_forced_in_the_decoder(toy_data, first_w
 def test_any_split_of_a_step_has_its_examples_once_and_equally_many_micro_batches(
     first_window, ranks, size, at_least, step
 ):
-    parts = [Split(ranks, size, at_least).step(first_window[step], rank, 7) for rank in range(ranks)]
+    whole = first_window[step]
+    parts = [next(own.after(0)) for own in Split(ranks, size, at_least).steps(whole, [np.arange(len(whole))], 7)]
     assert len({len(part.micro_batches) for part in parts}) == 1
     assert rows_of([batch for part in parts for batch in part.micro_batches]) == rows_of([first_window[step]])
     assert max(batch.sizes().sum() for part in parts for batch in part.micro_batches) <= size + 48

@@ -5,6 +5,8 @@ import shutil
 import signal
 import socket
 import subprocess
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -12,8 +14,24 @@ import torch
 import polymt as api
 from polymt.config.schema import TrainStage
 from polymt.layout import checkpoint_folders
+from polymt.store.tensors import write_tensors
+from polymt.train import loop, rank
+from polymt.train.log import MetricsLog
 from polymt.train.schedule import learning_rate
-from tests.support import POLYMT, assert_same_training, metrics, polymt, refusal, saved_as, small_job, wait_for, weights
+from polymt.train.team import launch_here
+from polymt.train.validation import validation_metrics
+from tests.support import (
+    POLYMT,
+    assert_same_training,
+    metrics,
+    polymt,
+    refusal,
+    saved_as,
+    small_job,
+    small_train_job,
+    wait_for,
+    weights,
+)
 
 STEPS = 120
 
@@ -89,6 +107,39 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_used(toy_folder, unbro
     api.run(job(toy_folder, unfinished))
     assert f"{path} is damaged" in capsys.readouterr().err
     assert_same_training(unfinished, unbroken, tolerance=0)
+
+
+def test_a_checkpoint_is_committed_before_its_validation_which_a_restart_makes_up(
+    toy_folder, unbroken, tmp_path, monkeypatch
+):
+    def killed_at(step, *given):
+        if steps_kept(tmp_path)[-1] == step:
+            raise InterruptedError
+        return validation_metrics(*given)
+
+    for step in (50, STEPS):
+        monkeypatch.setattr(loop, "validation_metrics", partial(killed_at, step))
+        with pytest.raises(InterruptedError):
+            api.run(job(toy_folder, tmp_path))
+        assert steps_kept(tmp_path)[-1] == step > metrics(tmp_path, "valid_loss")[-1]["step"]
+    monkeypatch.undo()
+    assert_same_training(api.run(job(toy_folder, tmp_path)), unbroken, tolerance=0)
+    assert steps_kept(tmp_path) == steps_kept(unbroken)
+
+
+def test_training_goes_on_while_a_checkpoint_is_written(toy_data, tmp_path, monkeypatch):
+    def on_a_slow_disk(path, tensors):
+        wait_for(lambda: metrics(tmp_path)[-1]["step"] > 10, seconds=30)
+        return write_tensors(path, tensors)
+
+    training = replace(small_train_job(toy_data, steps=16, checkpoint_every=8), valid=[])
+    (tmp_path / "waiting").mkdir()
+    loop.train(training, tmp_path / "waiting", partial(launch_here, device="cpu"), MetricsLog(tmp_path / "waiting"))
+    monkeypatch.setattr(rank, "write_tensors", on_a_slow_disk)
+    loop.train(training, tmp_path, partial(launch_here, device="cpu"), MetricsLog(tmp_path))
+    found, expected = (list(map(weights, checkpoint_folders(each))) for each in (tmp_path, tmp_path / "waiting"))
+    assert len(found) == 2
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
 
 
 def test_a_failed_write_gives_one_error_and_spares_the_last_checkpoint(toy_folder, unbroken, unfinished, tmp_path):

@@ -9,15 +9,21 @@ from torch.nn import functional
 
 import polymt as api
 from polymt.config.load import read_config
-from polymt.corpus.ragged import Ragged
 from polymt.layout import checkpoint_folders
-from polymt.model.find import find_model
-from polymt.model.layers import Pass
-from polymt.model.packing import pack
+from polymt.model.seams import Pass
+from polymt.ragged import Ragged
+from polymt.store.find import find_model
 from polymt.stream.batch import NO_LABEL, Batch
+from polymt.stream.packing import pack
 from polymt.text.pieces import PAD
 from polymt.train.minimum_risk import sample_weights
-from tests.model.test_transformer import CPU, as_transformers_names, random_batch, random_model, transformers_twin
+from tests.model.test_transformer import (
+    as_transformers_names,
+    gradients_of,
+    random_batch,
+    random_model,
+    transformers_twin,
+)
 from tests.support import card_example, checked, metrics, small_job, weights
 from tools.peer import padded
 
@@ -35,10 +41,10 @@ def test_the_consistency_loss_and_its_gradients_equal_the_plain_formula():
     expected = functional.nll_loss(predicted(batch.source, batch), labels, reduction="sum")
     translated, copied = predicted(twinned.source, twinned), predicted(copy, twinned)
     expected += 3 * (translated.exp() * (translated - copied)).sum()
-    loss, each = model(Pass(pack(batch, 2, CPU), consistency=3))
+    loss, each = model(Pass(model.inputs(pack(batch)), consistency=3))
     (loss + expected).backward()
     torch.testing.assert_close([loss, each.sum()], [expected, expected])
-    gradients = as_transformers_names({name: p.grad for name, p in model.named_parameters()}, model.shape)
+    gradients = as_transformers_names(gradients_of(model), model.shape)
     torch.testing.assert_close(gradients, {n: p.grad for n, p in twin.model.named_parameters()}, atol=1e-3, rtol=1e-3)
 
 

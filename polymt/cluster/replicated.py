@@ -1,0 +1,48 @@
+"""ZeRO-0: every rank has the whole model and optimizer.
+
+torch's DistributedDataParallel averages the gradients, because DeepSpeed would begin only after the backward pass.
+"""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor, distributed
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from polymt.config.schema import Cluster
+from polymt.kernels.tuning import Tuning
+from polymt.planning.memory import bucket_elements
+from polymt.stream.batch import NOTHING_TO_LEARN
+from polymt.train.engine import PlainEngine, Share, even_share
+from polymt.train.job import TrainJob
+from polymt.train.micro_batches import MicroBatch, Packer
+
+
+def _average_in_bf16(group: None, bucket: distributed.GradBucket) -> torch.futures.Future[Tensor]:
+    """torch refuses its own hook on CPUs by its name, though gloo can sum bf16."""
+    return bf16_compress_hook(group, bucket)  # type: ignore[arg-type]
+
+
+class ReplicatedEngine(PlainEngine):
+    def __init__(self, job: TrainJob, cluster: Cluster, device: torch.device, tuning: Tuning) -> None:
+        super().__init__(job, device, tuning)
+        bucket_bytes = 4 * bucket_elements(sum(parameter.numel() for parameter in self.learner.trained.values()))
+        self._replica = DistributedDataParallel(
+            self.learner, init_sync=False, bucket_cap_mb=-(-bucket_bytes >> 20), gradient_as_bucket_view=True
+        )
+        if cluster.communication == "bf16":
+            self._replica.register_comm_hook(None, _average_in_bf16)
+        # The buckets are laid out anew after the first pass, which changes the order of sums. A resumed run must not.
+        with self.learner.uncompiled():
+            self.gradients_of([Packer(job.shape, few_shapes=False)(NOTHING_TO_LEARN, (), 0.0, 1.0)])
+
+    def _add_gradients(self, batches: Sequence[MicroBatch]) -> None:
+        for number, batch in enumerate(batches, 1):
+            with nullcontext() if number == len(batches) else self._replica.no_sync():
+                self._replica(self.learner.training_pass(batch), self._loss_sums).backward()
+
+    def own_share(self) -> tuple[Share, Share]:
+        rank, ranks = distributed.get_rank(), distributed.get_world_size()
+        return even_share(self.learner.model.weights(), rank, ranks), even_share(self._state, rank, ranks)

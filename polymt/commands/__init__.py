@@ -1,0 +1,1 @@
+"""The bodies of the commands, apart from `run` and `prepare`, which are the pipeline."""

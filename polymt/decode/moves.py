@@ -1,0 +1,147 @@
+"""One move of greedy search, sampling or beam search. Both searches use it, so it keeps to fixed shapes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from polymt.config.schema import Search
+from polymt.kernels.search import best_tokens, plain_best_tokens
+from polymt.text.pieces import EOS, PAD
+
+_MBR_EPSILON = 0.02  # less likely tokens are not drawn, which gives the best candidates (Freitag et al. 2023)
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    tokens: list[int]  # without the opening and `</s>`
+    cut_off: bool  # it reached its length limit
+    score: float  # its log-probability over length ** length_penalty
+
+
+NOTHING = Hypothesis([], cut_off=True, score=-torch.inf)  # what a model with broken weights gives
+
+
+@dataclass(frozen=True)
+class Rules:
+    search: Search
+    banned: Sequence[int]
+    scored: bool = False  # scores would slow greedy search and sampling, so theirs may otherwise mean nothing
+    may_be_empty: bool = False  # a prompt may be complete, but text never translates to nothing
+
+    @property
+    def beam(self) -> int:
+        return 1 if self.search.draws else self.search.beam
+
+    def penalties(self, vocab_size: int) -> Tensor:
+        """Minus infinity for each token that cannot continue a hypothesis. `</s>` ends one, and is weighed apart."""
+        return torch.zeros(vocab_size).index_fill_(0, torch.tensor([*self.banned, EOS]), -torch.inf)
+
+
+class Progress(NamedTuple):
+    """Of each sentence that is being searched."""
+
+    prefixes: Tensor  # [sentences, hypotheses, room for tokens]
+    totals: Tensor  # [sentences, hypotheses], their log-probabilities
+    lengths: Tensor  # the tokens that each prefix has
+    limits: Tensor  # the most that it may have
+    finished: Tensor  # how many hypotheses have ended
+    best: Tensor  # the best score among those
+
+
+class Move(NamedTuple):
+    parents: Tensor  # [sentences, beam], which of the sentence's hypotheses each new one continues
+    tokens: Tensor  # [sentences, beam]
+    totals: Tensor  # [sentences, beam]
+    end_scores: Tensor  # [sentences, hypotheses], for those that end here; minus infinity for the others
+    cut_off: Tensor  # [sentences], whether those end only because of the limit
+    finished: Tensor  # [sentences], as in `Progress`
+    best: Tensor  # [sentences], as in `Progress`
+    done: Tensor  # [sentences]
+
+
+def _ban_repeats(scores: Tensor, progress: Progress, size: int) -> None:
+    prefixes, lengths = progress.prefixes, progress.lengths[:, None, None]
+    if prefixes.shape[2] < size:
+        return
+    places = torch.arange(prefixes.shape[2], device=scores.device)
+    latest = prefixes.gather(
+        2, (lengths - size + 1 + places[: size - 1]).clamp(min=0).expand(-1, prefixes.shape[1], -1)
+    )
+    ngrams = prefixes.unfold(2, size, 1)  # [sentences, hypotheses, places, size]
+    repeats = (ngrams[..., :-1] == latest[:, :, None]).all(3) & (places[size - 1 :] < lengths)
+    scores.scatter_(1, torch.where(repeats, ngrams[..., -1], PAD).flatten(0, 1), -torch.inf)
+
+
+def _draw(logits: Tensor, search: Search, chances: Tensor) -> Tensor:
+    ids = None
+    if search.top_k or search.top_p < 1:
+        logits, ids = logits.topk(min(search.top_k or logits.shape[1], logits.shape[1]))
+    probabilities = (logits / search.temperature).softmax(1)
+    if search.top_p < 1:
+        probabilities = probabilities * (probabilities.cumsum(1) - probabilities < search.top_p)
+    if search.mbr:
+        probabilities = probabilities * (probabilities >= probabilities.amax(1, keepdim=True).clamp(max=_MBR_EPSILON))
+    totals = probabilities.cumsum(1)
+    choice = torch.searchsorted(totals, (1 - chances[:, None]) * totals[:, -1:]).clamp(max=totals.shape[1] - 1)
+    return choice if ids is None else ids.gather(1, choice)
+
+
+class Chooser:
+    def __init__(self, rules: Rules, penalties: Tensor, is_normalised: bool, uses_kernel: bool) -> None:
+        self.rules, self.penalties, self._is_normalised = rules, penalties, is_normalised
+        self._best_tokens = best_tokens if uses_kernel else plain_best_tokens
+
+    def __call__(self, logits: Tensor, progress: Progress, chances: Tensor | None) -> Move:
+        """`logits` has a row for each hypothesis. To sample, `chances` has a number in [0, 1) for each."""
+        rules, search = self.rules, self.rules.search
+        normalise = not self._is_normalised and (rules.scored or rules.beam > 1)
+        if search.no_repeat_ngram or search.draws:
+            logits, normalise = logits.float().log_softmax(1) if normalise else logits.float(), False
+        if search.no_repeat_ngram:
+            _ban_repeats(logits, progress, search.no_repeat_ngram)
+        ending = logits[:, EOS].float().view_as(progress.totals)
+        if not rules.may_be_empty:
+            ending = ending.masked_fill(progress.lengths[:, None] == 0, -torch.inf)
+        if chances is not None:
+            allowed = logits + self.penalties
+            allowed[:, EOS] = ending[:, 0]
+            drawn = _draw(allowed, search, chances)
+            return self._follow_one(progress, drawn, allowed.gather(1, drawn), ending, drawn == EOS)
+        steps, ids, totals = self._best_tokens(logits, self.penalties, min(rules.beam, logits.shape[1]), normalise)
+        steps, ending = steps - totals[:, None], ending - totals.view_as(ending)
+        if rules.beam == 1:
+            return self._follow_one(progress, ids, steps, ending, ending >= steps)
+        return self._follow_beam(progress, ids, steps, ending)
+
+    def _length_penalty(self, progress: Progress) -> Tensor:
+        return (progress.lengths[:, None] + 1.0) ** self.rules.search.length_penalty
+
+    def _follow_one(self, progress: Progress, ids: Tensor, steps: Tensor, ending: Tensor, ends: Tensor) -> Move:
+        cut_off = (progress.lengths == progress.limits) & ~ends[:, 0]
+        done = ends[:, 0] | cut_off
+        scores = ((progress.totals + ending) / self._length_penalty(progress)).masked_fill(~done[:, None], -torch.inf)
+        totals = progress.totals + steps
+        return Move(torch.zeros_like(ids), ids, totals, scores, cut_off, done.long(), scores[:, 0], done)
+
+    def _follow_beam(self, progress: Progress, ids: Tensor, steps: Tensor, ending: Tensor) -> Move:
+        """A sentence is done once `beam` hypotheses have finished and no open one, as it stands, beats the best."""
+        beam, sentences = self.rules.beam, progress.totals.shape[0]
+        candidates = (progress.totals.reshape(-1, 1) + steps).view(sentences, -1)
+        totals, places = candidates.topk(min(beam, candidates.shape[1]))
+
+        # An ending counts if it is among the `beam` best of all ways to go on.
+        ending, at_limit = progress.totals + ending, progress.lengths == progress.limits
+        threshold = torch.cat([totals, ending], dim=1).topk(totals.shape[1]).values[:, -1:]
+        ends = (ending >= threshold) & ending.isfinite()
+        cut_off = at_limit & ~ends.any(1) & (progress.finished == 0)
+        ends = ends | (cut_off[:, None] & ending.isfinite())
+
+        penalty = self._length_penalty(progress)
+        end_scores = (ending / penalty).masked_fill(~ends, -torch.inf)
+        finished, best = progress.finished + ends.sum(1), torch.maximum(progress.best, end_scores.amax(1))
+        done = at_limit | ((finished >= beam) & (totals[:, 0] / penalty[:, 0] <= best))
+        tokens = ids.view(sentences, -1).gather(1, places)
+        return Move(places // steps.shape[1], tokens, totals, end_scores, cut_off, finished, best, done)

@@ -1,0 +1,184 @@
+"""Token ids to translated token ids: a loaded model, and the search that suits its device."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from polymt.config.languages import is_text_to_text
+from polymt.config.schema import Search
+from polymt.decode.mbr import by_expected_chrf
+from polymt.decode.moves import Hypothesis, Rules
+from polymt.decode.search import search_batch
+from polymt.decode.seating import Seating, tuned_as
+from polymt.decode.shortlist import shortlist_of
+from polymt.decode.steppers import Forced, Request
+from polymt.devices import keep_freed_memory, pick_device, pick_dtype
+from polymt.errors import PolymtError
+from polymt.kernels.search import best_tokens, plain_best_tokens
+from polymt.kernels.tuning import PLAIN, Tuning, best_that_works, has_kernels, require_close
+from polymt.model.architectures import ARCHITECTURES
+from polymt.model.network import Model
+from polymt.ragged import Ragged
+from polymt.seeds import derive_seed
+from polymt.store.saved import SavedModel
+from polymt.text.pieces import EOS
+
+_BATCH_TOKENS = {"cpu": 16384, "cuda": 65536}  # padded source tokens times hypotheses
+_BATCH_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
+_CACHE_BYTES_ON_CPU = 4 << 30  # reserved; only what is written takes memory
+_CACHE_SHARE_OF_GPU = 4
+# An output far longer than its source is a loop. Byte fallbacks can triple a length honestly.
+_LIMIT_RATIO, _LIMIT_SLACK = 3, 16
+
+
+def length_limits(source_lengths: np.ndarray, to: str, longest: int) -> np.ndarray:
+    return np.minimum(source_lengths * (longest if is_text_to_text(to) else _LIMIT_RATIO) + _LIMIT_SLACK, longest)
+
+
+def _check_kernels(model: Model, tuning: Tuning) -> None:
+    ids, results = [*range(4, 8), EOS], []
+    for each, ranking in ((tuning, best_tokens), (PLAIN, plain_best_tokens)):
+        with tuned_as(model, each):
+            if model.shape.decoder_layers:
+                logits = Forced(model, Request.of_one(ids, [EOS], len(ids))).logits(ids)
+            else:
+                logits = model.encode(Ragged.of([ids]))[: len(ids)]
+        best, _, totals = ranking(logits, torch.zeros_like(logits[0]), 2, True)
+        results.append((logits, torch.cat([best.flatten(), totals])))
+    for found, expected, what in zip(*results, ("the model's output", "the ranking"), strict=True):
+        require_close(found, expected, model.precision, what)
+
+
+class Searcher:
+    def __init__(self, saved: SavedModel, device: str = "auto", compiled: bool = False) -> None:
+        """Compiling the step of search on a GPU takes about a minute, so it is for long jobs."""
+        self.saved, self.tokenizer, self.device = saved, saved.tokenizer, pick_device(device)
+        self.longest = saved.shape.max_length - self.tokenizer.overhead
+        self._compiled, self._shortlists = compiled, dict[str, np.ndarray]()
+        self._cache_bytes = _CACHE_BYTES_ON_CPU
+        if self.device.type == "cuda":
+            self._cache_bytes = torch.cuda.get_device_properties(self.device).total_memory // _CACHE_SHARE_OF_GPU
+        keep_freed_memory()
+
+    @cached_property
+    def model(self) -> Model:
+        model = self.saved.load(self.device)
+        model.tune(PLAIN, pick_dtype("auto", self.device))
+        model.cast_for_search()
+        with torch.inference_mode():
+            wanted = Tuning(kernels=has_kernels(self.device))
+            model.tune(best_that_works(wanted, lambda tuning: _check_kernels(model, tuning), "search"), model.precision)
+        return model
+
+    @cached_property
+    def _int8_model(self) -> Model:
+        return self.model.quantized()
+
+    @cached_property
+    def _seating(self) -> Seating | None:
+        if self.device.type == "cpu" or not self.model.tuning.kernels:
+            return None
+        return Seating(self.model, replace(self.model.tuning, compiled=self._compiled, graphs=True), self._cache_bytes)
+
+    def translate(
+        self,
+        texts: Ragged,
+        source: str | None,
+        to: str,
+        search: Search,
+        key: tuple[int | str, ...] = (),
+        scored: bool = False,
+        banned: Sequence[int] = (),
+    ) -> list[list[Hypothesis]]:
+        """Each text's hypotheses, best first. No text may be empty or have over `longest` tokens.
+
+        `key` seeds the sampling.
+        """
+        frames = [self.tokenizer.frame(source, language) for language in [to, *self._rivals(source, to, search)]]
+        nothing = Ragged.empty(len(texts))
+        framings = [(texts.framed(f.before_source, f.after_source), nothing.framed(f.opening)) for f in frames]
+        request = Request(framings, length_limits(texts.lengths, to, self.longest))
+        rules = Rules(search, [*self.tokenizer.never_generated, *banned], scored)
+        if search.shortlist and self.device.type == "cpu" and to not in self._shortlists:
+            self._shortlists[to] = shortlist_of(to, self.saved)
+        generator = torch.Generator(self.device).manual_seed(derive_seed(*key))
+        return self.search(
+            request, texts.lengths, rules, generator, self._shortlists.get(to) if search.shortlist else None
+        )
+
+    def _rivals(self, source: str | None, to: str, search: Search) -> list[str]:
+        """The languages that a model most often answers in by mistake."""
+        likely = {source, self.saved.history.best_pivot() or "en"} if search.contrast else set()
+        rivals = [language for language in self.tokenizer.languages if language in likely and language != to]
+        if search.contrast and not (rivals or source):
+            raise PolymtError(f"into {to}, `contrast` needs the input's language: give --from, or `source` in Python")
+        return rivals
+
+    def search(
+        self,
+        request: Request,
+        sizes: np.ndarray,
+        rules: Rules,
+        generator: torch.Generator,
+        shortlist: np.ndarray | None = None,
+    ) -> list[list[Hypothesis]]:
+        """The plain search takes sentences of similar `sizes` together."""
+        if not len(request):
+            return []
+        seating, search = self._seating, rules.search
+        model = self._int8_model if search.int8 and self.device.type == "cpu" else self.model
+        with torch.inference_mode():
+            found = seating.search(request, rules, generator) if seating else None
+            found = found or self._in_batches(model, request, sizes, rules, generator, shortlist)
+        if not search.mbr:
+            return found
+        samples = [[best for best, *_ in found[at : at + search.mbr]] for at in range(0, len(found), search.mbr)]
+        return [by_expected_chrf(own, self.tokenizer) for own in samples]
+
+    def _in_batches(
+        self,
+        model: Model,
+        request: Request,
+        sizes: np.ndarray,
+        rules: Rules,
+        generator: torch.Generator,
+        shortlist: np.ndarray | None,
+    ) -> list[list[Hypothesis]]:
+        draws, found = rules.search.draws or 1, dict[int, list[Hypothesis]]()
+        for rows in self.batches(sizes, rules.beam * draws * len(request.framings), request.opening + request.limits):
+            batch = request.take(rows)
+            # Names and numbers are copied from the source.
+            ids = None if shortlist is None else torch.from_numpy(np.union1d(shortlist, batch.sources.tokens))
+            places = (rows[:, None] * draws + np.arange(draws)).ravel().tolist()
+            found.update(zip(places, search_batch(model, batch, rules, generator, ids), strict=True))
+        return [found[place] for place in range(len(found))]
+
+    def batches(self, sizes: np.ndarray, rows_each: int, positions: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        """`positions` is what each of a sentence's rows may need in a cache. It must grow with the sizes."""
+        tokens, logits, shape = _BATCH_TOKENS[self.device.type], _BATCH_LOGITS[self.device.type], self.saved.shape
+        slots = self._cache_bytes // max(4 * ARCHITECTURES[shape.architecture].cache_numbers(shape), 1)
+        order = np.argsort(sizes, kind="stable")
+        while len(order):
+            rows = min(tokens // max(sizes[order[-1]], 8), logits // len(self.tokenizer))
+            rows = rows if positions is None else min(rows, slots // positions[order[-1]])
+            size = max(rows // rows_each, 1)
+            yield order[-size:]
+            order = order[:-size]
+
+
+@lru_cache(maxsize=1)
+def _cached(folder: Path, fingerprint: str, device: str, compiled: bool) -> Searcher:
+    return Searcher(SavedModel.open(folder), device, compiled)
+
+
+def shared_searcher(saved: SavedModel, device: str, compiled: bool = False) -> Searcher:
+    """A worker loads the model once for all its chunks."""
+    return _cached(saved.folder, saved.fingerprint, device, compiled)
+
+
+def release_shared_searcher() -> None:
+    _cached.cache_clear()

@@ -1,0 +1,102 @@
+"""What a search is asked for, and the steppers that it runs on: a model's own, or steppers over those."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polymt.model.network import Model
+from polymt.model.seams import Room, Stepper
+from polymt.ragged import Ragged
+
+_LEAST_SHARE_LEFT = 1e-4  # of a token's probability after contrast, so that the order among the worst is kept
+
+
+@dataclass(frozen=True)
+class Request:
+    """Sentences to search for. The first framing is the wanted one, and any others are contrasted with it."""
+
+    framings: Sequence[tuple[Ragged, Ragged]]  # the sources, and the openings, which are all of one length
+    limits: np.ndarray  # the most tokens that each may get
+
+    @staticmethod
+    def of_one(source: Sequence[int], opening: Sequence[int], limit: int) -> "Request":
+        return Request([(Ragged.of([source]), Ragged.of([opening]))], np.array([limit]))
+
+    def __len__(self) -> int:
+        return len(self.limits)
+
+    @property
+    def sources(self) -> Ragged:
+        return self.framings[0][0]
+
+    @property
+    def opening(self) -> int:
+        return int(self.framings[0][1].lengths[0])
+
+    def take(self, rows: np.ndarray) -> "Request":
+        return Request(
+            [(sources.take(rows), openings.take(rows)) for sources, openings in self.framings], self.limits[rows]
+        )
+
+    def room(self, rows_each: int) -> Room:
+        """Just enough for all of it at once."""
+        positions, tokens = self.opening + int(self.limits.max()), max(len(each.tokens) for each, _ in self.framings)
+        return Room(len(self) * rows_each, positions, len(self), tokens, self.opening)
+
+
+class ContrastiveStepper:
+    """A token loses by its probability when other languages are asked for (Sennrich et al. 2024)."""
+
+    is_normalised = True
+
+    def __init__(self, wanted_and_others: Sequence[Stepper], weight: float) -> None:
+        self._steppers, self._weight = wanted_and_others, weight
+
+    def step(self, tokens: Tensor, positions: Tensor, sentences: Tensor) -> Tensor:
+        wanted, *others = [each.step(tokens, positions, sentences).float().softmax(1) for each in self._steppers]
+        contrast = wanted - self._weight * sum(others)
+        return contrast.maximum(wanted * _LEAST_SHARE_LEFT).clamp(min=torch.finfo(torch.float32).tiny).log()
+
+    def feed(self, tokens: Tensor, positions: Tensor, sentences: Tensor) -> None:
+        for stepper in self._steppers:
+            stepper.feed(tokens, positions, sentences)
+
+    def keep(self, rows: Tensor) -> None:
+        for stepper in self._steppers:
+            stepper.keep(rows)
+
+
+class Steppers:
+    """One for each framing, and `combined`, which the search runs on."""
+
+    def __init__(
+        self, model: Model, room: Room, framings: int = 1, contrast: float = 0.0, shortlist: Tensor | None = None
+    ) -> None:
+        self.each = [model.start(room, shortlist) for _ in range(framings)]
+        self.combined: Stepper = ContrastiveStepper(self.each, contrast) if framings > 1 else self.each[0]
+
+    def read(self, request: Request) -> None:
+        for stepper, framing in zip(self.each, request.framings, strict=True):
+            stepper.read(*framing)
+
+
+class Forced:
+    """A stepper for one sentence whose output is given."""
+
+    def __init__(self, model: Model, request: Request, contrast: float = 0.0) -> None:
+        self.steppers, self._opening = (
+            Steppers(model, request.room(1), len(request.framings), contrast),
+            request.opening,
+        )
+        self.steppers.read(request)
+        self._device = model.device
+
+    def logits(self, output: Sequence[int]) -> Tensor:
+        """[output, vocabulary]: what each token was chosen from. Only the last may lie beyond the request's limit."""
+        tokens = torch.tensor([*[0] * self._opening, *output[:-1]], device=self._device)[:, None]
+        positions = torch.arange(len(tokens), device=self._device)[:, None]
+        each = [self.steppers.combined.step(*pair, positions[0]) for pair in zip(tokens, positions, strict=True)]
+        return torch.cat(each[self._opening - 1 :]).float()

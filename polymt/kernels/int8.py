@@ -1,0 +1,45 @@
+"""Products in 8-bit integers on CPUs, through oneDNN."""
+
+import torch
+from torch import Tensor, nn
+
+from polymt.kernels import cpu
+
+LARGEST_WEIGHT = 63  # with 127, sums of two products overflow on CPUs without VNNI, which cost a small model 1 BLEU
+_ZERO = 128  # inputs are unsigned
+_ROW_MULTIPLE = 16  # oneDNN compiles a kernel for each shape
+
+
+def quantized_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Whole numbers, and for each row the factor by which it was multiplied."""
+    factors = LARGEST_WEIGHT / weight.abs().amax(1).clamp(min=1e-12)
+    return (weight * factors[:, None]).round().to(torch.int8), factors
+
+
+def _quantized_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row has its own unit, so that no sentence's precision depends on its neighbours."""
+    whole = torch.empty(len(x) + -len(x) % _ROW_MULTIPLE, x.shape[1], dtype=torch.uint8)
+    if cpu.library():
+        cpu.call("quantize", x.contiguous(), *x.shape, whole, units := x.new_empty(len(x), 1))
+    else:
+        units = x.abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
+        whole[: len(x)] = (x / units).round() + _ZERO
+    return whole, units
+
+
+class Int8Linear(nn.Module):
+    """For inference only."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        whole, factors = quantized_weight(weight)
+        self._packed = torch.ops.onednn.qlinear_prepack(whole, None)
+        self._units, self._zeros = 1 / factors, torch.zeros(len(weight), dtype=torch.int64)
+        self._bias = None if bias is None else bias.detach()
+
+    def forward(self, x: Tensor) -> Tensor:
+        whole, units = _quantized_rows(x)
+        product = torch.ops.onednn.qlinear_pointwise(
+            whole, 1.0, _ZERO, self._packed, self._units, self._zeros, None, 1.0, 0, torch.float32, "none", [], ""
+        )[: len(x)]
+        return product.mul_(units) if self._bias is None else torch.addcmul(self._bias, product, units, out=product)

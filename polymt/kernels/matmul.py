@@ -1,0 +1,76 @@
+"""Linear layers on the fastest float32 kernel that this CPU has."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from polymt.stream.packing import ROW_MULTIPLE
+
+
+@cache
+def _cpu_prefers_onednn() -> bool:
+    """torch multiplies with MKL, which runs at half of oneDNN's speed on AMD processors with AVX-512."""
+    name = torch.cpu.get_capabilities()["cpu_name"] if hasattr(torch.cpu, "get_capabilities") else ""
+    return (
+        "AMD" in name and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+    )
+
+
+def _uses_onednn(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32 and bool(torch.backends.mkldnn.enabled) and _cpu_prefers_onednn()
+
+
+def times_transposed(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias, outside autograd."""
+    if _uses_onednn(x):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return functional.linear(x, weight, bias)
+
+
+def _transposed(x: Tensor) -> Tensor:
+    """x.T.contiguous(), five times as fast: shuffling the channels of one pixel is torch's only vectorised way."""
+    pixel = x.reshape(1, 1, 1, -1).permute(0, 3, 1, 2)
+    return torch.native_channel_shuffle(pixel, len(x)).reshape(x.T.shape)
+
+
+def weight_gradient(output_gradient: Tensor, x: Tensor) -> Tensor:
+    """output_gradient.T @ x. oneDNN needs its first operand transposed in memory, so that is the narrower one."""
+    if not _uses_onednn(x):
+        return output_gradient.T @ x
+    if x.shape[1] < output_gradient.shape[1]:
+        return _transposed(times_transposed(_transposed(x), output_gradient.T))
+    return times_transposed(_transposed(output_gradient), x.T)
+
+
+def add_weight_gradient(total: Tensor, output_gradient: Tensor, x: Tensor) -> None:
+    """Columns of `output_gradient` beyond the rows of `total` are padding."""
+    if _uses_onednn(x) or x.dtype != total.dtype or output_gradient.shape[1] > len(total):
+        total += weight_gradient(output_gradient, x)[: len(total)]
+    else:
+        total.addmm_(output_gradient.T, x)
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return times_transposed(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        bias_gradient = gradient.sum(0) if ctx.needs_input_grad[2] else None
+        return times_transposed(gradient, weight.T), weight_gradient(gradient, x), bias_gradient
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`functional.linear` for x of [rows, width]."""
+    if torch.compiler.is_compiling() or len(x) < ROW_MULTIPLE or not _uses_onednn(x):
+        return functional.linear(x, weight, bias)
+    rows = len(x)
+    if rows % ROW_MULTIPLE:
+        return linear(functional.pad(x, (0, 0, 0, -rows % ROW_MULTIPLE)), weight, bias)[:rows]
+    return (_OneDnnLinear.apply if torch.is_grad_enabled() else times_transposed)(x, weight, bias)

@@ -1,0 +1,68 @@
+"""What a step of search needs beside products: attention to a cache, and ranking the vocabulary."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from polymt.kernels import cpu
+from polymt.kernels.operators import as_operator
+
+
+def plain_attend_to_slots(queries: Tensor, table: Tensor, slots: Tensor, starts: Tensor, lengths: Tensor) -> Tensor:
+    """Queries of [rows, heads, head width] to outputs of that size.
+
+    `table` is [slots, key or value, heads, head width]. A query sees the slots that are listed in `slots`, an int32
+    vector, from its start on and for its length.
+    """
+    places = torch.arange(int(lengths.max()), device=queries.device)
+    seen = places < lengths[:, None]
+    keys, values = table[slots[starts[:, None] + places * seen]].permute(2, 0, 3, 1, 4)
+    return functional.scaled_dot_product_attention(queries[:, :, None], keys, values, seen[:, None, None])[:, :, 0]
+
+
+def _empty_output(queries: Tensor, *_: Any) -> Tensor:
+    return queries.new_empty(queries.shape)
+
+
+def _attend_to_slots(queries: Tensor, table: Tensor, slots: Tensor, starts: Tensor, lengths: Tensor) -> Tensor:
+    output, places = _empty_output(queries), (slots, starts.contiguous(), lengths.contiguous())
+    if queries.is_cpu:
+        assert queries.dtype == table.dtype == torch.float32
+        cpu.call("attend_to_slots", queries, queries.stride(0), table, *places, *queries.shape, output)
+    else:
+        from polymt.kernels import triton_search
+
+        triton_search.attend_to_slots(queries, table, *places, output)
+    return output
+
+
+def plain_best_tokens(logits: Tensor, penalties: Tensor, count: int, normalise: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's `count` largest sums of logit and penalty, their ids, and the row's log-sum-exp if `normalise`, or 0.
+
+    `penalties` is float32 [vocabulary], each 0 or minus infinity.
+    """
+    best, ids = (logits + penalties).topk(count)
+    return best, ids, logits.float().logsumexp(1) if normalise else torch.zeros_like(best[:, 0])
+
+
+def _empty_ranking(logits: Tensor, penalties: Tensor, count: int, normalise: bool) -> tuple[Tensor, Tensor, Tensor]:
+    size = logits.shape[0], count
+    return penalties.new_empty(size), penalties.new_empty(size, dtype=torch.int64), penalties.new_zeros(size[0])
+
+
+def _best_tokens(logits: Tensor, penalties: Tensor, count: int, normalise: bool) -> tuple[Tensor, Tensor, Tensor]:
+    if logits.is_cpu:
+        best, ids, totals = _empty_ranking(logits, penalties, count, normalise)
+        logits, wanted_totals = logits.float(), totals if normalise else None
+        cpu.call("best_tokens", logits, *logits.shape, logits.stride(0), penalties, count, best, ids, wanted_totals)
+        return best, ids, totals
+    from polymt.kernels import triton_search
+
+    best, ids, totals = triton_search.best_tokens(logits, penalties, count)
+    return best, ids, totals if normalise else totals.zero_()
+
+
+attend_to_slots = as_operator(_attend_to_slots, _empty_output)
+best_tokens = as_operator(_best_tokens, _empty_ranking)

@@ -1,0 +1,78 @@
+"""A packed batch on its device."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polymt.kernels.attention import LONGEST_ON_CPU, PackedAttention, Sequences
+from polymt.kernels.tuning import Tuning
+from polymt.model.groups import GroupedAttention, LengthGroups
+from polymt.stream.packing import Packed
+
+
+class Attention(Protocol):
+    """It knows which keys each query sees: packed rows in training, and a cache in search."""
+
+    def attend(self, queries: Tensor, keys_and_values: Tensor | None = None) -> Tensor:
+        """Both are [rows, parts, heads, head width], and the result is [rows, width].
+
+        In self-attention `queries` has three parts: the query, the key and the value.
+        """
+
+
+@dataclass(frozen=True)
+class Side:
+    """The encoder's or decoder's input. Filler rows follow the tokens."""
+
+    tokens: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    own: Attention
+
+
+class Inputs:
+    """Views of one tensor, which holds `packed.numbers`. `stream/packing.py` says what each vector means."""
+
+    def __init__(self, packed: Packed, numbers: Tensor, heads: int, tuning: Tuning) -> None:
+        names, sizes = zip(*packed.sizes, strict=True)
+        # Detached, or the compiler would also watch the size of the whole.
+        self._vectors = {name: part.detach() for name, part in zip(names, numbers.split(sizes), strict=True)}
+        self._lengths, self._heads, self.device = packed.lengths, heads, numbers.device
+        self._sizes = np.max(list(packed.lengths.values()), axis=0)
+        suits_torch = numbers.is_cpu and self._sizes.max() > LONGEST_ON_CPU and not (tuning.compiled or tuning.graphs)
+        self._uses_kernel = tuning.kernels and not suits_torch
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._vectors[name]
+
+    def floats(self, name: str) -> Tensor:
+        return self[name].view(torch.float32)
+
+    @cached_property
+    def _groups(self) -> dict[str, LengthGroups]:
+        return {
+            side: LengthGroups(lengths, self._sizes, len(self[f"{side}_tokens"]), self._heads, self.device)
+            for side, lengths in self._lengths.items()
+        }
+
+    def _attention(self, queries: str, keys: str, causal: bool = False) -> Attention:
+        if not self._uses_kernel:
+            return GroupedAttention(self._groups[queries], self._groups[keys], causal)
+        own, other = (Sequences(self[f"{side}_bounds"], self[f"{side}_owners"]) for side in (queries, keys))
+        return PackedAttention(own, other, causal)
+
+    @cached_property
+    def source(self) -> Side:
+        return Side(self["source_tokens"], self["source_positions"], self._attention("source", "source"))
+
+    @cached_property
+    def target(self) -> Side:
+        return Side(self["target_tokens"], self["target_positions"], self._attention("target", "target", causal=True))
+
+    @cached_property
+    def cross(self) -> Attention:
+        """From the target's rows to the source's."""
+        return self._attention("target", "source")

@@ -1,0 +1,167 @@
+"""A model is a flat list of named layers. One engine runs it whole, and another cuts it into a pipeline's parts."""
+
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from polymt.devices import upload
+from polymt.kernels.int8 import Int8Linear
+from polymt.kernels.tuning import PLAIN, Tuning
+from polymt.model.architectures import ARCHITECTURES
+from polymt.model.dropout import Dropout
+from polymt.model.heads import Loss, Output, Predictions
+from polymt.model.inputs import Inputs
+from polymt.model.parts import EMBEDDING, Embedding, Linear
+from polymt.model.seams import Flow, Layer, ModelStepper, Pass, Room
+from polymt.model.shape import Shape
+from polymt.ragged import Ragged
+from polymt.stream.packing import Packed, pack_sources
+
+WeightSource = Callable[[str], Tensor]  # a parameter's value, from its stored name
+
+
+def _predict(heads: Predictions, flow: Flow, run: Pass, _: Dropout | None) -> Flow:
+    return Flow(heads(flow, run))
+
+
+def _pass_on(_: Embedding, flow: Flow, run: Pass, dropout: Dropout | None) -> Flow:
+    return flow
+
+
+def layers_of(shape: Shape) -> list[Layer]:
+    """The last stands for `Output`: it has that cost, and brings the embedding to a pipeline's last part."""
+    return [
+        *ARCHITECTURES[shape.architecture].layers(shape),
+        Layer("predictions", partial(Predictions, shape), _predict, kept_floats=shape.width),
+        Layer(EMBEDDING, partial(Embedding, shape), _pass_on, cost=shape.width * shape.vocab_size),
+    ]
+
+
+def flops_per_token(shape: Shape) -> int:
+    """Forward and backward, for a source as long as its target. Attention's own products are left out."""
+    return 6 * sum(layer.cost for layer in layers_of(shape))
+
+
+class Model(nn.Module):
+    """Some consecutive layers, or all of them. Parameters are uninitialised until `load`."""
+
+    embedding: Embedding
+    output: Output  # only where `ends_in_loss`
+
+    def __init__(self, shape: Shape, layers: Sequence[Layer] | None = None) -> None:
+        super().__init__()
+        self.shape, self.layers = shape, layers or layers_of(shape)
+        self.precision, self.tuning = torch.float32, PLAIN
+        self._casts: list[tuple[Tensor, Tensor]] = []  # a copy, and its weight
+        for layer in self.layers:
+            if not hasattr(self, layer.name):
+                self.add_module(layer.name, layer.build())
+        self.ends_in_loss = self.layers[-1].run is _pass_on
+        if self.ends_in_loss:
+            self.output = Output(self.embedding, shape)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def stored_name(self, name: str) -> str:
+        """What files, checkpoints and seeds call the parameter at this path."""
+        layer, *path, kind = name.split(".")
+        stored = next(each.stored_names for each in self.layers if each.name == layer)
+        inner = ".".join(path)
+        return ".".join(filter(None, [layer, stored.get(inner, inner), kind]))
+
+    def weights(self) -> dict[str, nn.Parameter]:
+        """By stored name."""
+        return {self.stored_name(name): parameter for name, parameter in self.named_parameters()}
+
+    @torch.no_grad()
+    def load(self, source: WeightSource) -> None:
+        for name, parameter in self.weights().items():
+            parameter.copy_(source(name))
+
+    def _linears(self) -> list[Linear]:
+        return [module for module in self.modules() if isinstance(module, Linear)]
+
+    def tune(self, tuning: Tuning, precision: torch.dtype) -> None:
+        self.tuning, self.precision = tuning, precision
+        for module in self._linears():
+            module.precision = precision
+        if self.ends_in_loss:
+            self.output.tuning, self.output.precision = tuning, precision
+
+    def compile_blocks(self) -> None:
+        """They see only rows, so one compilation serves every block of a kind, and every batch."""
+        import torch._dynamo
+        import torch.fx.experimental._config
+
+        torch._dynamo.config.recompile_limit = 64  # each stage of a run may add a variant
+        torch._dynamo.config.optimize_ddp = False  # blocks are small enough for gradients to be sent between them
+        torch.fx.experimental._config.use_duck_shape = False  # two sizes may be equal by chance in the first batch
+        for layer in self.layers:
+            if layer.is_block:
+                self.get_submodule(layer.name).compile(fullgraph=True, dynamic=True)
+
+    def keep_cast_copies(self) -> None:
+        """So that weights are cast once a step, by `refresh_cast_copies`. They must be whole and on their device."""
+        if self.precision == torch.float32:
+            return
+        for module in self._linears():
+            module.copies = module.weight.detach().to(self.precision), module.bias.detach().to(self.precision)
+            self._casts += zip(module.copies, (module.weight, module.bias), strict=True)
+        if self.ends_in_loss:
+            self.output.copy = self.output.cast_weight()
+            self._casts.append((self.output.copy[: self.shape.vocab_size], self.output.weight))
+
+    @torch.no_grad()
+    def refresh_cast_copies(self) -> None:
+        if self._casts:
+            torch._foreach_copy_([copy for copy, _ in self._casts], [weight for _, weight in self._casts])
+
+    def cast_for_search(self) -> None:
+        """The float32 weights of the products are given up."""
+        for module in self._linears():
+            module.to(self.precision)
+        self.output.copy = self.output.cast_weight()
+
+    def quantized(self) -> "Model":
+        """A copy for search on CPUs, which multiplies in int8 and shares its other weights with this one."""
+        copy = deepcopy(self, {id(tensor): tensor for tensor in (*self.parameters(), self.output.copy)})
+        for name, module in list(copy.named_modules()):
+            if isinstance(module, Linear):
+                copy.set_submodule(name, Int8Linear(module.weight, module.bias))
+        copy.output.int8 = True
+        return copy
+
+    def inputs(self, packed: Packed, numbers: Tensor | None = None) -> Inputs:
+        """`numbers` is where the batch already lies on the device, if it does."""
+        numbers = upload(packed.numbers, self.device) if numbers is None else numbers
+        return Inputs(packed, numbers, self.shape.heads, self.tuning)
+
+    def _through(self, layers: Sequence[Layer], run: Pass, flow: Flow | None = None, recompute: bool = False) -> Flow:
+        flow = flow or Flow(torch.empty(0))
+        for layer in layers:
+            arguments = self.get_submodule(layer.name), flow, run, run.dropout.get(layer.name)
+            if recompute and layer.is_block:
+                flow = checkpoint(layer.run, *arguments, use_reentrant=False, preserve_rng_state=False)
+            else:
+                flow = layer.run(*arguments)
+        return flow
+
+    def forward(self, run: Pass, flow: Flow | None = None, recompute: bool = False) -> Flow | Loss:
+        """With `recompute`, the backward pass runs each block again instead of keeping its activations."""
+        flow = self._through(self.layers, run, flow, recompute)
+        return self.output(flow.hidden, run) if self.ends_in_loss else flow
+
+    def encode(self, sources: Ragged) -> Tensor:
+        """[tokens and filler rows, width]. Sources of ascending length pad least."""
+        encoder = [layer for layer in self.layers if layer.stack == "encoder"]
+        return self._through(encoder, Pass(self.inputs(pack_sources(sources)))).hidden
+
+    def start(self, room: Room, shortlist: Tensor | None = None) -> ModelStepper:
+        """With `shortlist`, the stepper scores only those ids, in their order."""
+        return ARCHITECTURES[self.shape.architecture].start(self, room, self.output.predictor(shortlist))

@@ -1,0 +1,111 @@
+"""The Transformer's decoder, one token at a time, over caches of a fixed size.
+
+A key and its value stay in the slot where they were written. Each row lists the slots of its own past, so when a beam
+continues another, only that list is copied.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from polymt.devices import upload
+from polymt.kernels.search import attend_to_slots, plain_attend_to_slots
+from polymt.model.seams import Room
+from polymt.model.transformer.blocks import DecoderBlock
+from polymt.ragged import Ragged
+
+if TYPE_CHECKING:
+    from polymt.model.network import Model
+
+
+class _Seen(NamedTuple):
+    """Which slots each row sees: those listed in `slots` from its start on, for its length."""
+
+    slots: Tensor
+    starts: Tensor
+    lengths: Tensor
+
+
+class _CachedAttention(NamedTuple):
+    kernel: Callable[..., Tensor]
+    cache: Tensor  # [slots, key or value, heads, head width]
+    seen: _Seen
+    new_slots: Tensor | None = None  # in self-attention, where each row's newest key and value go
+    watcher: list[Tensor] | None = None
+
+    def attend(self, queries: Tensor, keys_and_values: Tensor | None = None) -> Tensor:
+        queries = queries.to(self.cache.dtype)
+        if self.new_slots is not None:
+            self.cache.index_copy_(0, self.new_slots, queries[:, 1:])
+        if self.watcher is not None:
+            keys = self.cache[self.seen.starts[0] :][: self.seen.lengths[0], 0]
+            scores = torch.einsum("hw,lhw->hl", queries[0, 0], keys).float() / queries.shape[3] ** 0.5
+            self.watcher.append(scores.softmax(1).mean(0))
+        return self.kernel(queries[:, 0], self.cache, *self.seen).flatten(1)
+
+
+class TransformerStepper:
+    is_normalised = False
+
+    def __init__(self, model: "Model", room: Room, predict: Callable[[Tensor], Tensor]) -> None:
+        shape, device = model.shape, model.device
+        self._model, self._room, self._predict = model, room, predict
+        self._positions, self._final = map(model.get_submodule, ("decoder_positions", "decoder_final"))
+        self._blocks = [module for module in model.children() if isinstance(module, DecoderBlock)]
+        self._kernel = attend_to_slots if model.tuning.kernels else plain_attend_to_slots
+        self._watcher: list[Tensor] | None = None
+
+        def caches(slots: int) -> list[Tensor]:
+            size = slots, 2, shape.heads, shape.width // shape.heads
+            dtype = torch.float32 if device.type == "cpu" else model.precision  # the C kernel has only float32
+            return [torch.empty(size, dtype=dtype, device=device) for _ in self._blocks]
+
+        self._pasts, self._sources = caches(room.rows * room.positions), caches(room.source_tokens)
+        with device:
+            self._rows = torch.arange(room.rows)
+            self._past_slots = torch.zeros(room.rows, room.positions, dtype=torch.int32)
+            self._source_slots = torch.arange(room.source_tokens, dtype=torch.int32)
+            # A sentence that was never read has the first slot, so that an idle row has something to look at.
+            self._source_starts = torch.zeros(room.sentences, dtype=torch.int64)
+            self._source_lengths = torch.ones(room.sentences, dtype=torch.int64)
+            self._openings = torch.zeros(room.sentences, room.opening, dtype=torch.int64)
+
+    def read(self, sources: Ragged, openings: Ragged) -> None:
+        device, count, tokens = self._rows.device, len(sources), len(sources.tokens)
+        upload(openings.tokens.reshape(count, -1), device, into=self._openings[:count])
+        if not self._model.shape.encoder_layers:
+            return
+        upload(sources.starts, device, into=self._source_starts[:count])
+        upload(sources.lengths, device, into=self._source_lengths[:count])
+        memory = self._model.encode(sources)
+        for block, cache in zip(self._blocks, self._sources, strict=True):
+            assert block.cross_attention
+            cache[:tokens] = block.cross_attention.keys_and_values(memory)[:tokens]
+
+    def watch_attention(self) -> list[Tensor]:
+        self._watcher = []
+        return self._watcher
+
+    def feed(self, tokens: Tensor, positions: Tensor, sentences: Tensor) -> Tensor:
+        room, rows = self._room, self._rows[: tokens.shape[0]]
+        forced = self._openings[sentences, positions.clamp(max=room.opening - 1)]
+        x = self._positions(self._model.embedding(torch.where(positions < room.opening, forced, tokens)), positions)
+
+        new_slots = positions * room.rows + rows  # early positions lie together, so a CPU never touches the rest
+        self._past_slots[rows, positions] = new_slots.int()
+        past = _Seen(self._past_slots.view(-1), rows * room.positions, positions + 1)
+        source = _Seen(self._source_slots, self._source_starts[sentences], self._source_lengths[sentences])
+        watched = max(len(self._blocks) - 2, 0)  # the last block but one aligns best
+        for number, block in enumerate(self._blocks):
+            own = _CachedAttention(self._kernel, self._pasts[number], past, new_slots)
+            watcher = self._watcher if number == watched else None
+            x = block(x, own, None, _CachedAttention(self._kernel, self._sources[number], source, None, watcher))
+        return x
+
+    def step(self, tokens: Tensor, positions: Tensor, sentences: Tensor) -> Tensor:
+        return self._predict(self._final(self.feed(tokens, positions, sentences)))
+
+    def keep(self, rows: Tensor) -> None:
+        self._past_slots[: rows.shape[0]] = self._past_slots.index_select(0, rows)

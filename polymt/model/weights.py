@@ -1,0 +1,59 @@
+"""A model's weights by name, without building them: sizes, initial values, and which are frozen."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor
+
+from polymt.errors import PolymtError, suggest
+from polymt.model.network import Model
+from polymt.model.parts import EMBEDDING
+from polymt.model.seams import Layer
+from polymt.model.shape import Shape
+from polymt.seeds import derive_seed
+
+_FREEZE_GROUPS = {"embeddings": [EMBEDDING, "*_positions"], "encoder": ["encoder_*"], "decoder": ["decoder_*"]}
+
+
+def _outline(shape: Shape, layers: Sequence[Layer] | None = None) -> Model:
+    with torch.device("meta"):
+        return Model(shape, layers)
+
+
+def parameter_sizes(shape: Shape, layers: Sequence[Layer] | None = None) -> dict[str, torch.Size]:
+    return {name: parameter.shape for name, parameter in _outline(shape, layers).weights().items()}
+
+
+def count_parameters(shape: Shape, layers: Sequence[Layer] | None = None) -> int:
+    return sum(size.numel() for size in parameter_sizes(shape, layers).values())
+
+
+class InitialWeights:
+    """Each is a function of the seed and its name alone, so every layout starts from the same model."""
+
+    def __init__(self, shape: Shape, seed: int) -> None:
+        self._model, self._seed = _outline(shape), seed
+        self._paths = {self._model.stored_name(path): path for path, _ in self._model.named_parameters()}
+
+    def __call__(self, name: str) -> Tensor:
+        owner, _, own_name = self._paths[name].rpartition(".")
+        size, initial = self._model.get_parameter(self._paths[name]).shape, self._model.get_submodule(owner).initial
+        assert callable(initial)
+        return initial(own_name, size, derive_seed(self._seed, name))
+
+
+def frozen_parameters(shape: Shape, patterns: Sequence[str]) -> set[str]:
+    """Patterns match layers' names, such as encoder_0."""
+    if not patterns:
+        return set()
+    names = list(parameter_sizes(shape))
+    layers, frozen = {name.partition(".")[0] for name in names}, set()
+    for pattern in patterns:
+        meanings = _FREEZE_GROUPS.get(pattern, [pattern])
+        if not (matched := {layer for layer in layers if any(fnmatchcase(layer, each) for each in meanings)}):
+            raise PolymtError(f"freeze: there is no layer '{pattern}'; {suggest(pattern, [*_FREEZE_GROUPS, *layers])}")
+        frozen |= matched
+    if frozen == layers:
+        raise PolymtError("freeze leaves nothing to train")
+    return {name for name in names if name.partition(".")[0] in frozen}

@@ -1,0 +1,27 @@
+"""AdamW (Loshchilov and Hutter 2019), in torch's fused kernel."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from polymt.config.schema import TrainSettings
+from polymt.optimizers.seam import Group
+
+
+class AdamW:
+    def groups(self, sizes: Mapping[str, torch.Size]) -> list[Group]:
+        return [Group(list(sizes), state=("exp_avg", "exp_avg_sq"))]
+
+    def build(self, groups: Sequence[Sequence[nn.Parameter]], settings: TrainSettings) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(
+            [{"params": list(group)} for group in groups],
+            betas=(settings.beta1, settings.beta2),
+            eps=settings.epsilon,
+            weight_decay=settings.weight_decay,
+            fused=True,
+        )
+
+    def fresh_state(self, group: Group, like: Tensor, updates: int) -> dict[str, Tensor]:
+        step = torch.tensor(float(updates), device=like.device)
+        return {"step": step, **{name: torch.zeros_like(like) for name in group.state}}

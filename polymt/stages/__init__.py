@@ -1,0 +1,19 @@
+"""The kinds of stage, by their name in `kind`. Each has its settings in `config/schema.py`."""
+
+from polymt.config.schema import Config
+from polymt.stages.backtranslate import Backtranslate
+from polymt.stages.evaluate import Evaluate
+from polymt.stages.export import Export
+from polymt.stages.seam import StageKind
+from polymt.stages.train import Train
+
+KINDS: dict[str, type[StageKind]] = {
+    "train": Train,
+    "backtranslate": Backtranslate,
+    "evaluate": Evaluate,
+    "export": Export,
+}
+
+
+def stage_named(name: str, config: Config) -> StageKind:
+    return KINDS[config.stages[name].kind](name, config)

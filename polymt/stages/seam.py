@@ -1,0 +1,98 @@
+"""What a kind of stage tells the run: what it depends on, how it is checked and run, and what it leaves."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+from polymt.cluster.workers import Workers
+from polymt.config.schema import Config
+from polymt.console import warn
+from polymt.corpus.manifest import Corpus, HeldOutSet, PreparedData, fingerprint_of
+from polymt.model.shape import Shape
+from polymt.stages.record import STARTING_MODEL, Fingerprints, Result
+from polymt.store.history import History
+from polymt.store.saved import SavedModel
+from polymt.stream.mixture import Stream
+from polymt.text.tokenizer import Tokenizer
+from polymt.train.log import MetricsLog
+
+
+@dataclass(frozen=True)
+class Start:
+    """What the stages before have left."""
+
+    config: Config
+    data: PreparedData
+    corpora: list[Corpus]
+    model: SavedModel | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the stages before will have left, worked out before any has run. Synthetic corpora are estimates."""
+
+    tokenizer: Tokenizer | None  # None if it has yet to be trained
+    languages: Collection[str]
+    corpora: list[Corpus]
+    held_out: Mapping[str, list[HeldOutSet]]  # by split
+    shape: Shape
+    history: History
+    mixtures: Mapping[str, list[Stream]] = field(default_factory=dict)  # of the train stages so far
+
+
+class StageKind(ABC):
+    """One stage of a config. A new kind is a subclass, and a line in `KINDS`."""
+
+    reads_corpora: ClassVar[bool] = False
+    is_needed_later: ClassVar[bool] = True  # if not, `--only` may skip it
+    takes_new_inputs: ClassVar[bool] = False  # whether, once finished, it runs again for inputs that were added
+    trains: ClassVar[bool] = False  # on the cluster's layout, and not on workers that each take chunks
+
+    def __init__(self, name: str, config: Config) -> None:
+        self.name, self.config, self.folder = name, config, config.run_dir / name
+        self.stage: Any = config.stages[name]  # a subclass declares its type
+
+    @property
+    def steps(self) -> int | None:
+        """Its budget, which alone among its settings may grow."""
+        return None
+
+    def settings(self) -> dict[str, Any]:
+        """Those that decide its result, and so may not change once it has begun."""
+        return {"seed": self.config.seed, **self.stage.model_dump(mode="json")}
+
+    def completing(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """The `settings` that an earlier release saved, with the keys added since."""
+        return self.stage.completing(saved)
+
+    def inputs(self, start: Start) -> Fingerprints:
+        inputs = {
+            "tokenizer": start.data.tokenizer.fingerprint,
+            STARTING_MODEL: start.model.fingerprint if start.model else None,
+        }
+        if not self.reads_corpora:
+            return inputs
+        inputs["synthetic corpus"] = fingerprint_of(corpus for corpus in start.corpora if corpus.kind == "synthetic")
+        return inputs | {f"corpus '{corpus.name}'": fingerprint_of([corpus]) for corpus in start.data.corpora}
+
+    def as_begun(self, start: Start, inputs: Collection[str]) -> Start:
+        """It keeps to the corpora that it began with, so that adding one to shared data disturbs no run."""
+        added = [corpus.name for corpus in start.data.corpora if f"corpus '{corpus.name}'" not in inputs]
+        if added and self.reads_corpora:
+            warn(f"{self.name} began before {', '.join(added)} joined the data, and so does without")
+        return replace(start, corpora=[corpus for corpus in start.corpora if corpus.name not in added])
+
+    @abstractmethod
+    def plan(self, before: Plan) -> Plan:
+        """Raises if the stage cannot work. It runs nothing."""
+
+    def check_whole_plan(self, plan: Plan) -> None:  # noqa: B027
+        """For what depends on later stages."""
+
+    @abstractmethod
+    def run(self, start: Start, workers: Workers, log: MetricsLog) -> Result:
+        """Run or resume it."""
+
+    def after(self, start: Start, result: Result) -> Start:
+        return start

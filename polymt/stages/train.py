@@ -1,0 +1,172 @@
+"""`kind: train`."""
+
+from dataclasses import replace
+from typing import Any
+
+from polymt.cluster.workers import Workers
+from polymt.config.languages import is_text_to_text
+from polymt.config.schema import TrainStage
+from polymt.console import say, warn
+from polymt.corpus.manifest import HeldOutSet, fingerprint_of
+from polymt.errors import OutOfMemory, PolymtError, WorkersLost
+from polymt.files import fingerprint, write_json
+from polymt.layout import MIXTURE, checkpoint_folders
+from polymt.model.parts import EMBEDDING
+from polymt.model.shape import Shape
+from polymt.model.weights import frozen_parameters
+from polymt.stages.record import Result
+from polymt.stages.seam import Plan, StageKind, Start
+from polymt.store.saved import SavedModel
+from polymt.stream.mixture import Stream, names_matching, plan_mixture
+from polymt.stream.windows import StreamPlan
+from polymt.text.tokenizer import Tokenizer
+from polymt.train import checkpoint
+from polymt.train.job import TrainJob
+from polymt.train.log import MetricsLog
+from polymt.train.loop import train
+
+_MOST_HALVINGS = 4
+# These change how a stage is computed or watched, but not what it computes.
+_FREE_TO_CHANGE = {
+    "micro_batch_tokens",
+    "activation_checkpointing",
+    "precision",
+    "compile",
+    "log_every",
+    "checkpoint_every",
+    "keep_checkpoints",
+}
+
+
+def train_job(name: str, stage: TrainStage, start: Start) -> TrainJob:
+    config, tokenizer = start.config, start.data.tokenizer
+    shape = start.model.shape if start.model else Shape.of(config.model, len(tokenizer))
+    shape = shape.for_tasks(stage.tasks, config.model)
+    longest = (config.model.max_length or shape.max_length) - tokenizer.overhead
+    streams = plan_mixture(stage, start.corpora, tokenizer.languages, longest)
+    return TrainJob(
+        name=name,
+        stage=stage,
+        seed=config.seed,
+        shape=shape,
+        dropout=config.model.dropout if stage.dropout is None else stage.dropout,
+        plan=StreamPlan(streams, tokenizer.folder, longest, stage, (config.seed, name), shape.encoder_layers > 0),
+        valid=start.data.valid,
+        data_fingerprint=fingerprint([tokenizer.fingerprint, fingerprint_of(start.corpora)]),
+        init=start.model,
+    )
+
+
+def _check_validation(stage: TrainStage, streams: list[Stream], valid: list[HeldOutSet]) -> None:
+    validated = {s.task for s in streams for one in valid if {s.target, *s.sources[:1]} <= set(one.languages)}
+    if (stage.result == "best" or stage.patience) and not validated:
+        raise PolymtError("`result: best` and `patience` need a validation set in the recipe, in the stage's languages")
+    if stage.valid_metric != "loss" and "translate" in stage.tasks and "translate" not in validated:
+        raise PolymtError(f"`valid_metric: {stage.valid_metric}` needs a validation set in a trained direction")
+
+
+def _warn_of_surprises(job: TrainJob, tokenizer: Tokenizer) -> None:
+    name, stage, streams = job.name, job.stage, job.plan.streams
+    for corpus, stream in {stream.corpus.name: stream for stream in streams if stream.too_long}.items():
+        pairs = f"{stream.too_long:,} pairs of '{corpus}' that are longer than model.max_length"
+        if is_text_to_text(stream.target):
+            warn(f"{name}: cutting the source of {pairs}, and skipping those whose target is too long")
+        else:
+            warn(f"{name}: skipping {pairs}")
+    epochs = max(stream.share * stage.total_steps * stage.batch_tokens / stream.tokens for stream in streams)
+    if stage.unimax and epochs > 1.01 * stage.unimax:
+        warn(f"{name}: its budget and weights repeat some text {epochs:.1f} times, though unimax is {stage.unimax:g}")
+    learnt = {language for direction in (job.init.history.supervised if job.init else ()) for language in direction}
+    new = sorted(tokenizer.scheme.related.keys() - learnt)
+    if new and f"{EMBEDDING}.weight" in frozen_parameters(job.shape, stage.freeze):
+        warn(f"{name}: the embeddings are frozen, so the new tags and pieces of {', '.join(new)} cannot be learnt")
+
+
+class Train(StageKind):
+    stage: TrainStage
+    reads_corpora = trains = True
+
+    @property
+    def steps(self) -> int:
+        return self.stage.total_steps
+
+    def settings(self) -> dict[str, Any]:
+        model = self.config.model
+        own = {
+            key: value for key, value in super().settings().items() if key not in {*_FREE_TO_CHANGE, "tokens", "steps"}
+        }
+        return own | {"model": {"architecture": model.architecture, "dropout": model.dropout} | model.sizes}
+
+    def completing(self, saved: dict[str, Any]) -> dict[str, Any]:
+        return super().completing(saved) | {"model": self.config.model.completing(saved.get("model", {}))}
+
+    def plan(self, before: Plan) -> Plan:
+        stage, model = self.stage, self.config.model
+        if "span_corruption" in stage.tasks and before.tokenizer and not before.tokenizer.sentinels:
+            raise PolymtError("span_corruption needs sentinels, which only a tokenizer that polymt trained has")
+        shape = before.shape.for_tasks(stage.tasks, model)
+        longest = (model.max_length or shape.max_length) - Tokenizer.overhead
+        streams = plan_mixture(stage, before.corpora, before.languages, longest)
+        frozen_parameters(shape, stage.freeze)
+        _check_validation(stage, streams, before.held_out["valid"])
+        if stage.warmup > stage.total_steps:
+            warn(f"{self.name}: its {stage.total_steps:,} steps end before its `warmup`, so it never reaches `lr`")
+        history = before.history.plus((), (), tasks=stage.tasks)
+        return replace(before, shape=shape, history=history, mixtures={**before.mixtures, self.name: streams})
+
+    def check_whole_plan(self, plan: Plan) -> None:
+        for pattern in self.stage.weights:  # `train.weights` may name a synthetic corpus that only later stages have
+            names = {corpus.name for corpus in plan.corpora}
+            names_matching(pattern, names, f"corpus for stages.{self.name}.weights called")
+
+    def run(self, start: Start, workers: Workers, log: MetricsLog) -> Result:
+        job = train_job(self.name, self.stage, start)
+        _warn_of_surprises(job, start.data.tokenizer)
+        say(f"{self.name}: training for {self.steps:,} steps of {self.stage.batch_tokens:,} tokens", style="bold")
+        shares = [
+            {"task": s.task, "languages": s.label, "corpus": s.corpus.name, "share": s.share} for s in job.plan.streams
+        ]
+        write_json(self.folder / MIXTURE, shares)
+        self._train_through_failures(job, workers, log)
+        return {"model": str(self._trained_model().folder.relative_to(self.folder))}
+
+    def after(self, start: Start, result: Result) -> Start:
+        return replace(start, model=SavedModel.open(self.folder / result["model"]))
+
+    def _train_through_failures(self, job: TrainJob, workers: Workers, log: MetricsLog) -> None:
+        """Restarts are counted since the last checkpoint, so that a run of weeks outlives any number of rare faults."""
+        restarts, most, newest = 0, self.config.cluster.max_restarts, checkpoint_folders(self.folder)[-1:]
+        while True:
+            try:
+                return train(job, self.folder, workers.launch, log)
+            except OutOfMemory as error:
+                if self.stage.micro_batch_tokens != "auto" or job.halvings == _MOST_HALVINGS:
+                    raise PolymtError(f"{self.name} ran out of memory. {self._advice_on_memory()} ({error})") from None
+                warn(f"{self.name} ran out of memory. Restarting from the last checkpoint with half the micro-batch.")
+                job = replace(job, halvings=job.halvings + 1)
+            except WorkersLost as loss:
+                restarts = restarts + 1 if checkpoint_folders(self.folder)[-1:] == newest else 1
+                newest = checkpoint_folders(self.folder)[-1:]
+                if restarts > most:
+                    raise PolymtError(f"{loss}. Gave up after {most} restarts (cluster.max_restarts).") from None
+                warn(f"{loss}. Restarting from the last checkpoint ({restarts} of {most}).")
+
+    def _advice_on_memory(self) -> str:
+        stage, cluster = self.stage, self.config.cluster
+        ways = {
+            "train.micro_batch_tokens=auto": stage.micro_batch_tokens != "auto",
+            "train.activation_checkpointing=true": not stage.activation_checkpointing,
+            f"cluster.zero={cluster.zero + 1}": cluster.workers > 1
+            and cluster.pipeline_stages == 1
+            and cluster.zero < 3,
+            "more workers": True,
+        }
+        return (
+            f"Try {', '.join(filter(ways.get, ways))} or a smaller model; `polymt check` shows what each layout needs."
+        )
+
+    def _trained_model(self) -> SavedModel:
+        saved, stage = checkpoint.scheduled_checkpoints(self.folder), self.stage
+        if stage.result == "average":
+            return checkpoint.average([one.model for one in saved[-stage.keep_checkpoints :]], self.folder / "average")
+        return ((stage.result == "best" and checkpoint.best_of(saved)) or saved[-1]).model

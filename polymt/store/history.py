@@ -1,0 +1,65 @@
+"""What a model has really been trained on, and the pivot that follows from it."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import asdict, dataclass, replace
+from itertools import permutations
+from typing import Any
+
+from polymt.config.languages import Direction
+
+
+@dataclass(frozen=True)
+class History:
+    supervised: frozenset[Direction] = frozenset()
+    synthetic: frozenset[Direction] = frozenset()
+    corpora: tuple[str, ...] = ()  # a line about each, for the model card
+    imported: str | None = None  # the name of the model that it started from, whose training is not known
+    tasks: tuple[str, ...] = ()
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "History":
+        supervised, synthetic = ([(a, b) for a, b in saved[kind]] for kind in ("supervised", "synthetic"))
+        return cls(imported=saved["imported"]).plus(supervised, synthetic, saved["corpora"], saved.get("tasks", ()))
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"supervised": sorted(self.supervised), "synthetic": sorted(self.synthetic)}
+
+    def kind(self, direction: Direction) -> str:
+        if direction in self.supervised:
+            return "supervised"
+        return "synthetic" if direction in self.synthetic else "unknown" if self.imported else "zero-shot"
+
+    def plus(
+        self,
+        supervised: Iterable[Direction],
+        synthetic: Iterable[Direction],
+        corpora: Iterable[str] = (),
+        tasks: Iterable[str] = (),
+    ) -> "History":
+        return replace(
+            self,
+            supervised=self.supervised.union(supervised),
+            synthetic=self.synthetic.union(synthetic),
+            corpora=tuple(dict.fromkeys([*self.corpora, *corpora])),
+            tasks=tuple(dict.fromkeys([*self.tasks, *tasks])),
+        )
+
+    def has_written(self, language: str) -> bool:
+        """Whether it has been trained to translate into the language, or may have been."""
+        return bool(self.imported) or any(target == language for _, target in self.supervised | self.synthetic)
+
+    def among(self, languages: Collection[str]) -> "History":
+        known = set(permutations(languages, 2))
+        return replace(self, supervised=self.supervised & known, synthetic=self.synthetic & known)
+
+    def best_pivot(self) -> str | None:
+        """The language with the most supervised directions. English wins a tie."""
+        ends = Counter(() if self.imported else (language for direction in self.supervised for language in direction))
+        return max(sorted(ends), key=lambda language: (ends[language], language == "en"), default=None)
+
+    def goes_through(self, pivot: str | None, source: str, target: str, named: bool = False) -> bool:
+        """Whether a direction has no bitext and, unless the user named the pivot, both its legs have."""
+        if pivot in (None, source, target) or (source, target) in self.supervised:
+            return False
+        return named or {(source, pivot), (pivot, target)} <= self.supervised

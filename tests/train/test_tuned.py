@@ -1,0 +1,194 @@
+"""What GPUs train on, here on a CPU: compiled blocks, few shapes, cast copies, and the check at start-up."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import polymt as api
+from polymt.config.objectives import TASKS
+from polymt.config.schema import Cluster, ModelSpec, TrainStage
+from polymt.devices import faults_named
+from polymt.errors import OutOfMemory, WorkersLost
+from polymt.kernels import attention
+from polymt.kernels.tuning import PLAIN, Tuning
+from polymt.model.shape import Shape
+from polymt.planning.memory import memory_per_worker, split_for
+from polymt.stream.batch import Split
+from polymt.stream.windows import Windows
+from polymt.train.engine import PlainEngine
+from polymt.train.learner import Learner
+from polymt.train.micro_batches import Packer
+from polymt.train.rank import Rank
+from polymt.train.team import launch_here
+from tests.support import assert_same_training, metrics, slow, small_job, small_train_job
+
+CPU, META = torch.device("cpu"), torch.device("meta")
+KERNELS, GRAPHS = Tuning(kernels=True), Tuning(kernels=True, graphs=True)
+EVERY_TASK = dict.fromkeys(TASKS, 1)
+
+
+def first_batches(job, count):
+    steps = Windows(job.plan, Split()).steps(0, 0).after(0)
+    return [next(steps).micro_batches[0] for _ in range(count)]
+
+
+def packed(job, tuning, batches):
+    pack = Packer(job.shape, tuning.graphs)
+    return [pack(batch, (number,), job.dropout, 0.001 * number) for number, batch in enumerate(batches, 1)]
+
+
+def gradients(job, tuning, batches):
+    engine = PlainEngine(job, CPU, tuning)
+    losses = engine.gradients_of(packed(job, tuning, batches))
+    return engine, {"loss": losses.float()} | {name: p.grad for name, p in engine.learner.trained.items()}
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_replayed_passes_of_few_shapes_give_the_plain_gradients(toy_data, recompute):
+    job = small_train_job(toy_data, dropout=0.2, tasks=EVERY_TASK, consistency=0.25)
+    batches, recomputing = first_batches(job, 20), job.stage.model_copy(update={"activation_checkpointing": recompute})
+    engine, found = gradients(replace(job, stage=recomputing), GRAPHS, batches)
+    assert len(engine.replayed.by_shape) < 15, "some must be replayed on another batch"
+    torch.testing.assert_close(found, gradients(job, PLAIN, batches)[1], atol=1e-4, rtol=1e-3)
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        self.calls.append((operator.__name__.partition(".")[0], arguments))
+        return operator(*arguments, **options or {})
+
+
+def test_a_micro_batch_reads_no_value_on_the_host_casts_no_weight_and_multiplies_only_even_sizes(toy_data):
+    """A tensor on the meta device has no values, so any attempt to read one raises."""
+    job = small_train_job(toy_data, dropout=0.1, tasks=EVERY_TASK, consistency=0.25, precision="bf16")
+    job = replace(job, shape=replace(job.shape, vocab_size=1027, width=32, feed_forward=40))
+    engine, batches = PlainEngine(job, META, GRAPHS), packed(job, GRAPHS, first_batches(job, 1))
+    engine.gradients_of(batches)
+    with Operators() as operators:
+        engine.gradients_of(batches)
+
+    weights = {parameter.untyped_storage() for parameter in engine.learner.parameters()}
+    from_host = [
+        name for name, given in operators.calls if any(torch.is_tensor(x) and x.is_cpu and x.dim() for x in given)
+    ]
+    assert [name for name in from_host if name != "lift_fresh"] == ["copy_"]
+    assert not any(name == "_to_copy" and given[0].untyped_storage() in weights for name, given in operators.calls)
+    products = [given[-2:] for name, given in operators.calls if name in ("mm", "addmm")]
+    assert products and all(
+        x.dtype == torch.bfloat16 and not any(n % 8 for n in x.shape) for pair in products for x in pair
+    )
+
+
+def test_cast_copies_follow_their_weights(toy_data):
+    job = small_train_job(toy_data, precision="bf16")
+    engine, batches = PlainEngine(job, CPU, KERNELS), packed(job, KERNELS, first_batches(job, 2))
+    before = engine.evaluate(batches, job.loss_groups)
+    engine.train(batches, lr=0.01)
+    fresh = PlainEngine(job, CPU, KERNELS)
+    fresh.learner.model.load(engine.learner.model.weights().get)
+    fresh.learner.model.keep_cast_copies()
+    assert engine.evaluate(batches, job.loss_groups).tolist() == fresh.evaluate(batches, job.loss_groups).tolist()
+    assert engine.evaluate(batches, job.loss_groups).sum() < 0.98 * before.sum()
+
+
+@slow
+def test_200_compiled_steps_follow_the_plain_ones_and_nothing_recompiles(toy_data, capsys):
+    settings = {"steps": 203, "batch_tokens": 600, "micro_batch_tokens": 500, "epsilon": 1e-6, "lr": 0.001}
+    losses = {}
+    for compiled in (False, True):
+        with launch_here(small_train_job(toy_data, dropout=0.1, compile=compiled, **settings), "cpu") as team:
+            team.start(Rank.train, range(1, 4)).wait()
+            with torch.compiler.set_stance("fail_on_recompile"):
+                (report,) = team.start(Rank.train, range(4, 204)).wait()
+                team.start(Rank.validate).wait()
+            losses[compiled], engine = report.loss_sums.sum(1) / report.tokens.sum(1), team.rank.engine
+    assert engine.learner.model.tuning == Tuning(kernels=True, compiled=True, graphs=True)
+    assert "warning" not in capsys.readouterr().err
+    assert 1 < len(engine.replayed.by_shape) <= 12
+    assert losses[True] == pytest.approx(losses[False], rel=1e-3) and losses[True][-1] < 0.7 * losses[True][0]
+
+
+@slow
+def test_compiled_bf16_with_consistency_and_recomputing_trains_like_the_plain_path(toy_folder, tmp_path, capsys):
+    train = {"precision": "bf16", "consistency": 0.25, "activation_checkpointing": True}
+    plain, compiled = (
+        metrics(
+            api.run(small_job(toy_folder, tmp_path / str(on), model={"dropout": 0.1}, train=train | {"compile": on}))
+        )
+        for on in (False, True)
+    )
+    assert "warning" not in capsys.readouterr().err and compiled != plain
+    for key in ("loss", "grad_norm"):
+        assert [row[key] for row in compiled] == pytest.approx([row[key] for row in plain], rel=0.02)
+
+
+def test_a_kernel_that_differs_says_so_and_steps_aside(toy_folder, tmp_path, monkeypatch, capsys):
+    right = api.run(small_job(toy_folder, tmp_path / "right", train={"epsilon": 1e-6}))
+    run_on_cpu = attention._run_on_cpu
+    monkeypatch.setattr(attention, "_run_on_cpu", lambda *given: run_on_cpu(*given[:-1], causal=False))
+    assert_same_training(api.run(small_job(toy_folder, tmp_path / "run", train={"epsilon": 1e-6})), right, 1e-4)
+    assert "main goes on without polymt's kernels" in capsys.readouterr().err
+
+
+def test_a_compiler_that_fails_says_so_and_steps_aside(toy_folder, tmp_path, capsys):
+    def broken(graph, inputs):
+        raise OSError("no compiler")
+
+    with torch.compiler.set_stance(force_backend=broken):
+        run = api.run(small_job(toy_folder, tmp_path / "run", train={"compile": True}))
+    assert "main goes on without compilation" in capsys.readouterr().err
+    assert_same_training(run, api.run(small_job(toy_folder, tmp_path / "plain")), tolerance=0)
+
+
+@pytest.mark.parametrize("gigabytes", [16, 24, 80])
+def test_the_micro_batch_follows_from_the_gpus_memory(gigabytes):
+    shape = Shape.of(ModelSpec(preset="large"), vocab_size=32_000)
+    stage = TrainStage(kind="train", steps=1, batch_tokens=500_000)
+    split = split_for(shape, stage, Cluster(), gigabytes << 30)
+    assert 0.45 < memory_per_worker(shape, stage, Cluster(), split, "cuda").total / (gigabytes << 30) < 0.8
+    assert split_for(shape, stage, Cluster(), gigabytes << 30, 1).micro_batch_tokens <= split.micro_batch_tokens / 2
+    assert (
+        split_for(shape, stage.model_copy(update={"micro_batch_tokens": 77}), Cluster(), 1 << 40).micro_batch_tokens
+        == 77
+    )
+
+
+def test_running_out_of_memory_gives_a_smaller_micro_batch_or_advice(toy_folder, tmp_path, monkeypatch, capsys):
+    forward, rows = Learner.forward, Counter()
+
+    def on_a_small_device(self, run, *arguments):
+        if len(run.inputs["target_tokens"]) > 400:
+            torch.empty(1 << 50)
+        rows[len(run.inputs["target_tokens"])] += 1
+        return forward(self, run, *arguments)
+
+    monkeypatch.setattr(Learner, "forward", on_a_small_device)
+    job = small_job(toy_folder, tmp_path, train={"batch_tokens": 1000, "micro_batch_tokens": 1000})
+    with pytest.raises(api.PolymtError, match=r"main ran out of memory\. Try train.micro_batch_tokens=auto"):
+        api.run(job)
+    assert len(metrics(api.run(job, ["train.micro_batch_tokens=auto"]))) == 8
+    assert capsys.readouterr().err.count("with half the micro-batch") == 2 and np.median(list(rows.elements())) > 200
+
+
+@pytest.mark.parametrize(
+    ("error", "named"),
+    [
+        (torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered\nmore"), WorkersLost),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasGemmEx`"), WorkersLost),
+        (torch.distributed.DistBackendError("NCCL communicator was aborted on rank 1"), WorkersLost),
+        (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"), OutOfMemory),
+        (torch.distributed.DistBackendError("NCCL error\nCuda failure 2 'out of memory'"), OutOfMemory),
+        (RuntimeError("mat1 and mat2 shapes cannot be multiplied"), RuntimeError),
+    ],
+)
+def test_a_devices_faults_are_told_from_bugs(error, named):
+    with pytest.raises(named), faults_named(can_restart=True):
+        raise error
