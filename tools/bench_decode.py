@@ -1,10 +1,12 @@
 """Decoding speed beside transformers' generate and CTranslate2, in float32 on one thread, in turns.
 
-    python tools/bench_decode.py RUN SOURCE TARGET [--lines 300] [--rounds 3]
+    python tools/bench_decode.py RUN SOURCE TARGET [--lines 300] [--rounds 3] [--int8]
 
 It translates the run's first validation set. The peers get length-sorted batches, of the size that is fastest for
 them. The stages are timed whole, with filtering, scoring and writing, against CTranslate2 translating the same lines.
 Evaluation covers every direction of the set.
+
+--int8 instead times beam 4 with int8 and a shortlist, beside CTranslate2's int8 without and with the same shortlist.
 """
 
 import argparse
@@ -15,6 +17,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import ctranslate2
 import numpy as np
@@ -27,15 +30,18 @@ from polymt import Translator
 from polymt.backtranslate.stage import back_translate, synthetic_corpora
 from polymt.config.schema import BacktranslateStage, EvaluateStage
 from polymt.convert.to_ctranslate2 import forced_pieces
-from polymt.corpus.manifest import PreparedData
+from polymt.corpus.manifest import HeldOutSet, PreparedData
 from polymt.corpus.reader import CorpusReader
+from polymt.decode.shortlist import shortlist_of
 from polymt.evaluate.job import Evaluation, Route
 from polymt.evaluate.stage import evaluate
 from polymt.evaluate.table import saved_scores
+from polymt.files import write_lines
 from polymt.ragged import Ragged
 from polymt.stages.export import export
 from polymt.store.find import find_model
 from polymt.text.lines import read_lines
+from polymt.text.metrics import score
 from polymt.text.pieces import PAD
 from polymt.text.tokenizer import Frame
 
@@ -51,6 +57,10 @@ class Peers:
         self._hf = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder / "hf")
         self._hf.generation_config.bad_words_ids = None  # which only slows it
         self._ctranslate2 = ctranslate2.Translator(str(folder / "ctranslate2"), intra_threads=1)
+        export(self.model, folder / "int8", "ctranslate2", "int8")
+        pieces = [self._tokenizer.pieces()[id_] for id_ in (*shortlist_of(target, self.model), *self._frame.opening)]
+        write_lines(folder / "int8/vmap.txt", ["\t" + " ".join(pieces)])  # no key: these are always candidates
+        self._int8 = ctranslate2.Translator(str(folder / "int8"), intra_threads=1, compute_type="int8")
 
     def _framed(self, lines: list[str], frame: Frame) -> Ragged:
         return Ragged.of(self._tokenizer.encode(lines)).framed(frame.before_source, frame.after_source)
@@ -65,14 +75,22 @@ class Peers:
             self._tokenizer.decode_all(output.tolist())
 
     def ctranslate2(self, lines: list[str], beam: int, size: int, direction: tuple[str, str] | None = None) -> None:
-        frame = self._tokenizer.frame(*direction) if direction else self._frame
+        self._run(self._ctranslate2, lines, self._tokenizer.frame(*direction) if direction else self._frame, beam, size)
+
+    def int8(self, lines: list[str], beam: int, size: int, use_vmap: bool = False) -> list[str]:
+        ids = {piece: id_ for id_, piece in enumerate(self._tokenizer.pieces())}
+        results = self._run(self._int8, lines, self._frame, beam, size, use_vmap=use_vmap)
+        return self._tokenizer.decode_all([[ids[piece] for piece in result.hypotheses[0]] for result in results])
+
+    def _run(self, translator: Any, lines: list[str], frame: Frame, beam: int, size: int, **options):
         pieces, texts = self._tokenizer.pieces(), self._framed(lines, frame)
-        self._ctranslate2.translate_batch(
+        return translator.translate_batch(
             [[pieces[id_] for id_ in ids] for ids in texts.tolist()],
             [forced_pieces(self._tokenizer, frame.opening)] * len(lines),
             beam_size=beam,
             max_batch_size=size,
             max_decoding_length=3 * texts.lengths.max() + 12,
+            **options,
         )
 
 
@@ -89,6 +107,28 @@ def report(title: str, lines: int, systems: dict[str, Callable[[], object]], rou
     print(f"{title}: {lines / median(own):.0f} lines/s; {ratios}")
 
 
+def compare_int8(translator: Translator, peers: Peers, test: HeldOutSet, options: argparse.Namespace) -> None:
+    whole, target = test.lines(options.source), options.target
+    lines = whole[: options.lines]
+    own = partial(translator.translate, to=target, source=options.source, split=False)
+    systems = {
+        "polymt": partial(own, lines, int8=True, shortlist=True),
+        "polymt in float32": partial(own, lines),
+        "ctranslate2 int8": fastest(peers.int8, lines, 4),
+        "ctranslate2 int8 with the shortlist": fastest(partial(peers.int8, use_vmap=True), lines, 4),
+    }
+    report("int8 and a shortlist", len(lines), systems, options.rounds)
+    for name, settings in {
+        "float32": {},
+        "int8": {"int8": True},
+        "int8 and a shortlist": {"int8": True, "shortlist": True},
+    }.items():
+        print(f"{name}: BLEU {score(own(whole, **settings), [test.lines(target)], target).bleu:.2f} on all lines")
+    print(
+        f"ctranslate2 int8 with the shortlist: BLEU {score(peers.int8(whole, 4, 32, True), [test.lines(target)], target).bleu:.2f}"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path)
@@ -96,6 +136,7 @@ def main() -> None:
     parser.add_argument("target")
     parser.add_argument("--lines", type=int, default=300)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--int8", action="store_true")
     options = parser.parse_args()
 
     torch.set_num_threads(1)
@@ -103,6 +144,8 @@ def main() -> None:
     lines, translator = data.valid[0].lines(source)[: options.lines], Translator.load(options.run, device="cpu")
     with tempfile.TemporaryDirectory() as root:
         peers = Peers(options.run, source, target, Path(root))
+        if options.int8:
+            return compare_int8(translator, peers, data.valid[0], options)
         for beam in (1, 4):
             systems = {"polymt": partial(translator.translate, lines, target, source=source, beam=beam, split=False)}
             systems |= {name: fastest(getattr(peers, name), lines, beam) for name in ("transformers", "ctranslate2")}

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from polymt.config.schema import Search
 from polymt.kernels.search import best_tokens, plain_best_tokens
+from polymt.model.seams import Stepper
 from polymt.text.pieces import EOS, PAD
 
 _MBR_EPSILON = 0.02  # less likely tokens are not drawn, which gives the best candidates (Freitag et al. 2023)
+_LOGITS_IN_CPU_CACHE, _FEWEST_ROWS = 1 << 22, 128  # a CPU ranks a few rows' logits before it makes the next
 
 
 @dataclass(frozen=True)
@@ -62,17 +64,15 @@ class Move(NamedTuple):
     done: Tensor  # [sentences]
 
 
-def _ban_repeats(scores: Tensor, progress: Progress, size: int) -> None:
-    prefixes, lengths = progress.prefixes, progress.lengths[:, None, None]
-    if prefixes.shape[2] < size:
+def _ban_repeats(scores: Tensor, prefixes: Tensor, lengths: Tensor, size: int) -> None:
+    """All have a row for each hypothesis."""
+    if prefixes.shape[1] < size:
         return
-    places = torch.arange(prefixes.shape[2], device=scores.device)
-    latest = prefixes.gather(
-        2, (lengths - size + 1 + places[: size - 1]).clamp(min=0).expand(-1, prefixes.shape[1], -1)
-    )
-    ngrams = prefixes.unfold(2, size, 1)  # [sentences, hypotheses, places, size]
-    repeats = (ngrams[..., :-1] == latest[:, :, None]).all(3) & (places[size - 1 :] < lengths)
-    scores.scatter_(1, torch.where(repeats, ngrams[..., -1], PAD).flatten(0, 1), -torch.inf)
+    places = torch.arange(prefixes.shape[1], device=scores.device)
+    latest = prefixes.gather(1, (lengths[:, None] - size + 1 + places[: size - 1]).clamp(min=0))
+    ngrams = prefixes.unfold(1, size, 1)  # [rows, places, size]
+    repeats = (ngrams[:, :, :-1] == latest[:, None]).all(2) & (places[size - 1 :] < lengths[:, None])
+    scores.scatter_(1, torch.where(repeats, ngrams[:, :, -1], PAD), -torch.inf)
 
 
 def _draw(logits: Tensor, search: Search, chances: Tensor) -> Tensor:
@@ -90,31 +90,44 @@ def _draw(logits: Tensor, search: Search, chances: Tensor) -> Tensor:
 
 
 class Chooser:
-    def __init__(self, rules: Rules, penalties: Tensor, is_normalised: bool, uses_kernel: bool) -> None:
-        self.rules, self.penalties, self._is_normalised = rules, penalties, is_normalised
+    def __init__(self, stepper: Stepper, rules: Rules, penalties: Tensor, uses_kernel: bool) -> None:
+        self._stepper, self.rules, self.penalties = stepper, rules, penalties
         self._best_tokens = best_tokens if uses_kernel else plain_best_tokens
 
-    def __call__(self, logits: Tensor, progress: Progress, chances: Tensor | None) -> Move:
-        """`logits` has a row for each hypothesis. To sample, `chances` has a number in [0, 1) for each."""
-        rules, search = self.rules, self.rules.search
-        normalise = not self._is_normalised and (rules.scored or rules.beam > 1)
+    def _options(
+        self, vectors: Tensor, prefixes: Tensor, lengths: Tensor, chances: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """For each hypothesis, the best tokens or the one that is drawn; their scores; and the score of ending."""
+        rules, search, logits = self.rules, self.rules.search, self._stepper.logits(vectors)
+        normalise = not self._stepper.is_normalised and (rules.scored or rules.beam > 1)
         if search.no_repeat_ngram or search.draws:
             logits, normalise = logits.float().log_softmax(1) if normalise else logits.float(), False
         if search.no_repeat_ngram:
-            _ban_repeats(logits, progress, search.no_repeat_ngram)
-        ending = logits[:, EOS].float().view_as(progress.totals)
-        if not rules.may_be_empty:
-            ending = ending.masked_fill(progress.lengths[:, None] == 0, -torch.inf)
+            _ban_repeats(logits, prefixes, lengths, search.no_repeat_ngram)
+        ending = logits[:, EOS].float()
+        ending = ending.clone() if rules.may_be_empty else ending.masked_fill(lengths == 0, -torch.inf)
         if chances is not None:
             allowed = logits + self.penalties
-            allowed[:, EOS] = ending[:, 0]
+            allowed[:, EOS] = ending
             drawn = _draw(allowed, search, chances)
-            return self._follow_one(progress, drawn, allowed.gather(1, drawn), ending, drawn == EOS)
+            return drawn, allowed.gather(1, drawn), ending
         steps, ids, totals = self._best_tokens(logits, self.penalties, min(rules.beam, logits.shape[1]), normalise)
-        steps, ending = steps - totals[:, None], ending - totals.view_as(ending)
-        if rules.beam == 1:
-            return self._follow_one(progress, ids, steps, ending, ending >= steps)
-        return self._follow_beam(progress, ids, steps, ending)
+        return ids, steps - totals[:, None], ending - totals
+
+    def __call__(self, vectors: Tensor, progress: Progress, chances: Tensor | None) -> Move:
+        """`vectors` has the stepper's, for each hypothesis. To sample, `chances` has a number in [0, 1) for each."""
+        lengths = progress.lengths[:, None].expand_as(progress.totals).flatten()
+        by_row = [vectors, progress.prefixes.flatten(0, 1), lengths, *([] if chances is None else [chances])]
+        at_once = max(_LOGITS_IN_CPU_CACHE // len(self.penalties), _FEWEST_ROWS) // _FEWEST_ROWS * _FEWEST_ROWS
+        if vectors.is_cpu and len(vectors) > at_once:
+            parts = [self._options(*some) for some in zip(*(each.split(at_once) for each in by_row), strict=True)]
+            ids, steps, ending = map(torch.cat, zip(*parts, strict=True))
+        else:
+            ids, steps, ending = self._options(*by_row)
+        ending = ending.view_as(progress.totals)
+        if self.rules.beam > 1:
+            return self._follow_beam(progress, ids, steps, ending)
+        return self._follow_one(progress, ids, steps, ending, ending >= steps if chances is None else ids == EOS)
 
     def _length_penalty(self, progress: Progress) -> Tensor:
         return (progress.lengths[:, None] + 1.0) ** self.rules.search.length_penalty

@@ -55,16 +55,15 @@ def search_batch(
     steppers.read(request)
     stepper, penalties = steppers.combined, rules.penalties(model.shape.vocab_size).to(device)
     penalties = penalties if shortlist is None else penalties[shortlist]
-    choose = Chooser(rules, penalties, stepper.is_normalised, model.tuning.kernels)
+    choose = Chooser(stepper, rules, penalties, model.tuning.kernels)
 
     sentences = torch.arange(len(request), device=device)
-    for position in range(request.opening - 1):
-        stepper.feed(sentences, torch.full_like(sentences, position), sentences)  # the opening replaces these tokens
-    logits = stepper.step(sentences, torch.full_like(sentences, request.opening - 1), sentences)
+    for position in range(request.opening):
+        vectors = stepper.step(sentences, torch.full_like(sentences, position), sentences)  # it knows these tokens
     if draws > 1:
         sentences = sentences.repeat_interleave(draws)
         stepper.keep(sentences)
-        logits = logits[sentences]
+        vectors = vectors[sentences]
 
     places = torch.arange(len(sentences), device=device)  # in the results, of those that are still being searched
     progress, chances = (
@@ -73,7 +72,7 @@ def search_batch(
     )
     results: list[list[Hypothesis]] = [[] for _ in range(len(places))]
     for position in range(request.opening, request.opening + int(request.limits.max()) + 1):
-        move = choose(logits, progress, chances.draw() if search.draws else None)
+        move = choose(vectors, progress, chances.draw() if search.draws else None)
         _collect(results, places, progress, move)
         going = (~move.done).nonzero()[:, 0]
         if not len(going):
@@ -86,7 +85,7 @@ def search_batch(
         chances.keep(going)
         stepper.keep(rows.flatten())
         tokens = tokens.flatten() if shortlist is None else shortlist[tokens.flatten()]
-        logits = stepper.step(tokens, torch.full_like(tokens, position), sentences.repeat_interleave(rows.shape[1]))
+        vectors = stepper.step(tokens, torch.full_like(tokens, position), sentences.repeat_interleave(rows.shape[1]))
 
     ranked = [sorted(own, key=lambda hypothesis: -hypothesis.score)[: rules.beam] or [NOTHING] for own in results]
     if shortlist is None:

@@ -29,6 +29,7 @@ from polymt.text.pieces import EOS
 
 _BATCH_TOKENS = {"cpu": 16384, "cuda": 65536}  # padded source tokens times hypotheses
 _BATCH_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
+_ROWS_ON_CPU = 768
 _CACHE_BYTES_ON_CPU = 4 << 30  # reserved; only what is written takes memory
 _CACHE_SHARE_OF_GPU = 4
 # An output far longer than its source is a loop. Byte fallbacks can triple a length honestly.
@@ -149,7 +150,10 @@ class Searcher:
         shortlist: np.ndarray | None,
     ) -> list[list[Hypothesis]]:
         draws, found = rules.search.draws or 1, dict[int, list[Hypothesis]]()
-        for rows in self.batches(sizes, rules.beam * draws * len(request.framings), request.opening + request.limits):
+        rows_each = rules.beam * draws * len(request.framings)
+        # Large batches spread the cost of the last steps, which have few rows. A seed's samples depend on the batches.
+        most_rows = None if rules.search.draws or self.device.type != "cpu" else _ROWS_ON_CPU
+        for rows in self.batches(sizes, rows_each, request.opening + request.limits, most_rows):
             batch = request.take(rows)
             # Names and numbers are copied from the source.
             ids = None if shortlist is None else torch.from_numpy(np.union1d(shortlist, batch.sources.tokens))
@@ -157,13 +161,15 @@ class Searcher:
             found.update(zip(places, search_batch(model, batch, rules, generator, ids), strict=True))
         return [found[place] for place in range(len(found))]
 
-    def batches(self, sizes: np.ndarray, rows_each: int, positions: np.ndarray | None = None) -> Iterator[np.ndarray]:
+    def batches(
+        self, sizes: np.ndarray, rows_each: int, positions: np.ndarray | None = None, most_rows: int | None = None
+    ) -> Iterator[np.ndarray]:
         """`positions` is what each of a sentence's rows may need in a cache. It must grow with the sizes."""
         tokens, logits, shape = _BATCH_TOKENS[self.device.type], _BATCH_LOGITS[self.device.type], self.saved.shape
         slots = self._cache_bytes // max(4 * ARCHITECTURES[shape.architecture].cache_numbers(shape), 1)
         order = np.argsort(sizes, kind="stable")
         while len(order):
-            rows = min(tokens // max(sizes[order[-1]], 8), logits // len(self.tokenizer))
+            rows = most_rows or min(tokens // max(sizes[order[-1]], 8), logits // len(self.tokenizer))
             rows = rows if positions is None else min(rows, slots // positions[order[-1]])
             size = max(rows // rows_each, 1)
             yield order[-size:]

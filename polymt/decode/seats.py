@@ -40,7 +40,7 @@ class Seats:
             self._found = torch.zeros(room.sentences, beam, longest, dtype=torch.long)
             self._scores = torch.zeros(room.sentences, beam)
             self._cut_off = torch.zeros(room.sentences, dtype=torch.bool)
-        self._choose = Chooser(rules, penalties, self._steppers.combined.is_normalised, model.tuning.kernels)
+        self._choose = Chooser(self._steppers.combined, rules, penalties, model.tuning.kernels)
         # The rest of a step permutes tensors in place, which the compiler gets wrong: it reads what it has overwritten.
         self._next_move = torch.compile(self._decide, fullgraph=True, dynamic=False) if compiled else self._decide
         self._replay = Replay(self.step, Recorder(model.device))
@@ -70,9 +70,9 @@ class Seats:
         latest = (lengths - 1).clamp(min=0)[:, None, None].expand(-1, beam, 1)
         positions = self._lengths + self.room.opening - 1
         by_row = [each[:, None].expand(-1, beam).flatten() for each in (positions, sentences)]
-        logits = self._steppers.combined.step(self._prefixes.gather(2, latest).flatten(), *by_row)
+        vectors = self._steppers.combined.step(self._prefixes.gather(2, latest).flatten(), *by_row)
         progress = Progress(self._prefixes, self._totals, lengths, self._limits[sentences], self._finished, self._best)
-        return self._choose(logits, progress, None if self._chances is None else self._chances[sentences, lengths])
+        return self._choose(vectors, progress, None if self._chances is None else self._chances[sentences, lengths])
 
     def step(self) -> None:
         """One token for every seat."""

@@ -56,13 +56,13 @@ class ContrastiveStepper:
         self._steppers, self._weight = wanted_and_others, weight
 
     def step(self, tokens: Tensor, positions: Tensor, sentences: Tensor) -> Tensor:
-        wanted, *others = [each.step(tokens, positions, sentences).float().softmax(1) for each in self._steppers]
+        return torch.stack([each.step(tokens, positions, sentences) for each in self._steppers], dim=1)
+
+    def logits(self, vectors: Tensor) -> Tensor:
+        pairs = zip(self._steppers, vectors.unbind(1), strict=True)
+        wanted, *others = [stepper.logits(own).float().softmax(1) for stepper, own in pairs]
         contrast = wanted - self._weight * sum(others)
         return contrast.maximum(wanted * _LEAST_SHARE_LEFT).clamp(min=torch.finfo(torch.float32).tiny).log()
-
-    def feed(self, tokens: Tensor, positions: Tensor, sentences: Tensor) -> None:
-        for stepper in self._steppers:
-            stepper.feed(tokens, positions, sentences)
 
     def keep(self, rows: Tensor) -> None:
         for stepper in self._steppers:
@@ -99,4 +99,4 @@ class Forced:
         tokens = torch.tensor([*[0] * self._opening, *output[:-1]], device=self._device)[:, None]
         positions = torch.arange(len(tokens), device=self._device)[:, None]
         each = [self.steppers.combined.step(*pair, positions[0]) for pair in zip(tokens, positions, strict=True)]
-        return torch.cat(each[self._opening - 1 :]).float()
+        return self.steppers.combined.logits(torch.cat(each)[self._opening - 1 :]).float()

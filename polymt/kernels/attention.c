@@ -116,26 +116,33 @@ INLINED float dot(const float *a, const float *b, int width) {
 }
 
 INLINED void one_query(const float *query, const float **pairs, int keys, int heads, int width, float *output) {
-    float scale = 1 / sqrtf(width), weights[rounded_up(keys) + 1];
-    for (int key = keys; key < rounded_up(keys); key++) weights[key] = 0;
+    int room = rounded_up(keys);
+    float scale = 1 / sqrtf(width), all_weights[heads][room];
+    EACH(key, keys) EACH(head, heads) all_weights[head][key] = dot(query + head * width, pairs[key] + head * width, width);
     EACH(head, heads) {
-        int key_at = head * width, value_at = key_at + heads * width, at = 0;
-        float most = -INFINITY, total = 0;
-        EACH(key, keys) {
-            weights[key] = dot(query + key_at, pairs[key] + key_at, width);
-            most = weights[key] > most ? weights[key] : most;
+        float *weights = all_weights[head], *own = output + head * width;
+        for (int key = keys; key < room; key++) weights[key] = -INFINITY;
+        Floats most = VECTOR(weights), total = {0};
+        for (int key = LANES; key < room; key += LANES) most = larger(VECTOR(weights + key), most);
+        float largest = largest_of(most);
+        for (int key = 0; key < room; key += LANES)
+            total += VECTOR(weights + key) = exponential((VECTOR(weights + key) - largest) * scale);
+        float share = 1 / sum_of(total);
+        int value_at = (heads + head) * width, at = 0;
+        for (; at + 32 <= width; at += 32) {  // several sums at once, so that none waits for its last addition
+            Floats sums[32 / LANES] = {{0}};
+            EACH(key, keys) EACH(i, 32 / LANES) sums[i] += weights[key] * VECTOR(pairs[key] + value_at + at + i * LANES);
+            EACH(i, 32 / LANES) VECTOR(own + at + i * LANES) = sums[i] * share;
         }
-        for (int key = 0; key < keys; key += LANES) VECTOR(weights + key) = exponential((VECTOR(weights + key) - most) * scale);
-        EACH(key, keys) total += weights[key];
         for (; at + LANES <= width; at += LANES) {
             Floats sum = {0};
             EACH(key, keys) sum += weights[key] * VECTOR(pairs[key] + value_at + at);
-            VECTOR(output + key_at + at) = sum / total;
+            VECTOR(own + at) = sum * share;
         }
         for (; at < width; at++) {
             float sum = 0;
             EACH(key, keys) sum += weights[key] * pairs[key][value_at + at];
-            output[key_at + at] = sum / total;
+            own[at] = sum * share;
         }
     }
 }

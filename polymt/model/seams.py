@@ -64,17 +64,17 @@ class Room:
 class Stepper(Protocol):
     """A decoder that goes one token at a time. Each row is a hypothesis, and its past lives here.
 
-    All arguments are int64 [rows]. No method may read a tensor's value on the host, or replace a tensor that it keeps,
+    Tokens, positions and sentences are int64 [rows]. No method may read a tensor's value on the host, or replace a tensor that it keeps,
     so that a step can be replayed as a CUDA graph.
     """
 
-    is_normalised: bool  # whether `step` gives final scores, and not logits
+    is_normalised: bool  # whether `logits` gives final scores
 
     def step(self, tokens: Tensor, positions: Tensor, sentences: Tensor) -> Tensor:
-        """Add a token to each row, and score the next: [rows, vocabulary]. Within the opening, that replaces it."""
+        """Add a token to each row; within the opening, that replaces it. Returns a vector for each row."""
 
-    def feed(self, tokens: Tensor, positions: Tensor, sentences: Tensor) -> object:
-        """The same, without scoring."""
+    def logits(self, vectors: Tensor) -> Tensor:
+        """For any of those vectors, the next token's: [rows, vocabulary]."""
 
     def keep(self, rows: Tensor) -> None:
         """Continue with the pasts of these rows, which may repeat."""

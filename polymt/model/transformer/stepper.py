@@ -88,7 +88,7 @@ class TransformerStepper:
         self._watcher = []
         return self._watcher
 
-    def feed(self, tokens: Tensor, positions: Tensor, sentences: Tensor) -> Tensor:
+    def step(self, tokens: Tensor, positions: Tensor, sentences: Tensor) -> Tensor:
         room, rows = self._room, self._rows[: tokens.shape[0]]
         forced = self._openings[sentences, positions.clamp(max=room.opening - 1)]
         x = self._positions(self._model.embedding(torch.where(positions < room.opening, forced, tokens)), positions)
@@ -102,10 +102,10 @@ class TransformerStepper:
             own = _CachedAttention(self._kernel, self._pasts[number], past, new_slots)
             watcher = self._watcher if number == watched else None
             x = block(x, own, None, _CachedAttention(self._kernel, self._sources[number], source, None, watcher))
-        return x
+        return self._final(x)
 
-    def step(self, tokens: Tensor, positions: Tensor, sentences: Tensor) -> Tensor:
-        return self._predict(self._final(self.feed(tokens, positions, sentences)))
+    def logits(self, vectors: Tensor) -> Tensor:
+        return self._predict(vectors)
 
     def keep(self, rows: Tensor) -> None:
         self._past_slots[: rows.shape[0]] = self._past_slots.index_select(0, rows)
