@@ -23,13 +23,7 @@ lint: .venv/installed
 
 # In the current environment, since a GPU's build of torch is the user's to choose.
 gpu-check:
-	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU here")'
-	$(PYTHON) -m pytest tests/model/test_gpu.py
-	for compile in false true; do \
-		PYTHONPATH=.:$$PYTHONPATH $(PYTHON) tools/bench_train.py train.batch_tokens=32768 train.micro_batch_tokens=20000 \
-			train.lr=0.0001 train.compile=$$compile --device cuda --preset large --generated --vocabulary 64000 \
-			--buckets 2 4 --rounds 5 || exit; \
-	done
+	PYTHONPATH=.:$$PYTHONPATH tools/isolated $(PYTHON) tools/gpu_check.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

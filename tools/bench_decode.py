@@ -14,7 +14,7 @@ import contextlib
 import io
 import tempfile
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -45,22 +45,33 @@ from polymt.text.metrics import score
 from polymt.text.pieces import PAD
 from polymt.text.tokenizer import Frame
 
-BATCH_SIZES = (32, 128)
-
 
 class Peers:
-    def __init__(self, run: Path, source: str, target: str, folder: Path) -> None:
-        self.model = find_model(run)
+    def __init__(self, run: Path, source: str, target: str, folder: Path, device: str = "cpu") -> None:
+        self.model, self._target, self._folder = find_model(run), target, folder
         self._tokenizer, self._frame = self.model.tokenizer, self.model.tokenizer.frame(source, target)
-        for format_ in ("hf", "ctranslate2"):
-            export(self.model, folder / format_, format_, "float32")
-        self._hf = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder / "hf")
-        self._hf.generation_config.bad_words_ids = None  # which only slows it
-        self._ctranslate2 = ctranslate2.Translator(str(folder / "ctranslate2"), intra_threads=1)
-        export(self.model, folder / "int8", "ctranslate2", "int8")
-        pieces = [self._tokenizer.pieces()[id_] for id_ in (*shortlist_of(target, self.model), *self._frame.opening)]
-        write_lines(folder / "int8/vmap.txt", ["\t" + " ".join(pieces)])  # no key: these are always candidates
-        self._int8 = ctranslate2.Translator(str(folder / "int8"), intra_threads=1, compute_type="int8")
+        export(self.model, folder / "float", "ctranslate2", "float32")
+        precision = "float16" if device == "cuda" else "float32"
+        self._ctranslate2 = ctranslate2.Translator(
+            str(folder / "float"), device, compute_type=precision, intra_threads=1
+        )
+
+    @cached_property
+    def _hf(self) -> Any:
+        export(self.model, self._folder / "hf", "hf", "float32")
+        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(self._folder / "hf")
+        model.generation_config.bad_words_ids = None  # which only slows it
+        return model
+
+    @cached_property
+    def _int8(self) -> Any:
+        export(self.model, self._folder / "int8", "ctranslate2", "int8")
+        ids = *shortlist_of(self._target, self.model), *self._frame.opening
+        always = " ".join(self._tokenizer.pieces()[id_] for id_ in ids)
+        write_lines(
+            self._folder / "int8/vmap.txt", [f"\t{always}"]
+        )  # without a key, they are candidates for any source
+        return ctranslate2.Translator(str(self._folder / "int8"), intra_threads=1, compute_type="int8")
 
     def _framed(self, lines: list[str], frame: Frame) -> Ragged:
         return Ragged.of(self._tokenizer.encode(lines)).framed(frame.before_source, frame.after_source)
@@ -94,8 +105,11 @@ class Peers:
         )
 
 
-def fastest(translate: Callable[[list[str], int, int], None], lines: list[str], beam: int) -> Callable[[], None]:
-    trials = seconds_in_turns({size: partial(translate, lines, beam, size) for size in BATCH_SIZES}, 1)
+def fastest(
+    translate: Callable[[list[str], int, int], object], lines: list[str], beam: int, sizes: tuple[int, ...] = (32, 128)
+) -> Callable[[], object]:
+    translate(lines[:1], beam, 1)  # loads it
+    trials = seconds_in_turns({size: partial(translate, lines, beam, size) for size in sizes}, 1)
     return partial(translate, lines, beam, min(trials, key=trials.get))
 
 
@@ -118,15 +132,14 @@ def compare_int8(translator: Translator, peers: Peers, test: HeldOutSet, options
         "ctranslate2 int8 with the shortlist": fastest(partial(peers.int8, use_vmap=True), lines, 4),
     }
     report("int8 and a shortlist", len(lines), systems, options.rounds)
-    for name, settings in {
-        "float32": {},
-        "int8": {"int8": True},
-        "int8 and a shortlist": {"int8": True, "shortlist": True},
-    }.items():
-        print(f"{name}: BLEU {score(own(whole, **settings), [test.lines(target)], target).bleu:.2f} on all lines")
-    print(
-        f"ctranslate2 int8 with the shortlist: BLEU {score(peers.int8(whole, 4, 32, True), [test.lines(target)], target).bleu:.2f}"
-    )
+    outputs = {
+        "polymt in float32": own(whole),
+        "polymt in int8": own(whole, int8=True),
+        "polymt in int8 with the shortlist": own(whole, int8=True, shortlist=True),
+        "ctranslate2 int8 with the shortlist": peers.int8(whole, 4, 32, use_vmap=True),
+    }
+    for name, output in outputs.items():
+        print(f"{name}: BLEU {score(output, [test.lines(target)], target).bleu:.2f} on all {len(whole):,} lines")
 
 
 def main() -> None:

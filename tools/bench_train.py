@@ -14,7 +14,7 @@ import re
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from multiprocessing.connection import Connection
@@ -47,7 +47,6 @@ from polymt.train.loop import train
 from polymt.train.team import launch_here
 
 PEERS = {"transformers": ("peer", "Peer"), "eole": ("peer_eole", "EolePeer")}
-DOCUMENT_CHARACTERS = 1900  # about 480 tokens of news
 
 
 def run_peer(name: str, job: TrainJob, steps: list[Step], options: argparse.Namespace, pause: Callable) -> None:
@@ -80,6 +79,7 @@ def serve(name: str, job: TrainJob, steps: list[Step], options: argparse.Namespa
     """Each system has a process of its own, for its peak memory. It pauses after every round."""
 
     def pause(note: object) -> None:
+        torch.cuda.empty_cache()  # the others take their turns on the same GPU
         pipe.send((peak_memory_since_last_call(options.device), note))
         pipe.recv()
 
@@ -112,7 +112,17 @@ def matrix_rate(device: torch.device) -> float:
     return max(rates)
 
 
-def compare(job: TrainJob, options: argparse.Namespace) -> None:
+@dataclass(frozen=True)
+class Speed:
+    seconds: list[float]  # of each round
+    tokens_per_second: float
+    share_of_matrix_rate: float
+    utilisation: float | None  # of the GPU's peak
+    peak_bytes: int
+    note: str
+
+
+def compare(job: TrainJob, options: argparse.Namespace) -> dict[str, Speed]:
     each, device = job.stage.log_every, torch.device(options.device)
     split = split_for(job.shape, job.stage, Cluster(), gpu_memory(device))
     steps = list(islice(local_feed(job.plan, split, 0, 0), (options.rounds + 1) * each))
@@ -143,36 +153,47 @@ def compare(job: TrainJob, options: argparse.Namespace) -> None:
     tokens = np.array([sum(step.tokens for step in own) for own in rounds])
     flops = np.array([sum(flops_of(b, job.shape) for step in own for b in step.micro_batches) for own in rounds])
     print(f"matrix multiplication: {median(matrix_rates) / 1e9:,.0f} GFLOP/s")
+    most, speeds = peak_flops(device), {}
     for name, (peak, note) in latest.items():
         rates = flops / seconds[name]
-        parts = [
-            f"{median(tokens / seconds[name]):,.0f} target tokens/s",
-            f"{median(rates / matrix_rates):.0%} of that rate",
-        ]
-        parts += [f"{median(rates) / most:.0%} of the GPU's peak" for most in filter(None, [peak_flops(device)])]
-        parts += [f"{peak / 2**30:.2f} GiB", note]
-        parts += [f"polymt is {speed_ratio(seconds['polymt'], seconds[name])} times as fast"] * (name in PEERS)
+        shares = median(rates / matrix_rates), most and median(rates) / most
+        speeds[name] = Speed(seconds[name], median(tokens / seconds[name]), *shares, peak, note)
+    return speeds
+
+
+def print_speeds(speeds: dict[str, Speed]) -> None:
+    for name, speed in speeds.items():
+        parts = [f"{speed.tokens_per_second:,.0f} target tokens/s", f"{speed.share_of_matrix_rate:.0%} of that rate"]
+        parts += [f"{speed.utilisation:.0%} of the GPU's peak"] if speed.utilisation else []
+        parts += [f"{speed.peak_bytes / 2**30:.2f} GiB", speed.note]
+        parts += [f"polymt is {speed_ratio(speeds['polymt'].seconds, speed.seconds)} times as fast"] * (name in PEERS)
         print(f"{name}: {', '.join(parts)}")
 
 
-def as_documents(files: list[Path], folder: Path) -> list[str]:
+def joined(files: list[Path], characters: int) -> list[tuple[str, ...]]:
+    """Each side's lines, joined up to so many characters."""
     documents = [["", ""]]
     for row in read_aligned(files):
-        if max(len(text) + len(line) for text, line in zip(documents[-1], row, strict=True)) > DOCUMENT_CHARACTERS:
+        if max(len(text) + len(line) for text, line in zip(documents[-1], row, strict=True)) > characters:
             documents.append(["", ""])
-        documents[-1] = [f"{text} {line}" for text, line in zip(documents[-1], row, strict=True)]
-    for code, side in zip(("en", "de"), zip(*documents, strict=True), strict=True):
+        documents[-1] = [f"{text} {line}".strip() for text, line in zip(documents[-1], row, strict=True)]
+    return list(zip(*filter(all, documents), strict=True))
+
+
+def as_documents(files: list[Path], folder: Path, characters: int) -> list[str]:
+    for code, side in zip(("en", "de"), joined(files, characters), strict=True):
         write_lines(folder / code, side)
     corpora = "[{files: {en: en, de: de}, clean: false}]"
     return [f"data={{root: {folder}, corpora: {corpora}, tokenizer: {{vocab_size: 8000}}}}", "model.max_length=512"]
 
 
-def main() -> None:
+def measure(arguments: list[str] | None = None) -> dict[str, Speed]:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--preset", default="tiny")
     parser.add_argument("--documents", nargs=2, type=Path)
     parser.add_argument("--generated", action="store_true")
+    parser.add_argument("--characters", type=int, default=1900, help="of a document; 1900 are about 480 tokens of news")
     parser.add_argument("--vocabulary", type=int, help="more rows in the model's table than the tokenizer has")
     parser.add_argument("--peers", nargs="*", choices=list(PEERS), default=["transformers"])
     parser.add_argument("--buckets", nargs="+", type=int, default=[2, 3, 5], help="for the peers to choose from")
@@ -180,7 +201,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--steps", type=int, default=3, help="in a round")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
 
     torch.set_num_threads(options.threads)
     with tempfile.TemporaryDirectory() as name:
@@ -190,13 +211,14 @@ def main() -> None:
         if options.generated:
             write_corpus(folder / "text")
             options.documents = [folder / "text/en-de.en", folder / "text/en-de.de"]
-        overrides += as_documents(options.documents, folder) if options.documents else []
+        overrides += as_documents(options.documents, folder, options.characters) if options.documents else []
         config = load_config(Path(__file__).parent.parent / "configs/multi30k.yaml", overrides + options.overrides)
         data = data_of_run(config, ThisProcess(config.cluster))
         stage = TrainStage(kind="train", steps=10_000, **config.train.model_dump())
         job = train_job("bench", stage, Start(config, data, data.corpora))
-        compare(replace(job, shape=replace(job.shape, vocab_size=options.vocabulary or job.shape.vocab_size)), options)
+        shape = replace(job.shape, vocab_size=options.vocabulary or job.shape.vocab_size)
+        return compare(replace(job, shape=shape), options)
 
 
 if __name__ == "__main__":
-    main()
+    print_speeds(measure())

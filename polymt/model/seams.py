@@ -64,8 +64,8 @@ class Room:
 class Stepper(Protocol):
     """A decoder that goes one token at a time. Each row is a hypothesis, and its past lives here.
 
-    Tokens, positions and sentences are int64 [rows]. No method may read a tensor's value on the host, or replace a tensor that it keeps,
-    so that a step can be replayed as a CUDA graph.
+    Tokens, positions and sentences are int64 [rows]. No method may read a tensor's value on the host, or replace a
+    tensor that it keeps, so that a step can be replayed as a CUDA graph.
     """
 
     is_normalised: bool  # whether `logits` gives final scores
