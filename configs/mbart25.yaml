@@ -7,7 +7,6 @@ train:
   # The paper gives "around 128K tokens per GPU". In its 2.5 weeks, 256 V100s cannot have computed 500,000 steps of
   # 33M tokens, so this is BART's batch, which the paper says it matches: 8,192 instances of 512 tokens.
   batch_tokens: 4_194_304
-  micro_batch_tokens: 4096
   temperature: 1.4286   # the exponent 0.7
   noise: {mask: 0.35, span_length: 3.5, permute_sentences: true}
   beta2: 0.98

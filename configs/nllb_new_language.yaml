@@ -11,7 +11,7 @@ data:
   # Keeps only the pieces and tags of the corpora's languages. Add some text in any other that you want to keep.
   tokenizer: {trim: true}
 model: {init: facebook/nllb-200-distilled-600M, dropout: 0.2, max_length: 200}
-train: {batch_tokens: 4096, micro_batch_tokens: 4096, lr: 0.0001, warmup: 0.05, checkpoint_every: 500, result: best}
+train: {batch_tokens: 4096, lr: 0.0001, warmup: 0.05, checkpoint_every: 500, result: best}
 stages:
   before: {kind: evaluate}
   tune: {kind: train, steps: 5000}
