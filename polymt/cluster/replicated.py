@@ -28,6 +28,7 @@ def _average_in_bf16(group: None, bucket: distributed.GradBucket) -> torch.futur
 class ReplicatedEngine(PlainEngine):
     def __init__(self, job: TrainJob, cluster: Cluster, device: torch.device, tuning: Tuning) -> None:
         super().__init__(job, device, tuning)
+        self._keeps_gradients = True  # they lie in the buckets, which saves a copy of them all
         bucket_bytes = 4 * bucket_elements(sum(parameter.numel() for parameter in self.learner.trained.values()))
         self._replica = DistributedDataParallel(
             self.learner, init_sync=False, bucket_cap_mb=-(-bucket_bytes >> 20), gradient_as_bucket_view=True

@@ -4,6 +4,7 @@ import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import astuple
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -32,6 +33,10 @@ Rendezvous = str | tuple[str, int]  # a file, or a host and port
 
 
 def _engine(job: TrainJob, cluster: Cluster, device: torch.device, tuning: Tuning) -> Engine:
+    # If one rank's check has failed, all take its path, so that they add in the same order.
+    passed = torch.tensor(astuple(tuning), dtype=torch.int32, device=device)
+    distributed.all_reduce(passed, distributed.ReduceOp.MIN)
+    tuning = Tuning(*map(bool, passed.tolist()))
     if cluster.zero == 0 and cluster.pipeline_stages == 1:
         return ReplicatedEngine(job, cluster, device, tuning)
     from polymt.cluster.engines import deepspeed_engine  # DeepSpeed reads the environment as it is imported

@@ -11,7 +11,6 @@ from polymt.decode.moves import NOTHING, Hypothesis, Rules
 from polymt.decode.seats import Seats
 from polymt.decode.steppers import Forced, Request
 from polymt.kernels.tuning import PLAIN, Differs, Tuning, best_that_works
-from polymt.model.architectures import ARCHITECTURES
 from polymt.model.network import Model
 from polymt.model.seams import Room
 from polymt.text.pieces import EOS
@@ -43,14 +42,14 @@ class Seating:
         """`memory` is the bytes that all caches together may take."""
         self._model, self._tuning, self._memory = model, tuning, memory
         self._kept: dict[tuple[object, ...], Seats] = {}
+        self._kept_bytes = 0
 
     def _room(self, request: Request, beam: int) -> Room:
         """Sizes are rounded up, so that most requests find seats that are ready."""
         shape, count = self._model.shape, _power_of_two(len(request))
         needed = request.opening + int(request.limits.max())
         positions = min(max(_power_of_two(needed), _FEWEST_POSITIONS), shape.max_length)
-        slot_bytes = ARCHITECTURES[shape.architecture].cache_numbers(shape) * self._model.precision.itemsize
-        slots = self._memory // (2 * slot_bytes * len(request.framings))  # half are for the sources
+        slots = self._memory // (2 * self._model.slot_bytes * len(request.framings))  # half are for the sources
         rows = min(_MOST_ROWS, _MOST_LOGITS // shape.vocab_size, slots // positions)
         # Every seat costs the same, taken or not. With several sentences for each, few are empty before the end.
         seats = max(min(max(min(count, _FREE_SEATS), count // 4), rows // beam), 1)
@@ -86,9 +85,11 @@ class Seating:
                 self._kept[key] = seats
 
         if key not in self._kept and self._tuning.graphs:
-            if len(self._kept) == _KEPT or room.rows > _FREE_SEATS:
-                self._kept.clear()
-            self._tuning = best_that_works(self._tuning, make, "search")
+            needed = (room.rows * room.positions + room.source_tokens) * self._model.slot_bytes * len(request.framings)
+            if len(self._kept) == _KEPT or self._kept_bytes + needed > self._memory:
+                self._kept, self._kept_bytes = {}, 0
+            self._kept_bytes += needed
+            self._tuning = best_that_works(self._tuning, make, "search", give_up=("compiled", "graphs"))
         return self._kept.get(key)
 
     def search(self, request: Request, rules: Rules, generator: torch.Generator) -> list[list[Hypothesis]] | None:

@@ -12,6 +12,7 @@ from polymt.decode.moves import NOTHING, Chooser, Hypothesis, Move, Progress, Ru
 from polymt.decode.steppers import Request, Steppers
 from polymt.devices import upload
 from polymt.kernels.graphs import Recorder, Replay
+from polymt.kernels.tuning import compile_whole
 from polymt.model.network import Model
 from polymt.model.seams import Room
 from polymt.text.pieces import EOS
@@ -42,8 +43,8 @@ class Seats:
             self._cut_off = torch.zeros(room.sentences, dtype=torch.bool)
         self._choose = Chooser(self._steppers.combined, rules, penalties, model.tuning.kernels)
         # The rest of a step permutes tensors in place, which the compiler gets wrong: it reads what it has overwritten.
-        self._next_move = torch.compile(self._decide, fullgraph=True, dynamic=False) if compiled else self._decide
-        self._replay = Replay(self.step, Recorder(model.device))
+        self._next_move = compile_whole(Seats._decide, dynamic=False) if compiled else Seats._decide
+        self._replay = Replay(Recorder(model.device))
 
     def _seat_the_next(self, is_free: Tensor) -> None:
         following = self._seated + is_free.cumsum(0) - 1
@@ -76,7 +77,7 @@ class Seats:
 
     def step(self) -> None:
         """One token for every seat."""
-        move, is_searching = self._next_move(), self._lengths >= 0
+        move, is_searching = self._next_move(self), self._lengths >= 0
         self._keep_the_best_endings(move, is_searching)
         rows = (self._first_rows + move.parents).flatten()
         self._steppers.combined.keep(rows)  # within the opening, a seat's rows are all alike
@@ -103,7 +104,7 @@ class Seats:
         self._seat_the_next(torch.ones_like(self._sentences, dtype=torch.bool))
         while int(self._sentences.min()) < count:
             for _ in range(_STEPS_BETWEEN_LOOKS):
-                self._replay()
+                self._replay(self.step)
 
         found = self._found[:count, :, : int(request.limits.max()) + 1].cpu().numpy()
         lengths, cut_off = np.argmax(found == EOS, axis=2), self._cut_off[:count].tolist()

@@ -1,6 +1,8 @@
 """Replaying work on a GPU without Python, as a CUDA graph."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -20,8 +22,9 @@ class Recorder:
             work()
         torch.cuda.current_stream().wait_stream(self._stream)
         graph = torch.cuda.CUDAGraph()
-        # The outer block restores the current stream, which a recording that fails would leave changed.
+        # The middle block restores the current stream, which a recording that fails would leave changed.
         with (
+            _nothing_freed_or_borrowed(),
             torch.cuda.stream(self._stream),
             torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"),
         ):
@@ -29,20 +32,35 @@ class Recorder:
         return graph
 
 
+@contextmanager
+def _nothing_freed_or_borrowed() -> Iterator[None]:
+    """Freeing an old graph would spoil the recording. And cuBLAS's scratch memory must be the graph's own."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+        if was_enabled:
+            gc.enable()
+
+
 class Replay:
     """Each call does `work` once. It must read and write the same tensors every time, and no value on the host.
 
-    On a CPU it is simply called, which lets tests cover all but the recording.
+    On a CPU it is simply called, which lets tests cover all but the recording. `work` is not kept, so an owner that
+    passes its own method is freed, with its GPU memory, as soon as it is dropped.
     """
 
-    def __init__(self, work: Callable[[], None], recorder: Recorder) -> None:
-        self._work, self._recorder = work, recorder
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._graph: torch.cuda.CUDAGraph | None = None
 
-    def __call__(self) -> None:
+    def __call__(self, work: Callable[[], None]) -> None:
         if self._graph is not None:
             self._graph.replay()
         elif self._recorder.on_gpu:
-            self._graph = self._recorder.run_and_record(self._work)
+            self._graph = self._recorder.run_and_record(work)
         else:
-            self._work()
+            work()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from polymt.kernels import cpu
 from polymt.kernels.matmul import add_weight_gradient, times_transposed
-from polymt.kernels.tuning import Tuning
+from polymt.kernels.tuning import Tuning, compile_whole
 from polymt.stream.packing import ROW_MULTIPLE
 
 _LOGITS_PER_CHUNK = {"cpu": 1 << 22, "cuda": 1 << 28}
@@ -42,7 +42,16 @@ def _chunks(hidden: Tensor, vocab_size: int, is_fused: bool) -> list[slice]:
 
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, fullgraph=True, dynamic=True)
+    compiled = compile_whole(function, dynamic=True)
+
+    def with_fixed_vocabulary(*arguments: Any) -> Any:
+        """Only the rows vary. A width that is known lets the compiler load whole vectors."""
+        for argument in arguments:
+            if isinstance(argument, Tensor) and argument.dim() == 2:
+                torch._dynamo.mark_static(argument, 1)
+        return compiled(*arguments)
+
+    return with_fixed_vocabulary
 
 
 def _log_probabilities(logits: Tensor, vocab_size: int) -> Tensor:

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from polymt.devices import upload
 from polymt.kernels.int8 import Int8Linear
-from polymt.kernels.tuning import PLAIN, Tuning
+from polymt.kernels.tuning import PLAIN, Tuning, prepare_compiler
 from polymt.model.architectures import ARCHITECTURES
 from polymt.model.dropout import Dropout
 from polymt.model.heads import Loss, Output, Predictions
@@ -68,6 +68,11 @@ class Model(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    @property
+    def slot_bytes(self) -> int:
+        """What a stepper keeps for each position of a hypothesis, or of a source."""
+        return ARCHITECTURES[self.shape.architecture].cache_numbers(self.shape) * self.precision.itemsize
+
     def stored_name(self, name: str) -> str:
         """What files, checkpoints and seeds call the parameter at this path."""
         layer, *path, kind = name.split(".")
@@ -96,12 +101,7 @@ class Model(nn.Module):
 
     def compile_blocks(self) -> None:
         """They see only rows, so one compilation serves every block of a kind, and every batch."""
-        import torch._dynamo
-        import torch.fx.experimental._config
-
-        torch._dynamo.config.recompile_limit = 64  # each stage of a run may add a variant
-        torch._dynamo.config.optimize_ddp = False  # blocks are small enough for gradients to be sent between them
-        torch.fx.experimental._config.use_duck_shape = False  # two sizes may be equal by chance in the first batch
+        prepare_compiler()
         for layer in self.layers:
             if layer.is_block:
                 self.get_submodule(layer.name).compile(fullgraph=True, dynamic=True)

@@ -66,6 +66,7 @@ class PlainEngine:
         self._loss_sums = torch.zeros(job.loss_groups, dtype=torch.float64, device=device)
         self.replayed = ReplayedPasses(self.learner, self._loss_sums) if tuning.graphs else None
 
+        self._keeps_gradients = tuning.graphs  # they are zeroed where they lie, since a graph writes there
         kind, trained = OPTIMIZERS[job.stage.optimizer], self.learner.trained
         groups = kind.groups({name: parameter.shape for name, parameter in trained.items()})
         self._optimizer = kind.build([[trained[name] for name in group.weights] for group in groups], job.stage)
@@ -90,7 +91,7 @@ class PlainEngine:
 
     def gradients_of(self, batches: Sequence[MicroBatch]) -> Tensor:
         """They are left in the parameters, in place of any before. Returns the loss sums."""
-        self._optimizer.zero_grad(set_to_none=not self.replayed)
+        self._optimizer.zero_grad(set_to_none=not self._keeps_gradients)
         self._loss_sums.zero_()
         self._add_gradients(batches)
         return self._loss_sums
@@ -103,7 +104,7 @@ class PlainEngine:
         # So the step is skipped without the host waiting for the device first.
         self._optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
         self._optimizer.step()
-        if not self.replayed:
+        if not self._keeps_gradients:
             self._optimizer.zero_grad()  # makes room for a checkpoint's copy
         self.learner.model.refresh_cast_copies()
         return StepResult(loss_sums.cpu().numpy().copy(), float(norm))

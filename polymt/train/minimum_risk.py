@@ -23,6 +23,8 @@ from polymt.text.tokenizer import Tokenizer
 from polymt.train.job import TrainJob
 from polymt.train.learner import Learner
 
+_CACHE_BYTES = 2 << 30  # for sampling, beside all that training holds
+
 
 def sample_weights(scores: np.ndarray, rewards: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, float]:
     """The weight of each sample's tokens, and the sentence's risk. `scores` are mean log-probabilities."""
@@ -48,8 +50,14 @@ class RiskSampler:
         request = Request([(batch.source, batch.decoder_input.truncated(self._opening_length))], np.array(limits))
         rules = Rules(Search(sample=True), self._tokenizer.never_generated, scored=True)
         generator = torch.Generator(self._learner.device).manual_seed(derive_seed(*key, "samples"))
+        model = self._learner.model
+        at_once = max(_CACHE_BYTES // (request.room(1).positions * model.slot_bytes), 1)
         with self._learner.not_learning():
-            return [drawn for (drawn,) in search_batch(self._learner.model, request.take(rows), rules, generator)]
+            return [
+                drawn
+                for start in range(0, len(rows), at_once)
+                for (drawn,) in search_batch(model, request.take(rows[start : start + at_once]), rules, generator)
+            ]
 
     def extend(self, batch: Batch, key: tuple[int | str, ...]) -> tuple[Batch, np.ndarray]:
         """The batch with its samples, which make one more group; and each group's risk, summed by target tokens."""

@@ -19,7 +19,7 @@ class ReplayedPasses:
 
     def __init__(self, learner: Learner, loss_sums: Tensor) -> None:
         self._learner, self._loss_sums, self._recorder = learner, loss_sums, Recorder(learner.device)
-        self.by_shape: dict[tuple[object, ...], tuple[Tensor, Replay]] = {}
+        self.by_shape: dict[tuple[object, ...], tuple[Tensor, Pass, Replay]] = {}
         for parameter in learner.trained.values():
             parameter.grad = torch.zeros_like(parameter)
 
@@ -30,11 +30,10 @@ class ReplayedPasses:
                 return _learn(self._learner, self._learner.training_pass(batch), self._loss_sums)
             numbers = torch.empty(len(batch.packed.numbers), dtype=torch.int32, device=device)
             # The pass is kept with its graph, which reads its tensors.
-            work = partial(_learn, self._learner, self._learner.training_pass(batch, numbers), self._loss_sums)
-            self.by_shape[shape] = numbers, Replay(work, self._recorder)
-        numbers, replay = self.by_shape[shape]
+            self.by_shape[shape] = numbers, self._learner.training_pass(batch, numbers), Replay(self._recorder)
+        numbers, run, replay = self.by_shape[shape]
         upload(batch.packed.numbers, device, into=numbers)
-        replay()
+        replay(partial(_learn, self._learner, run, self._loss_sums))
 
 
 def _learn(learner: Learner, run: Pass, loss_sums: Tensor) -> None:

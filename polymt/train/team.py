@@ -1,5 +1,6 @@
 """The ranks as the loop sees them, and the team of one that runs in this process."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
@@ -48,6 +49,8 @@ class TeamOfOne:
 @contextmanager
 def launch_here(job: TrainJob, device: str) -> Iterator[TeamOfOne]:
     where = pick_device(device)
+    if where.type == "cuda":
+        gc.collect()  # an earlier attempt that ran out of memory may still hold it, through its traceback
     split = split_for(job.shape, job.stage, Cluster(), gpu_memory(where), job.halvings)
     wanted = wanted_tuning(job, where, may_replay=suits_graphs(job.shape, job.stage, split, where))
     with closing(local_feed(job.plan, split, 0, job.first_step)) as feed:

@@ -1,5 +1,6 @@
 """Both searches, with and without kernels, against transformers, which sees whole sequences."""
 
+import weakref
 from collections import Counter
 from dataclasses import replace
 from itertools import chain, product
@@ -220,3 +221,12 @@ def test_seats_that_differ_say_so_and_step_aside(monkeypatch, capsys):
     request, rules = request_for(sources_of(3, 20, 7), [9] * 3), Rules(Search(no_repeat_ngram=2), SPECIAL)
     assert [seating.search(request, rules, torch.Generator()) for _ in range(2)] == [None, None]
     assert capsys.readouterr().err.count("search goes on without CUDA graphs") == 1
+
+
+def test_seats_that_are_dropped_free_their_memory_without_the_garbage_collector():
+    request, rules = request_for(sources_of(3, 7), [5, 5]), Rules(Search(), SPECIAL, scored=True)
+    seats = seats_for(random_model(), request, rules)
+    seats.search(request, rules, torch.Generator())
+    watched = weakref.ref(seats)
+    del seats
+    assert watched() is None

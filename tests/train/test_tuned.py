@@ -192,3 +192,9 @@ def test_running_out_of_memory_gives_a_smaller_micro_batch_or_advice(toy_folder,
 def test_a_devices_faults_are_told_from_bugs(error, named):
     with pytest.raises(named), faults_named(can_restart=True):
         raise error
+
+
+def test_the_environment_can_turn_off_every_kernel(toy_data, monkeypatch):
+    monkeypatch.setenv("POLYMT_PLAIN", "1")
+    with launch_here(small_train_job(toy_data, compile=True), "cpu") as team:
+        assert team.rank.engine.learner.model.tuning == PLAIN
