@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 
 class PolymtError(Exception):
@@ -10,6 +11,10 @@ class PolymtError(Exception):
 
 class Damaged(PolymtError):
     """A file of polymt's own is not as it was written."""
+
+
+class Diverged(PolymtError):
+    """Training has ruined the weights. It can go on from the last checkpoint, more gently."""
 
 
 class WorkersLost(PolymtError):
@@ -25,3 +30,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
     choices = sorted(known)
     nearest = difflib.get_close_matches(word.lower(), choices, n=1)
     return f"did you mean '{nearest[0]}'?" if nearest else f"choose from: {', '.join(choices)}"
+
+
+def require(package: str, extra: str = "export") -> None:
+    if find_spec(package) is None:
+        raise PolymtError(f"this needs {package}. Install it with: pip install 'polymt[{extra}]'")

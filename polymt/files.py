@@ -16,6 +16,18 @@ from polymt.errors import Damaged, PolymtError
 _ASIDE = ".partial-"
 
 
+def expanded(path: str) -> Path:
+    """A path as a user wrote it, with `~` and `~name` for home folders."""
+    if "\0" in path:
+        raise PolymtError(f"{path!r} is no path: it has a NUL")
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise PolymtError(
+            f"{path}: there is no user with that home folder. For a name with ~, write ./{path}"
+        ) from None
+
+
 def remove(path: Path) -> None:
     """Delete a file or folder. A folder is renamed first, so that a kill cannot leave part of it under its name."""
     if path.is_dir():
@@ -69,6 +81,14 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
 
 def write_json(path: Path, content: Any) -> None:
     write_lines(path, [json.dumps(content, indent=1, ensure_ascii=False)])
+
+
+def read_json(path: Path) -> Any:
+    """Of a file that polymt wrote."""
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError:
+        raise Damaged(f"{path} is damaged, or cut short") from None
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:

@@ -3,8 +3,9 @@
 from pathlib import Path
 
 RUN_FORMAT = 1
-MIXTURE = "mixture.json"
+CONFIG, MIXTURE = "config.yaml", "mixture.json"
 RUN_RECORD, STAGE_RECORD = "run.json", "stage.json"
+EVALUATION_RECORD = "evaluation.json"  # in the folder of an evaluation outside any run
 INITIAL_MODEL = "initial.model"  # no stage can have a dot in its name
 
 

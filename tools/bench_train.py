@@ -40,7 +40,7 @@ from polymt.stages.seam import Start
 from polymt.stages.train import train_job
 from polymt.stream.batch import Batch, Step
 from polymt.stream.feed import local_feed
-from polymt.text.lines import read_aligned
+from polymt.text.lines import read_lines
 from polymt.train.job import TrainJob
 from polymt.train.log import MetricsLog
 from polymt.train.loop import train
@@ -173,7 +173,7 @@ def print_speeds(speeds: dict[str, Speed]) -> None:
 def joined(files: list[Path], characters: int) -> list[tuple[str, ...]]:
     """Each side's lines, joined up to so many characters."""
     documents = [["", ""]]
-    for row in read_aligned(files):
+    for row in zip(*map(read_lines, files), strict=True):
         if max(len(text) + len(line) for text, line in zip(documents[-1], row, strict=True)) > characters:
             documents.append(["", ""])
         documents[-1] = [f"{text} {line}".strip() for text, line in zip(documents[-1], row, strict=True)]

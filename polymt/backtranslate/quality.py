@@ -8,7 +8,7 @@ import regex
 from polymt.corpus.cleaning import MIN_TELLING_SIZE, text_size
 from polymt.ragged import Ragged
 from polymt.stream.spans import words_of
-from polymt.text.identify import identify, label_of
+from polymt.text.identify import other_language
 
 FLAWS = ("copied", "looping", "length", "off_target")
 
@@ -30,8 +30,8 @@ def flaw_of(made: str, real: str, language: str, among: Collection[str]) -> str 
     shorter, longer = sorted(text_size(text) + _RATIO_SLACK for text in (made, real))
     if longer > _MAX_RATIO * shorter:
         return "length"
-    is_telling = label_of(language) and text_size("".join(words)) >= MIN_TELLING_SIZE
-    return "off_target" if is_telling and identify([made], among) != [label_of(language)] else None
+    is_telling = text_size("".join(words)) >= MIN_TELLING_SIZE
+    return "off_target" if is_telling and other_language(made, language, among) else None
 
 
 def with_noise(texts: Ragged, starts_word: np.ndarray, mask_id: int, rng: np.random.Generator) -> Ragged:

@@ -51,7 +51,7 @@ def back_translate(
             _gather(folder / target, job, [chunk for chunk in chunks if chunk.target == target], results)
             for target in sorted({chunk.target for chunk in chunks})
         ]
-        _report(folder.name, made)
+        _report(folder.name, made, stage.filter)
         write_json(folder / MANIFEST, {"format": FORMAT, "corpora": [c.to_json() for c in made if c.examples]})
     remove(folder / "chunks")
 
@@ -91,13 +91,12 @@ def _gather(folder: Path, job: BacktranslateJob, chunks: list[Chunk], results: M
     )
 
 
-def _report(name: str, corpora: list[Corpus]) -> None:
+def _report(name: str, corpora: list[Corpus], is_filtered: bool) -> None:
     dropped = sum((Counter(corpus.report["dropped"]) for corpus in corpora), Counter())
     kept = sum(corpus.examples for corpus in corpora)
     into = ", ".join(f"{corpus.examples:,} into {corpus.languages[0]}" for corpus in corpora)
     reasons = "".join(f"; dropped {count:,} as {rule}" for rule, count in dropped.items())
     if dropped.total() > kept:
-        raise PolymtError(
-            f"only {kept:,} lines were usable{reasons}. Train the model for longer first, or set `filter: false`."
-        )
+        advice = "Train the model for longer first" + ", or set `filter: false`" * is_filtered
+        raise PolymtError(f"only {kept:,} lines were usable{reasons}. {advice}.")
     say(f"{name}: {kept:,} synthetic pairs: {into}{reasons}")

@@ -87,6 +87,10 @@ def fetch(config: Path, overrides: Overrides = None) -> None:
             from polymt.pipeline.initial import starting_model
 
             starting_model(checked)
+        for checkpoint in {getattr(stage, "comet", None) for stage in checked.stages.values()} - {None}:
+            from polymt.evaluate.comet import fetch_tokenizer
+
+            fetch_tokenizer(str(checkpoint))
     say("Everything that the config needs is here.")
 
 
@@ -95,13 +99,14 @@ def prepare(
     out: Annotated[str, typer.Argument(help="A folder, or an object store's URL.")],
     overrides: Overrides = None,
     workers: Annotated[int, typer.Option(min=1, help="Above 1, chunks are shared among Ray workers.")] = 1,
+    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="For the entries that name none.")] = None,
 ) -> None:
     """Turn raw text into a tokenizer and shards, for several runs to share."""
     from polymt.config.load import load_recipe
     from polymt.pipeline.data import prepare_folder
 
     with _resumable():
-        checked = load_recipe(recipe, overrides or ())
+        checked = load_recipe(recipe, overrides or (), encoding)
         if checked.tokenizer.adapt:
             from polymt.pipeline.initial import named_model
 

@@ -1,15 +1,19 @@
 """Commands that take a model, or translations."""
 
 import json
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from polymt.errors import PolymtError
+from polymt.files import expanded
+
+if TYPE_CHECKING:
+    from polymt.config.entries import Reading
 
 Model = Annotated[Path, typer.Argument(help="A run folder, a stage's folder, a checkpoint or an imported model.")]
 Beam = Annotated[int, typer.Option(min=1, max=256, metavar="N", help="Beam size; 1 is greedy search.")]
@@ -25,7 +29,26 @@ Contrast = Annotated[float, typer.Option(help="Steer away from the source's lang
 Int8 = Annotated[bool, typer.Option("--int8", help="On CPUs, multiply in 8 bits.")]
 Shortlist = Annotated[bool, typer.Option("--shortlist", help="On CPUs, score only the language's own pieces.")]
 
+Encoding = Annotated[str, typer.Option(metavar="NAME", help="Of the input, such as cp1252 or utf-16.")]
+Format = Annotated[
+    str | None, typer.Option("--format", metavar="NAME", help="Of the input, as in a recipe [default: from its name].")
+]
+
 _LINES_AT_ONCE, _CHARACTERS_AT_ONCE = 2048, 1 << 20
+
+
+def _reading(command: str, format_: str | None, encoding: str) -> "Reading":
+    from polymt.config.entries import Reading
+    from polymt.config.load import check_values
+
+    return check_values(Reading, command, {"format": format_ and format_.lower(), "encoding": encoding})
+
+
+def _language_and_file(option: str, given: str) -> tuple[str, Path]:
+    language, equals, path = given.partition("=")
+    if not (language and equals and path):
+        raise PolymtError(f"{option} takes LANG=FILE, as in de=test.de, not '{given}'")
+    return language, expanded(path)
 
 
 def _in_parts(lines: Iterable[str], most_lines: int) -> Iterator[list[str]]:
@@ -39,13 +62,11 @@ def _in_parts(lines: Iterable[str], most_lines: int) -> Iterator[list[str]]:
     yield part
 
 
-def _stdin_to_stdout(convert: Callable[[list[str], int], list[str]]) -> None:
+def _print_converted(lines: Iterable[str], convert: Callable[[list[str], int], list[str]], is_typed: bool) -> None:
     """`convert` takes some lines, and how many came before them."""
-    from polymt.text.lines import decode_lines
-
     convert([], 0)  # so that a wrong option is refused before anything is typed
     done = 0
-    for part in _in_parts(decode_lines(sys.stdin.buffer, "stdin"), 1 if sys.stdin.isatty() else _LINES_AT_ONCE):
+    for part in _in_parts(lines, 1 if is_typed else _LINES_AT_ONCE):
         sys.stdout.buffer.write("".join(f"{line}\n" for line in convert(part, done)).encode())
         sys.stdout.buffer.flush()
         done += len(part)
@@ -56,6 +77,7 @@ def translate(
     to: Annotated[
         str, typer.Option(metavar="LANG", help="The language, or a text-to-text target such as en-x-summary.")
     ],
+    files: Annotated[list[Path] | None, typer.Argument(metavar="[FILE]...", help="Without any, stdin.")] = None,
     source: Annotated[str | None, typer.Option("--from", metavar="LANG", help="The input's language.")] = None,
     beam: Annotated[int | None, typer.Option(metavar="N", help="1 is greedy search [default: 4, or --n-best].")] = None,
     length_penalty: Annotated[float, typer.Option(help="Higher favours longer translations.")] = 1.0,
@@ -73,12 +95,17 @@ def translate(
     n_best: Annotated[int | None, typer.Option(min=1, metavar="N", help="As --jsonl, with the N best.")] = None,
     int8: Int8 = False,
     shortlist: Shortlist = False,
+    format_: Format = None,
+    encoding: Encoding = "utf-8",
     device: Device = "auto",
 ) -> None:
-    """Translate stdin to stdout, line for line."""
+    """Translate files or stdin to stdout, line for line."""
+    from polymt.config.languages import canonical
+    from polymt.corpus.loose import read_input
     from polymt.decode.translator import Translator
     from polymt.seeds import derive_seed
 
+    reading = _reading("translate", format_, encoding)
     translator = Translator.load(model, device=device)
 
     options: dict[str, Any] = {"source": source, "split": split, "no_repeat_ngram": no_repeat_ngram}
@@ -92,17 +119,18 @@ def translate(
             return translator.translate(lines, to, **options)
         records = []
         for line, candidates in zip(lines, translator.n_best(lines, to, n_best or 1, **options), strict=True):
-            listed = [{"translation": text, "score": score} for text, score in candidates]
+            listed = [{"translation": text, "score": x if math.isfinite(x) else None} for text, x in candidates]
             records.append({"source": line, **listed[0], **({"n_best": listed} if n_best else {})})
         return [json.dumps(record, ensure_ascii=False) for record in records]
 
-    _stdin_to_stdout(translated)
+    lines = read_input(files or [], source and canonical(source), reading)
+    _print_converted(lines, translated, is_typed=not files and sys.stdin.isatty())
 
 
 def generate(
     model: Model,
     lang: Annotated[str | None, typer.Option(metavar="LANG", help="Needed if the model has several.")] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="The most to add to each line.")] = 100,
+    max_tokens: Annotated[int, typer.Option(min=1, max=10**9, help="The most to add to each line.")] = 100,
     beam: Beam = 1,
     sample: Sample = False,
     temperature: Temperature = 1.0,
@@ -110,12 +138,14 @@ def generate(
     top_p: TopP = 1.0,
     seed: Seed = 1,
     no_repeat_ngram: NoRepeat = None,
+    encoding: Encoding = "utf-8",
     device: Device = "auto",
 ) -> None:
     """Continue each line of stdin with a language model."""
     from polymt.config.languages import known_language
     from polymt.config.load import check_values
     from polymt.config.schema import Search
+    from polymt.corpus.loose import read_input
     from polymt.decode.prompts import continue_prompts
     from polymt.decode.searcher import Searcher
     from polymt.store.find import find_model
@@ -127,14 +157,18 @@ def generate(
     if not lang and len(known) > 1:
         raise PolymtError(f"give the prompts' language with --lang: {', '.join(known)}")
     language = known_language(lang or known[0], known)
-    _stdin_to_stdout(
-        lambda lines, done: continue_prompts(searcher, lines, language, search, max_tokens, seed, done + 1)
+    _print_converted(
+        read_input([], language, _reading("generate", "text", encoding)),
+        lambda lines, done: continue_prompts(searcher, lines, language, search, max_tokens, seed, done + 1),
+        is_typed=sys.stdin.isatty(),
     )
 
 
 def evaluate(
     model: Model,
-    test: Annotated[list[str], typer.Option(metavar="LANG=FILE...", help="Files that are aligned by line.")],
+    test: Annotated[
+        list[str], typer.Option(metavar="LANG=FILE...", help="Aligned files, or one table named for each.")
+    ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the translations, scores and report.")],
     more_tests: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
     beam: Beam = 4,
@@ -146,21 +180,21 @@ def evaluate(
     spbleu: Annotated[Path | None, typer.Option(metavar="FILE", help="A SentencePiece model, for spBLEU.")] = None,
     comet: Annotated[Path | None, typer.Option(metavar="FILE", help="A COMET checkpoint.")] = None,
     workers: Annotated[int, typer.Option(min=1, help="Above 1, directions are shared among Ray workers.")] = 1,
+    format_: Format = None,
+    encoding: Encoding = "utf-8",
     device: Device = "auto",
 ) -> None:
     """Score every direction among the files, or a language model's perplexity on each."""
     from polymt.commands.evaluation import evaluate_files
+    from polymt.config.load import keeping_name
 
-    files = []
-    for given in [*test, *(more_tests or ())]:
-        language, equals, path = given.partition("=")
-        if not (language and equals and path):
-            raise PolymtError(f"--test takes LANG=FILE, as in de=test.de, not '{given}'")
-        files.append((language, Path(path).expanduser()))
+    files = [_language_and_file("--test", given) for given in [*test, *(more_tests or ())]]
     search = {"beam": beam, "mbr": mbr, "contrast": contrast, "int8": int8, "shortlist": shortlist}
     settings: dict[str, Any] = {"search": search, "pivot": pivot}
-    settings |= {key: str(path.resolve()) for key, path in (("spbleu", spbleu), ("comet", comet)) if path}
-    evaluate_files(model, files, out, settings, {"workers": workers, "device": device})
+    settings |= {key: keeping_name(path) for key, path in (("spbleu", spbleu), ("comet", comet)) if path}
+    evaluate_files(
+        model, files, out, settings, {"workers": workers, "device": device}, _reading("evaluate", format_, encoding)
+    )
 
 
 def compare(
@@ -180,25 +214,18 @@ def score(
     hypothesis: Annotated[Path, typer.Argument(metavar="HYP")],
     references: Annotated[list[Path], typer.Argument(metavar="REF...")],
     lang: Annotated[str, typer.Option(metavar="LANG", help="Their language, which picks BLEU's tokenizer.")],
+    source: Annotated[
+        str | None, typer.Option(metavar="LANG=FILE", help="The source text, to show what copying it scores.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    format_: Format = None,
+    encoding: Encoding = "utf-8",
 ) -> None:
     """BLEU, chrF++ and the off-target rate of a translation."""
-    from polymt.config.languages import canonical
-    from polymt.text import metrics
-    from polymt.text.lines import read_aligned
+    from polymt.commands.score import print_score
 
-    language = canonical(lang)
-    rows = list(read_aligned([hypothesis, *references]))
-    if not rows:
-        raise PolymtError(f"{hypothesis} is empty")
-    hypotheses, *columns = zip(*rows, strict=True)
-    result = metrics.score(hypotheses, columns, language)
-    if as_json:
-        print(json.dumps(asdict(result)))
-        return
-    print(f"BLEU        {result.bleu:6.2f}  {result.bleu_signature}")
-    print(f"chrF++      {result.chrf:6.2f}  {result.chrf_signature}")
-    print("off-target  " + ("unknown" if result.off_target is None else f"{result.off_target:6.2f}%"))
+    sources = [_language_and_file("--source", source)] if source else []
+    print_score(hypothesis, references, lang, sources, _reading("score", format_, encoding), as_json)
 
 
 def export(

@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
+import psutil
+
 from polymt.cluster.ray_node import joined_cluster, local_cluster
 from polymt.config.schema import Cluster
 from polymt.errors import PolymtError
@@ -15,6 +17,8 @@ if TYPE_CHECKING:  # torch and Ray are imported only once there is work for them
     from polymt.cluster.actors import Slot
     from polymt.train.job import TrainJob
     from polymt.train.team import Team
+
+_BYTES_PER_PROCESS = 256 << 20  # what Python, Ray and torch take before any work
 
 
 class Workers(Protocol):
@@ -79,6 +83,8 @@ class OnRay:
         else:
             import torch
 
+            if cluster.workers > (most := psutil.virtual_memory().total // _BYTES_PER_PROCESS):
+                raise PolymtError(f"this machine has memory for at most {most} workers, and not {cluster.workers:,}")
             cpus = cluster.workers * (cluster.threads or max(usable_cores() // cluster.workers, 1))
             self._cleanup.enter_context(local_cluster(cpus, torch.cuda.device_count()))
         import ray

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 from rich.filesize import decimal
 
+from polymt.cluster.workers import usable_cores
 from polymt.config.recipe import Recipe
-from polymt.config.schema import Cluster, Config, TrainStage
+from polymt.config.schema import PRESETS, Cluster, Config, TrainStage
 from polymt.console import print_table, warn
 from polymt.corpus.estimate import can_be_sampled, corpus_sizes, estimated_corpus, preparing_cost
 from polymt.corpus.manifest import HeldOutSet
@@ -21,8 +23,13 @@ from polymt.model.weights import count_parameters
 from polymt.pipeline.folder import refuse_changes
 from polymt.pipeline.initial import check_tokenizer, needs_download, starting_model, tokenizer_source
 from polymt.pipeline.preview import preview
+from polymt.planning.duration import H100_FLOPS, flops_here, training_seconds
 from polymt.planning.memory import MICRO_BATCH_ON_CPUS, memory_per_worker, producers_needed, split_for
 from polymt.stream.mixture import Stream
+
+_LEAST_TOKENS_PER_PIECE, _USUAL_TOKENS_PER_PIECE, _VOCABULARY_FOR_ANY_TEXT = 30, 100, 1000
+_MOST_PARAMETERS_PER_TOKEN = 15
+_UNITS = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
 
 
 @dataclass(frozen=True)
@@ -130,6 +137,45 @@ def _print_memory(config: Config, shape: Shape, device: str) -> None:
         print(f"That is for micro-batches of {MICRO_BATCH_ON_CPUS:,} tokens. A GPU with more room gets larger ones.")
 
 
+def _warn_of_size(config: Config, outlook: Outlook, shape: Shape) -> None:
+    """A pretrained model brings what it needs to know."""
+    real = [s for streams in outlook.mixtures.values() for s in streams if s.corpus.kind != "synthetic"]
+    tokens = sum({(stream.corpus.name, stream.target): stream.tokens for stream in real}.values())
+    if config.model.init or not tokens:
+        return
+    if shape.vocab_size > max(tokens / _LEAST_TOKENS_PER_PIECE, _VOCABULARY_FOR_ANY_TEXT):
+        fitting = max(float(f"{tokens / _USUAL_TOKENS_PER_PIECE:.1g}"), _VOCABULARY_FOR_ANY_TEXT)
+        warn(
+            f"a vocabulary of {shape.vocab_size:,} is far too large for about {tokens:,} tokens of text: most pieces "
+            f"are too rare to learn. Try a tokenizer.vocab_size of {fitting:.0f}."
+        )
+    if (parameters := count_parameters(shape)) > _MOST_PARAMETERS_PER_TOKEN * tokens:
+        smaller = ", or model.preset=tiny" * (shape.width > PRESETS["tiny"][2])
+        warn(
+            f"a model of {parameters:,} parameters is far too large for about {tokens:,} tokens of text, and will "
+            f"learn them by heart. Try a pretrained `model.init`, or more data{smaller}."
+        )
+
+
+def _print_duration(config: Config, shape: Shape) -> None:
+    cluster, here = config.cluster, pick_device("cpu" if config.cluster.device == "cpu" else "auto")
+    on_gpus = (
+        here.type == "cuda"
+        or cluster.device == "cuda"
+        or (cluster.device == "auto" and cluster.workers > usable_cores())
+    )
+    if here.type == "cuda":
+        flops, place = cluster.workers * flops_here(here), f"{cluster.workers} of this machine's GPU"
+    elif on_gpus:
+        flops, place = cluster.workers * H100_FLOPS, f"{cluster.workers} H100{'s' * (cluster.workers > 1)}"
+    else:
+        threads = cluster.workers * cluster.threads if cluster.threads else max(usable_cores(), cluster.workers)
+        flops, place = flops_here(here) * threads / torch.get_num_threads(), f"{threads} of this machine's cores"
+    seconds = sum(training_seconds(shape, stage, flops, on_gpus) for stage in config.train_stages.values())
+    amount, unit = next((seconds / size, unit) for unit, size in _UNITS.items() if seconds >= 2 * size or size == 1)
+    print(f"\nTime: roughly {amount:,.0f} {unit} of training on {place}, apart from validating and translating.")
+
+
 def check(config: Config) -> None:
     refuse_changes(config)
     if needs_download(config):
@@ -149,5 +195,7 @@ def check(config: Config) -> None:
     )
     if config.train_stages:
         _print_memory(config, shape, device)
+        _print_duration(config, shape)
+        _warn_of_size(config, outlook, shape)
     print(f"\nProducers needed: {producers_needed(shape, config.cluster.workers, device)}")
     print(*outlook.remarks, "The config is valid.", sep="\n")

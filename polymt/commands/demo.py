@@ -32,10 +32,9 @@ def run_demo(folder: Path, overrides: Sequence[str]) -> None:
     for name in config.stages:
         scores = saved_scores(config.run_dir / name)
         if unpaired := [row for row in scores if row["kind"] != "supervised" and row["method"] == "direct"]:
-            rows.append(
-                [name, unpaired[0]["kind"], str(len(unpaired)), mean(unpaired, "chrf"), mean(unpaired, "off_target")]
-            )
-    header = ["stage", "kind", "directions", "chrF++", "off-target %"]
+            means = [mean(unpaired, key) for key in ("chrf", "copy_chrf", "off_target")]
+            rows.append([name, unpaired[0]["kind"], str(len(unpaired)), *means])
+    header = ["stage", "kind", "directions", "chrF++", "copy chrF++", "off-target %"]
     print_table("Directions without bitext, before and after back-translation", header, rows, text_columns=2)
     program = "polymt" if shutil.which("polymt") else shlex.join([sys.executable, "-m", "polymt"])
     command = f"{program} translate {shlex.quote(str(config.run_dir))} --to fr"

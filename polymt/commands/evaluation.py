@@ -6,11 +6,13 @@ from typing import Any
 
 from polymt.cluster.workers import workers_for
 from polymt.config.differences import differences
+from polymt.config.entries import Reading
 from polymt.config.languages import known_language
 from polymt.config.load import check_values
 from polymt.config.schema import Cluster, EvaluateStage
 from polymt.console import warn
 from polymt.corpus.held_out import count_overlap, save_held_out
+from polymt.corpus.loose import read_side_by_side
 from polymt.corpus.manifest import MANIFEST, HeldOutSet, PreparedData
 from polymt.corpus.rows import Run
 from polymt.errors import PolymtError
@@ -19,15 +21,13 @@ from polymt.evaluate.report import REPORT
 from polymt.evaluate.stage import evaluate
 from polymt.evaluate.table import SCORES
 from polymt.files import fingerprint, read_versioned, sweep, write_json
-from polymt.layout import RUN_FORMAT, run_holding
+from polymt.layout import EVALUATION_RECORD, RUN_FORMAT, run_holding
 from polymt.parallel import ParallelMap
 from polymt.pipeline.folder import exclusive
 from polymt.stopping import stop_at_once
 from polymt.store.find import find_model
 from polymt.store.saved import SavedModel
-from polymt.text.lines import read_aligned
 
-_RECORD = "evaluation.json"
 _MOST_SENTENCES_TO_SCAN = 2_000_000
 
 
@@ -54,15 +54,27 @@ def _overlap(model: SavedModel, test: HeldOutSet, parallel_map: ParallelMap) -> 
     return lines
 
 
+def _holds(out: Path, languages: list[str], rows: list[list[str]]) -> bool:
+    saved = HeldOutSet(out / "references" / "test", languages)
+    if not all(saved.path(language).is_file() for language in languages):
+        return False
+    return list(map(list, zip(*map(saved.lines, languages), strict=False))) == list(filter(any, rows))
+
+
 def evaluate_files(
-    model_path: Path, files: Sequence[tuple[str, Path]], out: Path, settings: dict[str, Any], cluster: dict[str, Any]
+    model_path: Path,
+    files: Sequence[tuple[str, Path]],
+    out: Path,
+    settings: dict[str, Any],
+    cluster: dict[str, Any],
+    reading: Reading | None = None,
 ) -> None:
     model, stage = find_model(model_path), check_values(EvaluateStage, "evaluate", {"kind": "evaluate"} | settings)
     paths = dict(sorted((known_language(code, model.tokenizer.languages), path) for code, path in files))
     if len(paths) < len(files):
         raise PolymtError("--test takes only one file for each language")
     plan_work(stage, [HeldOutSet(out, list(paths))], model.tokenizer.languages, model.shape, model.history)
-    rows = list(read_aligned(list(paths.values())))
+    rows = read_side_by_side(list(paths.items()), reading or Reading())
     identity = {
         "format": RUN_FORMAT,
         "model": model.fingerprint,
@@ -72,8 +84,10 @@ def evaluate_files(
     }
 
     with stop_at_once(), exclusive(out), workers_for(check_values(Cluster, "evaluate", cluster)) as workers:
-        if (out / _RECORD).exists():
-            saved = stage.search.completing(read_versioned(out / _RECORD, RUN_FORMAT))
+        if (out / EVALUATION_RECORD).exists():
+            saved = stage.search.completing(read_versioned(out / EVALUATION_RECORD, RUN_FORMAT))
+            if saved["text"] != identity["text"] and _holds(out, list(paths), rows):
+                saved["text"] = identity["text"]  # the first release noted the text before it was normalized
             if changes := list(differences(saved, identity)):
                 raise PolymtError(f"{out} holds another evaluation: {'; '.join(changes)}. Use another --out.")
         elif taken := [
@@ -81,7 +95,7 @@ def evaluate_files(
         ]:
             raise PolymtError(f"{out / taken[0]} exists, and would be overwritten. Use another --out.")
         sweep(out)
-        write_json(out / _RECORD, identity)
+        write_json(out / EVALUATION_RECORD, identity)
         test = save_held_out(out / "references" / "test", list(paths), [Run(list(map(str, paths.values())), 1, rows)])
         with workers.for_model() as parallel_map:
             overlap = {test.name: _overlap(model, test, parallel_map)}

@@ -10,8 +10,8 @@ from polymt.corpus.manifest import MANIFEST
 from polymt.errors import PolymtError
 from polymt.evaluate.table import Results, print_results, saved_scores
 from polymt.files import read_versioned
-from polymt.layout import RUN_FORMAT
-from polymt.pipeline.folder import CONFIG, is_busy
+from polymt.layout import CONFIG, RUN_FORMAT
+from polymt.pipeline.folder import is_busy
 from polymt.slurm import jobs as slurm
 from polymt.stages.record import StageRecord
 from polymt.train.log import Row, read_metrics
@@ -60,6 +60,7 @@ def print_status(run: Path) -> None:
             record = StageRecord.read(run / name)
             begun, finished = record is not None, record is not None and record.result is not None
         state = "finished" if finished else "waiting" if not begun else "running" if busy else "stopped"
+        state = "diverged" if name in stages and record and record.diverged else state
         own_rows = [row for row in metrics if row["stage"] == name]
         progress = _progress(stages[name], own_rows, state == "running") if name in stages else ""
         job_state = states.get(jobs.get(name, ""), "ended")

@@ -13,8 +13,8 @@ from polymt.corpus.prepare import existing_data, is_complete
 from polymt.corpus.sources import missing_downloads
 from polymt.errors import PolymtError, suggest
 from polymt.files import write_bytes, write_json
-from polymt.layout import RUN_FORMAT
-from polymt.pipeline.folder import CONFIG, exclusive, refuse_changes, unfinished_stages
+from polymt.layout import CONFIG, RUN_FORMAT
+from polymt.pipeline.folder import exclusive, refuse_changes, unfinished_stages
 from polymt.pipeline.initial import needs_download, starting_model, tokenizer_source
 from polymt.pipeline.run import PREPARE
 from polymt.slurm import jobs as slurm

@@ -4,27 +4,29 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 import regex
-from pydantic import AfterValidator, Discriminator, Field, PositiveInt, Tag, field_validator, model_validator
+from pydantic import AfterValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from polymt.config.languages import WrittenLanguage, canonical, sides_of_pair
-from polymt.config.section import Name, Section
+from polymt.config.section import Count, Name, Section
 
-Format = Literal["text", "tsv", "csv", "jsonl", "parquet", "tmx", "seg", "iwslt"]
+Format = Literal["text", "tsv", "csv", "jsonl", "parquet", "xlsx", "tmx", "xliff", "po", "wmt", "seg", "iwslt"]
 
 
 class Cleaning(Section):
     """An example with an empty side is always dropped."""
 
-    max_characters: PositiveInt | None = 2000
+    max_characters: Count | None = 2000
     max_ratio: Annotated[float, Field(gt=1)] | None = 3.0
     copies: bool = True
     duplicates: bool = True
     held_out: bool = True
+    placeholders: bool = True
     language: bool = False
     malformed: bool = False  # without it, a malformed row is an error
 
 
-NO_CLEANING = {"max_characters": None, "max_ratio": None, "copies": False, "duplicates": False, "held_out": False}
+NO_CLEANING: dict[str, bool | None] = {"max_characters": None, "max_ratio": None}
+NO_CLEANING |= dict.fromkeys(["copies", "duplicates", "held_out", "placeholders"], False)
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,19 @@ class TextSet:
 def _text_encoding(name: str) -> str:
     try:
         "".encode(name)
-    except LookupError:
+    except (LookupError, ValueError):
         raise ValueError(f"'{name}' is no text encoding; try utf-8, utf-16, cp1252 or latin-1") from None
     return name
+
+
+Encoding = Annotated[str, AfterValidator(_text_encoding)]
+
+
+class Reading(Section):
+    """How to read the files that a command is given."""
+
+    format: Format | None = None
+    encoding: Encoding = "utf-8"
 
 
 class Entry(Section):
@@ -93,14 +105,14 @@ class Entry(Section):
     each_pair: Annotated[list[str], Field(min_length=1)] | None = None
     columns: dict[WrittenLanguage, Annotated[int, Field(ge=1, strict=True)] | str] = {}
     format: Format | None = None
-    encoding: Annotated[str, AfterValidator(_text_encoding)] = "utf-8"
+    encoding: Encoding = "utf-8"
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
     lines: str | None = None
 
     @field_validator("lines", mode="before")
     @classmethod
     def _a_range(cls, lines: Any) -> Any:
-        match = regex.fullmatch(r"([1-9]\d*)-(\d*)", str(lines))
+        match = regex.fullmatch(r"([1-9]\d{0,14})-(\d{0,15})", str(lines))
         if lines is not None and (not match or int(match[2] or match[1]) < int(match[1])):
             raise ValueError(f"'{lines}' is not a range of lines such as 1-16000, or 16001- for the rest")
         return lines

@@ -78,6 +78,17 @@ def base_language(language: str) -> str:
     return language.partition("-")[0]
 
 
+def without_region(language: str) -> str:
+    return regex.sub(r"-([A-Z]{2}|\d{3})$", "", language)
+
+
+@lru_cache(maxsize=4096)
+def script_of(language: str) -> str | None:
+    """Its ISO 15924 code. None for a private code, unless that names one."""
+    parsed = langcodes.Language.get(language_written(language), normalize=False)
+    return parsed.script or (None if "qaa" <= base_language(language) <= "qtz" else parsed.maximize().script)
+
+
 def language_written(language: str) -> str:
     return language.partition(_TEXT_TO_TEXT)[0]
 

@@ -10,18 +10,41 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.constructor import BaseConstructor, RoundTripConstructor
 
 from polymt.config.recipe import SPLITS, Recipe
 from polymt.config.schema import Config, overlay
 from polymt.config.section import Defaults, Section
 from polymt.config.site import Site
 from polymt.errors import PolymtError, suggest
+from polymt.files import expanded, read_versioned
+from polymt.layout import CONFIG, RUN_FORMAT, RUN_RECORD
 
 MAX_FILE_BYTES = 4 << 20
 MAX_ENTRIES = 200_000  # aliases let a few lines stand for billions of entries
 
 Key = tuple[str, ...]
 SomeSection = TypeVar("SomeSection", bound=Section)
+
+
+class _DatesAsText(RoundTripConstructor):
+    """No setting is a date, and a name may look like one."""
+
+
+class _AllAsText(_DatesAsText):
+    """For files whose values go into scripts, where 1.10 is not 1.1. The schema makes numbers where it needs them."""
+
+
+_DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", BaseConstructor.construct_scalar)
+for _kind in ("int", "float", "bool"):
+    _AllAsText.add_constructor(f"tag:yaml.org,2002:{_kind}", BaseConstructor.construct_scalar)
+_UNREADABLE = (YAMLError, RecursionError, ValueError, TypeError, KeyError)  # the last three from tags such as !!int
+
+
+def _parsed(source: Path | str, constructor: type[RoundTripConstructor] = _DatesAsText) -> Any:
+    yaml = YAML()
+    yaml.Constructor = constructor
+    return yaml.load(source)
 
 
 @dataclass
@@ -33,12 +56,12 @@ class Settings:
     origins: dict[Key, str] = field(default_factory=dict)
     entries: int = 0
 
-    def read(self, path: Path, under: Key = ()) -> dict[str, Any]:
+    def read(self, path: Path, under: Key = (), as_text: bool = False) -> dict[str, Any]:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise PolymtError(f"{path} is over {MAX_FILE_BYTES >> 20} MB, too large for a file of settings")
         try:
-            values = self._plain(YAML().load(path), str(path), under)
-        except (YAMLError, RecursionError) as error:
+            values = self._plain(_parsed(path, _AllAsText if as_text else _DatesAsText), str(path), under)
+        except _UNREADABLE as error:
             mark = getattr(error, "problem_mark", None)
             place = f"{path}:{mark.line + 1}" if mark else path
             raise PolymtError(f"{place}: not valid YAML: {getattr(error, 'problem', error)}") from None
@@ -65,8 +88,9 @@ class Settings:
             raise PolymtError(f"'{text}' is not an override; write KEY=VALUE, as in cluster.workers=2")
         key = tuple(dotted.split("."))
         try:
-            value = written if dotted in _PATH_KEYS and written[:1] != "{" else YAML(typ="safe").load(written)
-        except YAMLError:
+            is_path = dotted in _PATH_KEYS and written[:1] != "{"
+            value = written if is_path else Settings(text)._plain(_parsed(written), text, ())
+        except _UNREADABLE:
             raise PolymtError(f"{text}: the value is not valid YAML; put it in quotes") from None
         if key[0] == "stages" and len(key) > 2 and key[1] not in (stages := self.values.get("stages") or {}):
             raise PolymtError(f"{text}: there is no stage '{key[1]}'; {suggest(key[1], stages)}")
@@ -115,7 +139,12 @@ def _with_value(node: Any, key: Key, value: Any, override: str) -> Any:
 
 
 def _absolute(path: str, base: Path) -> str:
-    return path if "://" in path else str((base / Path(path).expanduser()).resolve())
+    return path if "://" in path else str((base / expanded(path)).resolve())
+
+
+def keeping_name(path: Path) -> str:
+    """Absolute, though it is a link. In the hub's cache, the file that it leads to has no suffix and no neighbours."""
+    return str(path.parent.resolve() / path.name)
 
 
 def _anchor_model(section: Any, key: str, base: Path) -> None:
@@ -171,7 +200,9 @@ def _anchor_config(settings: Settings, config: dict[str, Any], base: Path) -> No
     for stage in config["stages"].values() if isinstance(config.get("stages"), dict) else ():
         for key in ("spbleu", "comet"):
             if isinstance(stage, dict) and isinstance(stage.get(key), str):
-                stage[key] = _absolute(stage[key], base)
+                stage[key] = (
+                    keeping_name(base / expanded(stage[key])) if key == "comet" else _absolute(stage[key], base)
+                )
     if isinstance(config.get("data"), str) and "://" not in config["data"]:
         path = Path(_absolute(config["data"], base))
         if path.suffix.lower() in (".yaml", ".yml") or path.is_file():
@@ -198,9 +229,26 @@ def _read_config(settings: Settings, path: Path, extended_by: tuple[Path, ...] =
     return overlay(inherited, values)
 
 
+def _moved(value: Any, old: str, new: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _moved(each, old, new) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_moved(each, old, new) for each in value]
+    return new + value[len(old) :] if isinstance(value, str) and f"{value}/".startswith(f"{old}/") else value
+
+
+def _in_its_own_run(values: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The config that a run saved goes with its folder, if that is copied or moved. An edited `run_dir` holds."""
+    run, old = path.parent.parent if path.parent.name == "slurm" else path.parent, values.get("run_dir")
+    if path.name != CONFIG or not (run / RUN_RECORD).is_file() or not isinstance(old, str):
+        return values
+    was_edited = read_versioned(run / RUN_RECORD, RUN_FORMAT).get("run_dir", old) != old
+    return values if was_edited and path.parent == run else _moved(values, old, str(run))
+
+
 def read_config(path: Path, overrides: Sequence[str] = ()) -> Settings:
     settings = Settings(str(path))
-    settings.values = _read_config(settings, path)
+    settings.values = _in_its_own_run(_read_config(settings, path), path.resolve())
     return _overridden(settings, overrides)
 
 
@@ -223,19 +271,22 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     return read_config(path, overrides).check(Config)
 
 
-def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(path: Path, overrides: Sequence[str] = (), encoding: str | None = None) -> Recipe:
+    """`encoding` is for the entries that name none."""
     settings = Settings(str(path))
     settings.values = settings.read(path)
     _anchor_recipe(settings, settings.values, path.parent, ())
     for override in overrides:
         settings.override(override)
     _anchor_recipe(settings, settings.values, Path.cwd(), ())
+    for entry in _entries(settings.values) if encoding else ():
+        entry.setdefault("encoding", encoding)
     return settings.check(Recipe)
 
 
 def load_site(path: Path) -> Site:
     settings = Settings(str(path))
-    settings.values = settings.read(path)
+    settings.values = settings.read(path, as_text=True)
     return settings.check(Site)
 
 

@@ -5,16 +5,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Discriminator, Field, PositiveInt, Tag, model_validator
+from pydantic import Discriminator, Field, Tag, model_validator
 
 from polymt.config.entries import CorpusEntry, Entry, TextSet
-from polymt.config.section import Section
+from polymt.config.section import Count, Section
 
 SPLITS = ("corpora", "valid", "test")
 
 
 class Holdout(Section):
-    holdout: PositiveInt
+    holdout: Count
 
 
 class TokenizerSpec(Section):
@@ -22,8 +22,8 @@ class TokenizerSpec(Section):
     adapt: str | None = None  # a model, whose tokenizer is fitted to this text instead of training one
     trim: bool = False
     type: Literal["bpe", "unigram", "character"] = "bpe"
-    vocab_size: PositiveInt = 32000
-    sample_lines: PositiveInt = 2_000_000
+    vocab_size: Annotated[int, Field(gt=0, le=4_000_000)] = 32000
+    sample_lines: Count = 2_000_000
     temperature: Annotated[float, Field(gt=0)] = 5.0
     target_tag: Literal["both", "encoder", "decoder"] = "both"
     source_tag: bool = False

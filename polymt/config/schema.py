@@ -10,7 +10,6 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
-    PositiveInt,
     Tag,
     ValidationError,
     ValidatorFunctionWrapHandler,
@@ -22,7 +21,7 @@ from pydantic import (
 from polymt.config.languages import Language
 from polymt.config.objectives import TASKS, Corruption, Masking, MinimumRisk, Noise, Share, is_users_task
 from polymt.config.recipe import Recipe
-from polymt.config.section import Name, Section
+from polymt.config.section import Count, Name, Section
 from polymt.errors import suggest
 
 SIZE_KEYS = ("encoder_layers", "decoder_layers", "width", "feed_forward", "heads")
@@ -49,12 +48,12 @@ class ModelSpec(Section):
     init: str | None = None  # with it, the sizes are that model's, and `max_length` only bounds training
     architecture: Literal["transformer"] = "transformer"
     preset: Literal["tiny", "small", "base", "large"] | None = "base"
-    encoder_layers: NonNegativeInt | None = None
-    decoder_layers: NonNegativeInt | None = None
-    width: PositiveInt | None = None
-    feed_forward: PositiveInt | None = None
-    heads: PositiveInt | None = None
-    norm: Literal["auto", "pre", "post"] | None = "auto"
+    encoder_layers: Annotated[int, Field(ge=0, le=256)] | None = None
+    decoder_layers: Annotated[int, Field(ge=0, le=256)] | None = None
+    width: Annotated[int, Field(gt=0, le=1 << 15)] | None = None
+    feed_forward: Annotated[int, Field(gt=0, le=1 << 18)] | None = None
+    heads: Count | None = None
+    norm: Literal["auto", "pre", "post"] | None = "pre"
     max_length: Annotated[int, Field(ge=8, le=16384)] | None = 256
     dropout: Share = 0.1
 
@@ -63,7 +62,7 @@ class ModelSpec(Section):
         """With `init`, only those that were given."""
         sizes: dict[str, Any] = dict(zip(SIZE_KEYS, PRESETS[self.preset], strict=True)) if self.preset else {}
         sizes |= self.model_dump(include={*SIZE_KEYS, "norm", "max_length"}, exclude_none=True)
-        if self.norm == "auto":  # post-norm learns faster where it was measured, but is unstable in deep models
+        if self.norm == "auto":  # the first release's default
             sizes["norm"] = "post" if tuple(map(sizes.get, SIZE_KEYS)) == PRESETS["tiny"] else "pre"
         return sizes
 
@@ -85,10 +84,10 @@ class ModelSpec(Section):
 
 
 class TrainSettings(Section):
-    batch_tokens: PositiveInt = 8192
-    micro_batch_tokens: Annotated[PositiveInt | Literal["auto"], _OR_AUTO] = "auto"
+    batch_tokens: Annotated[int, Field(gt=0, le=1 << 26)] = 8192
+    micro_batch_tokens: Annotated[Count | Literal["auto"], _OR_AUTO] = "auto"
     optimizer: Literal["adamw"] = "adamw"
-    lr: PositiveFloat = 0.0005
+    lr: Annotated[float, Field(gt=0, le=1e30)] = 0.0005
     warmup: NonNegativeFloat = 0.1
     decay: Literal["linear", "cosine", "inverse_sqrt", "none"] = "linear"
     beta1: Share = 0.9
@@ -110,11 +109,11 @@ class TrainSettings(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     activation_checkpointing: bool = False
     compile: Annotated[bool | Literal["auto"], _OR_AUTO] = "auto"
-    log_every: PositiveInt = 10
-    checkpoint_every: PositiveInt = 1000
+    log_every: Count = 10
+    checkpoint_every: Count = 1000
     keep_checkpoints: Annotated[int, Field(ge=2)] = 3
     valid_metric: Literal["loss", "bleu", "chrf"] = "loss"
-    patience: PositiveInt | None = None  # validations without a new best, before the stage stops
+    patience: Count | None = None  # validations without a new best, before the stage stops
     result: Literal["last", "best", "average"] = "last"
 
 
@@ -127,9 +126,9 @@ class DataFilter(Section):
 class TrainStage(TrainSettings, DataFilter):
     kind: Literal["train"]
     tasks: dict[str, NonNegativeFloat] = {"translate": 1.0}
-    tokens: PositiveInt | None = None
-    steps: PositiveInt | None = None
-    dropout_after: dict[PositiveInt, Share] = {}  # step -> the rate from then on
+    tokens: Count | None = None
+    steps: Count | None = None
+    dropout_after: dict[Count, Share] = {}  # step -> the rate from then on
     minimum_risk: MinimumRisk | None = None
 
     @field_validator("tasks")
@@ -170,11 +169,11 @@ class Search(Section):
     """How to decode. With `sample` or `mbr`, translations are drawn at random and `beam` is not used."""
 
     beam: Annotated[int, Field(ge=1, le=256)] = 4
-    length_penalty: float = 1.0
-    no_repeat_ngram: Annotated[int, Field(ge=2)] | None = None
+    length_penalty: Annotated[float, Field(ge=-100, le=100)] = 1.0
+    no_repeat_ngram: Annotated[int, Field(ge=2, le=16384)] | None = None
     sample: bool = False
     temperature: PositiveFloat = 1.0
-    top_k: PositiveInt | None = None
+    top_k: Count | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     mbr: Annotated[int, Field(ge=2, le=256)] | None = None
     contrast: Annotated[float, Field(ge=0, le=1)] = 0.0
@@ -201,7 +200,7 @@ class SyntheticSearch(Search):
 
 class BacktranslateStage(DataFilter):
     kind: Literal["backtranslate"]
-    lines: PositiveInt
+    lines: Count
     temperature: PositiveFloat = 2.0
     pivot: Language | None = None
     search: SyntheticSearch = Field(default={}, validate_default=True)
@@ -215,7 +214,7 @@ class BacktranslateStage(DataFilter):
 class EvaluateStage(DataFilter):
     kind: Literal["evaluate"]
     split: Literal["test", "valid"] = "test"
-    lines: PositiveInt | None = None  # only the first of each set
+    lines: Count | None = None  # only the first of each set
     pivot: Language | None = None
     search: Search = Field(default={}, validate_default=True)
     spbleu: str | None = None  # a SentencePiece model
@@ -259,16 +258,16 @@ def _with_rounds_written_out(stages: dict[str, Stage]) -> dict[str, Stage]:
 
 
 class Cluster(Section):
-    workers: PositiveInt = 1
+    workers: Annotated[int, Field(gt=0, le=16384)] = 1
     zero: Annotated[int, Field(ge=0, le=3)] = 0
-    pipeline_stages: PositiveInt = 1
+    pipeline_stages: Count = 1
     communication: Literal["fp32", "bf16"] = "fp32"  # of gradients
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    threads: PositiveInt | None = None
-    producers: PositiveInt | None = None
+    threads: Annotated[int, Field(gt=0, le=1024)] | None = None
+    producers: Annotated[int, Field(gt=0, le=4096)] | None = None
     address: str | None = None
     max_restarts: NonNegativeInt = 3
-    timeout: PositiveFloat = 1800
+    timeout: Annotated[float, Field(gt=0, le=1e9)] = 1800
 
     @property
     def data_ranks(self) -> int:

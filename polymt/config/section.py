@@ -2,17 +2,19 @@
 
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, model_validator
 from pydantic_core import PydanticCustomError
 from regex import fullmatch
 
 from polymt.errors import suggest
 
 Defaults = dict[str, dict[str, Any]]
+Count = Annotated[int, Field(gt=0, le=10**15)]
 
 # For each key that the first release lacked, the value that does what polymt did without it. A run that began without
 # the key gets this value, whatever the default has become. A section also has the keys of those that it derives from.
 ADDED_SINCE_FIRST_RELEASE: Defaults = {
+    "Cleaning": {"placeholders": False},
     "ModelSpec": {"architecture": "transformer"},
     "TrainSettings": {"optimizer": "adamw"},
     "Search": {"int8": False, "shortlist": False},

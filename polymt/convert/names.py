@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from polymt.convert import require
-from polymt.errors import PolymtError
+from polymt.errors import PolymtError, require
 from polymt.model.parts import EMBEDDING
 from polymt.model.shape import Shape
 from polymt.model.weights import parameter_sizes

@@ -9,9 +9,9 @@ import tokenizers
 import torch
 from torch import Tensor
 
-from polymt.convert import require
 from polymt.convert.agreement import TOLERANCE, Disagreement, Reference, check_ids
 from polymt.convert.to_transformers import write_tokenizer
+from polymt.errors import require
 from polymt.kernels.int8 import quantized_weight
 from polymt.model.parts import EMBEDDING
 from polymt.model.transformer.positions import fixed_positions

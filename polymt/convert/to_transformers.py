@@ -5,7 +5,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from polymt.convert.agreement import check_transformers, generation_settings
@@ -20,6 +19,7 @@ from polymt.convert.names import (
 )
 from polymt.files import write_bytes, write_json
 from polymt.store.saved import SavedModel
+from polymt.store.tensors import write_tensors
 from polymt.text.backends import JSON_FILE
 from polymt.text.tokenizer import Tokenizer
 
@@ -56,8 +56,7 @@ def _tensors(saved: SavedModel) -> dict[str, Tensor]:
 
 
 def save_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    shutil.copymode(folder / "config.json", folder / "model.safetensors")
+    write_tensors(folder / "model.safetensors", tensors, {"format": "pt"})
 
 
 def write_transformers(saved: SavedModel, folder: Path) -> None:

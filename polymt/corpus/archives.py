@@ -53,7 +53,7 @@ def _copy_members(archive: Path, patterns: Collection[str], folder: Path) -> dic
                 continue
             names.append(name)
             if name in patterns or any(matching(pattern, [name]) for pattern in starred):
-                copies[name] = f"{len(names)}{Path(name).suffix[:8]}"
+                copies[name] = f"{len(names)}{Path(name).suffix[:10]}"
                 with open_member() as member, (folder / copies[name]).open("wb") as copy:
                     shutil.copyfileobj(member, copy, 1 << 20)
                 flush_to_disk(folder / copies[name])

@@ -1,7 +1,7 @@
 """The rules that drop an example, and the count of what each dropped."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Self
@@ -10,9 +10,10 @@ import regex
 
 from polymt.config.entries import Cleaning
 from polymt.config.languages import is_text_to_text
-from polymt.corpus.formats.file import MALFORMED, Row
-from polymt.text.identify import identify, label_of
+from polymt.corpus.formats.file import MARK, Row, reason_and_text
+from polymt.text.identify import other_language
 from polymt.text.lines import normalize
+from polymt.text.scripts import other_script
 
 EXAMPLES_PER_RULE = 3
 MIN_TELLING_SIZE = 20  # shorter text shows neither its language nor where it came from
@@ -32,7 +33,7 @@ class Tally:
         self.dropped[rule] += 1
         shown = self.examples.setdefault(rule, [])
         if len(shown) < EXAMPLES_PER_RULE:
-            shown.append([side[:200].lstrip(MALFORMED) for side in sides])
+            shown.append([reason_and_text(side)[1][:200] for side in sides])
 
     def add(self, other: "Tally") -> None:
         self.read += other.read
@@ -73,12 +74,17 @@ def _has_task(*languages: str) -> bool:
     return any(map(is_text_to_text, languages))
 
 
-def broken_rule(sides: Sequence[str], languages: Sequence[str], rules: Cleaning) -> str | None:
+def broken_rule(
+    sides: Sequence[str], languages: Sequence[str], rules: Cleaning, placeholders: Set[str] = frozenset()
+) -> str | None:
     """The first rule that a normalized example breaks. Long monolingual text is split later, not dropped."""
-    if rules.malformed and any(side.startswith(MALFORMED) for side in sides):
-        return "malformed"
+    for side in sides:
+        if MARK in side:
+            return reason_and_text(side)[0]
     if not all(sides):
         return "empty"
+    if placeholders and not placeholders.isdisjoint(sides):
+        return "placeholder"
     if len(sides) > 1 and not _has_task(*languages):
         lengths = list(map(len, sides))
         if rules.max_characters and max(lengths) > rules.max_characters:
@@ -89,11 +95,10 @@ def broken_rule(sides: Sequence[str], languages: Sequence[str], rules: Cleaning)
             sizes = list(map(text_size, sides))
             if max(sizes) + _RATIO_SLACK > rules.max_ratio * (min(sizes) + _RATIO_SLACK):
                 return "length_ratio"
-    if rules.language and any(map(_in_another_language, sides, languages)):
-        return "language"
-    return None
+    return next(filter(None, map(_language_rule, sides, languages)), None) if rules.language else None
 
 
-def _in_another_language(text: str, language: str) -> bool:
-    label = label_of(language)
-    return label is not None and text_size(text) >= MIN_TELLING_SIZE and identify([text[:2000]]) != [label]
+def _language_rule(text: str, language: str) -> str | None:
+    if text_size(text) < MIN_TELLING_SIZE:
+        return None
+    return "language" if other_language(text[:2000], language) else "script" if other_script(text, language) else None

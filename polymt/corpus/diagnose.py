@@ -6,15 +6,17 @@ from collections.abc import Sequence
 import numpy as np
 import regex
 
-from polymt.config.languages import is_text_to_text
+from polymt.config.languages import base_language, is_text_to_text
 from polymt.corpus.cleaning import MIN_TELLING_SIZE, text_size
-from polymt.corpus.formats.file import Row
+from polymt.corpus.formats.file import Row, blank_if_unusable
 from polymt.corpus.rows import Run
-from polymt.text.identify import identify, label_of
+from polymt.text.identify import label_of, other_language
+from polymt.text.scripts import other_script, script_name
 
 Findings = dict[str, str]  # messages, by a key that is the same for repeats of one finding
 
 _SAMPLE_LINES, _MIN_SAMPLE_LINES = 40, 8
+_FEWEST_IN_OTHER_SCRIPT, _SHARE_IN_OTHER_SCRIPT = 3, 0.2
 _WINDOW, _WINDOWS_IN_A_ROW = 50, 3
 _ALIGNED, _UNRELATED = 0.6, 0.3  # correlations of the two sides' lengths within a window
 _MAX_SHIFT = 10
@@ -23,7 +25,12 @@ _KANA = regex.compile(r"[\p{Hiragana}\p{Katakana}]")
 
 def diagnose(run: Run, languages: Sequence[str]) -> Findings:
     rows = list(run.rows)
-    return _wrong_languages(rows, run.names, languages) | _slips(rows, run, languages)
+    sample = [blank_if_unusable(row) for row in rows[:: max(1, len(rows) // _SAMPLE_LINES)]]
+    return (
+        _wrong_scripts(sample, run.names, languages)
+        | _wrong_languages(sample, run.names, languages)
+        | _slips(rows, run, languages)
+    )
 
 
 def _looks_like(lines: Sequence[str], language: str) -> str | None:
@@ -31,14 +38,27 @@ def _looks_like(lines: Sequence[str], language: str) -> str | None:
     telling = [line[:300] for line in lines if text_size(line) >= MIN_TELLING_SIZE][:_SAMPLE_LINES]
     if len(telling) < _MIN_SAMPLE_LINES or label_of(language) is None:
         return None
-    ((label, count),) = Counter(identify(telling)).most_common(1)
+    ((label, count),) = Counter(other_language(line, language) for line in telling).most_common(1)
     if (label_of(language), label) == ("ja", "zh") and sum(bool(_KANA.search(x)) for x in lines) > len(lines) / 10:
         return None  # the identifier takes lines of kanji alone for Chinese
-    return label if label != label_of(language) and 2 * count > len(telling) else None
+    return label if 2 * count > len(telling) else None
 
 
-def _wrong_languages(rows: list[Row], names: Sequence[str], languages: Sequence[str]) -> Findings:
-    sample = rows[:: max(1, len(rows) // _SAMPLE_LINES)]
+def _wrong_scripts(sample: list[Row], names: Sequence[str], languages: Sequence[str]) -> Findings:
+    findings = {}
+    for at, (name, language) in enumerate(zip(names, languages, strict=True)):
+        telling = [row[at] for row in sample if text_size(row[at]) >= MIN_TELLING_SIZE]
+        scripts = Counter(filter(None, (other_script(line, language) for line in telling)))
+        for script, count in scripts.most_common(1):
+            if count >= max(_FEWEST_IN_OTHER_SCRIPT, _SHARE_IN_OTHER_SCRIPT * len(telling)):
+                findings[f"language {language} {name}"] = (
+                    f"{name} is given as {language}, but {count / len(telling):.0%} of a sample is in the script "
+                    f"{script_name(script)}. A code can name its script, as in {base_language(language)}-{script}."
+                )
+    return findings
+
+
+def _wrong_languages(sample: list[Row], names: Sequence[str], languages: Sequence[str]) -> Findings:
     found = [_looks_like([row[at] for row in sample], language) for at, language in enumerate(languages)]
     findings = {}
     for name, language, label in zip(names, languages, found, strict=True):

@@ -1,7 +1,9 @@
 """Downloads: cached, resumed and checked."""
 
+import errno
 import hashlib
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +18,7 @@ from polymt.files import fingerprint, flush_to_disk
 
 _BLOCK = 1 << 20
 _RESUMED_BLOCK = 32 << 20  # one request each
-_SECONDS_OF_SILENCE = 120
+_SECONDS_OF_SILENCE, _FRUITLESS_TRIES = 120, 4
 
 
 def cache_folder(url: str) -> Path:
@@ -28,13 +30,21 @@ def cached_path(url: str) -> Path:
 
 
 def file_system(url: str) -> tuple[Any, str]:
-    options = {}
+    options: dict[str, Any] = {}
     if url.startswith(("http://", "https://")):
         from aiohttp import ClientTimeout
 
         # By default aiohttp gives up after five minutes, however well the download is going, and ignores proxies.
         timeout = ClientTimeout(sock_connect=_SECONDS_OF_SILENCE, sock_read=_SECONDS_OF_SILENCE)
-        options = {"client_kwargs": {"timeout": timeout, "trust_env": True}}
+        client = {
+            "timeout": timeout,
+            "trust_env": True,
+            "requote_redirect_url": False,  # a signed address is refused if it is spelled any other way
+            # Some servers call a .gz file's own compression an encoding, and it must not be unpacked on the way.
+            "headers": {"Accept-Encoding": "identity"},
+            "auto_decompress": not url.partition("?")[0].lower().endswith((".gz", ".tgz")),
+        }
+        options = {"client_kwargs": client, "encoded": "?" in url}
     return fsspec.url_to_fs(url, **options)
 
 
@@ -87,6 +97,26 @@ def _transfer(url: str, folder: Path) -> Path:
     return part
 
 
+def _bytes_arrived(folder: Path) -> int:
+    return sum(part.stat().st_size for part in folder.glob(".*.part"))
+
+
+def _transfer_through_drops(url: str, folder: Path) -> Path:
+    """A download that has begun is taken up again, until several tries in a row have come no further."""
+    farthest, fruitless = _bytes_arrived(folder), 0
+    while True:
+        try:
+            return _transfer(url, folder)
+        except Exception as error:  # each protocol has errors of its own
+            arrived = _bytes_arrived(folder)
+            farthest, fruitless = max(farthest, arrived), 0 if arrived > farthest else fruitless + 1
+            is_disks_fault = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            if is_disks_fault or fruitless == _FRUITLESS_TRIES or not any(folder.glob(".*.part")):
+                raise
+            say(f"The download broke off after {arrived:,} bytes, and is taken up again.")
+            time.sleep(fruitless)
+
+
 def download(url: str, sha256: str | None) -> None:
     target = cached_path(url)
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -96,7 +126,7 @@ def download(url: str, sha256: str | None) -> None:
         say(f"Downloading {url}")
         advice = "Run it again to continue, or set the recipe's `root` to a folder that has the files."
         with remote_errors(f"download {url}", advice):
-            part = _transfer(url, target.parent)
+            part = _transfer_through_drops(url, target.parent)
         try:
             if sha256:
                 check_sha256(part, sha256, url)

@@ -1,5 +1,6 @@
 """Validation and test sets, and recognising their sentences in training text."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -12,7 +13,9 @@ from polymt.config.languages import is_text_to_text
 from polymt.console import warn
 from polymt.corpus.cleaning import MIN_TELLING_SIZE, normalized, text_size
 from polymt.corpus.diagnose import diagnose
+from polymt.corpus.formats.file import Row, blank_if_unusable, reason_and_text
 from polymt.corpus.manifest import Corpus, HeldOutSet
+from polymt.corpus.placeholders import placeholders_in
 from polymt.corpus.rows import Run
 from polymt.corpus.shards import Shard, read_blocks, read_index
 from polymt.errors import PolymtError
@@ -27,14 +30,19 @@ MAX_LINES = 1_000_000  # a set is held in memory
 
 def save_held_out(folder: Path, languages: list[str], runs: Iterable[Run]) -> HeldOutSet:
     title = f"the held-out set '{folder.name}'"
-    every: list[list[str]] = []
+    every, unusable = list[Row](), Counter[str]()
     for run in runs:
         rows = [normalized(row) for row in islice(run.rows, MAX_LINES + 1)]
         if len(every) + len(rows) > MAX_LINES:
             raise PolymtError(f"{title} has over {MAX_LINES:,} lines. Take part of it with `lines`.")
         for message in diagnose(Run(run.names, run.first_line, rows), languages).values():
             warn(message)
-        every += rows
+        unusable.update(filter(None, (reason_and_text(side)[0] for row in rows for side in row)))
+        every += map(blank_if_unusable, rows)
+    for reason, count in unusable.items():
+        warn(f"{title}: {count:,} texts count as blank: {reason}")
+    for side in sorted(placeholders_in(every, languages))[:5]:
+        warn(f"{title}: {side[:60]!r} stands against many different lines. If it is a placeholder, leave it blank.")
     kept = [row for row in every if any(row)]
     if not kept:
         raise PolymtError(f"{title} is empty")

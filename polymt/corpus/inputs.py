@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from polymt.config.differences import differences
-from polymt.config.entries import TextSet
+from polymt.config.entries import Cleaning, TextSet
 from polymt.config.recipe import SPLITS, Recipe
 from polymt.corpus.download import check_sha256
 from polymt.corpus.sources import addresses
@@ -22,6 +22,14 @@ def _settings(text_set: TextSet) -> dict[str, Any]:
     """The same however the entry is written, and wherever its root is."""
     columns = {column.language: {"file": column.file, "column": column.key} for column in text_set.columns}
     return columns | text_set.entry.model_dump(mode="json", exclude=_EXPANDED)
+
+
+def _as_known(text_set: TextSet, saved: dict[str, Any]) -> dict[str, Any]:
+    """Without the rules that did not exist when the set was prepared. Its shards stand as they are."""
+    settings = _settings(text_set)
+    for rule in Cleaning.before_keys_were_added().keys() - saved["settings"].get("clean", {}).keys():
+        settings.get("clean", {}).pop(rule, None)
+    return settings
 
 
 def _files(text_set: TextSet) -> dict[str, Path]:
@@ -80,7 +88,7 @@ def changed_inputs(recipe: Recipe, saved: Inputs, tokenizer: str | None = None) 
         for name, before in saved[split].items():
             if name not in sets:
                 yield f"{split}.{name} is no longer in the recipe"
-            elif changes := list(differences(before["settings"], _settings(sets[name]), f"{split}.{name}")):
+            elif changes := list(differences(before["settings"], _as_known(sets[name], before), f"{split}.{name}")):
                 yield from changes
             else:
                 yield from _changed_files(sets[name], before["files"])

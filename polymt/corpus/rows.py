@@ -7,10 +7,10 @@ from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 
-from polymt.config.entries import Column, TextSet
+from polymt.config.entries import Column, CorpusEntry, TextSet
 from polymt.corpus.archives import unpack
-from polymt.corpus.formats import read_rows
-from polymt.corpus.formats.file import Row, TextFile, format_of
+from polymt.corpus.formats import format_of, read_rows
+from polymt.corpus.formats.file import HEADER, Row, TextFile
 from polymt.corpus.sources import Address, addresses, matching
 from polymt.errors import PolymtError
 
@@ -28,8 +28,17 @@ class Run:
 
 def text_file(text_set: TextSet, columns: list[Column], path: Path, name: str) -> TextFile:
     entry = text_set.entry
-    kind = entry.format or format_of(Path(name.rpartition("::")[2].partition("?")[0]).name)
-    return TextFile(path, name, kind, columns, entry.encoding, entry.delimiter, text_set.clean.malformed)
+    return TextFile(
+        path,
+        name,
+        entry.format or format_of(name, path),
+        columns,
+        entry.encoding,
+        entry.delimiter,
+        drops_malformed=entry.clean.malformed if isinstance(entry, CorpusEntry) else None,
+        line_range=text_set.line_range if entry.lines else None,
+        in_recipe=True,
+    )
 
 
 def columns_by_file(text_set: TextSet) -> list[list[Column]]:
@@ -92,7 +101,7 @@ def _in_range(rows: Iterator[Row], text_set: TextSet, name: str) -> Iterator[Row
     """The files are read to their ends, because unequal lengths put any range in doubt."""
     (first, last), number = text_set.line_range, 0
     for number, row in enumerate(islice(rows, last), 1):
-        if number >= first:
+        if number >= first and row is not HEADER:
             yield row
     if number < (last or first):
         raise PolymtError(f"'{text_set.name}' asks for lines {text_set.entry.lines}, but {name} has {number:,}")

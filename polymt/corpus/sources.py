@@ -13,7 +13,7 @@ from polymt.config.entries import TextSet
 from polymt.config.recipe import Recipe
 from polymt.corpus.download import cache_folder, cached_path, download, file_system, remote_errors
 from polymt.errors import PolymtError
-from polymt.files import write_json
+from polymt.files import expanded, write_json
 
 Matches = dict[tuple[str, ...], str]  # by what the pattern's stars stood for, which pairs the files of a bitext
 _ARCHIVE = regex.compile(r"\.(zip|tgz|tar(\.(gz|xz|bz2|zst))?)$", regex.IGNORECASE)
@@ -45,12 +45,12 @@ class Address:
     def url(self) -> str | None:
         if "://" in self.name:
             return self.name
-        local = "://" not in self.root or Path(self.name).expanduser().is_absolute()
+        local = "://" not in self.root or expanded(self.name).is_absolute()
         return None if local else f"{self.root.rstrip('/')}/{self.name}"
 
     @property
     def location(self) -> str:
-        return self.url or str(Path(self.root) / Path(self.name).expanduser())
+        return self.url or str(Path(self.root) / expanded(self.name))
 
     @property
     def _listing(self) -> Path:

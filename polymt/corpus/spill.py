@@ -18,6 +18,7 @@ from polymt.config.entries import Cleaning, TextSet
 from polymt.corpus.cleaning import Tally, broken_rule, normalized
 from polymt.corpus.diagnose import diagnose
 from polymt.corpus.formats.file import Row
+from polymt.corpus.placeholders import placeholders_in
 from polymt.corpus.rows import Run
 from polymt.files import flush_to_disk, read_versioned, remove, write_json, written_aside
 from polymt.parallel import ParallelMap
@@ -89,14 +90,17 @@ class _Chunk:
 
     def do(self) -> None:
         tally, kept = Tally(), []
+        every: list[list[str]] = []
         for run in self.runs:
             rows = [normalized(row, keep_lines=len(row) == 1) for row in run.rows]
             tally.add(Tally(len(rows), findings=diagnose(Run(run.names, run.first_line, rows), self.languages)))
-            for sides in rows:
-                if rule := broken_rule(sides, self.languages, self.rules):
-                    tally.drop(rule, sides)
-                else:
-                    kept.append(_SIDE_END.join(sides).encode())
+            every += rows
+        placeholders = placeholders_in(every, self.languages) if self.rules.placeholders else set()
+        for sides in every:
+            if rule := broken_rule(sides, self.languages, self.rules, placeholders):
+                tally.drop(rule, sides)
+            else:
+                kept.append(_SIDE_END.join(sides).encode())
         # A few duplicates can wait for the second pass. Many could fill one range of hashes, and so the memory.
         if self.rules.duplicates and len(set(kept)) < 0.99 * len(kept):
             kept = list(distinct(_in_hash_order(kept)[0], tally))

@@ -60,10 +60,11 @@ def balanced_sample(
     sample: dict[str, list[str]] = {language: [] for language in available}
     for corpus, spilled in spills:
         wanted = {language: -(-quota[language] * spilled.rows // available[language]) for language in corpus.languages}
+        unseen = held_out if corpus.clean.held_out else set()
         columns = zip(*spilled.sample(max(1, *wanted.values())), strict=True)
         for (language, count), column in zip(wanted.items(), columns, strict=True):
-            texts = [lines for text in column if (lines := [x for x in text.split("\n") if key_of(x) not in held_out])]
+            texts = [lines for text in column if (lines := [x for x in text.split("\n") if key_of(x) not in unseen])]
             sample[language] += (line for index in range(count if texts else 0) for line in texts[index % len(texts)])
     if not any(sample.values()):
-        raise PolymtError("every training line is also in a validation or test set")
+        raise PolymtError("every training line is also in a validation or test set; `clean: false` keeps them")
     return sample

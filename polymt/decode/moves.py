@@ -79,7 +79,7 @@ def _draw(logits: Tensor, search: Search, chances: Tensor) -> Tensor:
     ids = None
     if search.top_k or search.top_p < 1:
         logits, ids = logits.topk(min(search.top_k or logits.shape[1], logits.shape[1]))
-    probabilities = (logits / search.temperature).softmax(1)
+    probabilities = (logits / min(max(search.temperature, 1e-20), 1e20)).softmax(1)  # beyond, float32 overflows
     if search.top_p < 1:
         probabilities = probabilities * (probabilities.cumsum(1) - probabilities < search.top_p)
     if search.mbr:
@@ -130,7 +130,7 @@ class Chooser:
         return self._follow_one(progress, ids, steps, ending, ending >= steps if chances is None else ids == EOS)
 
     def _length_penalty(self, progress: Progress) -> Tensor:
-        return (progress.lengths[:, None] + 1.0) ** self.rules.search.length_penalty
+        return ((progress.lengths[:, None] + 1.0) ** self.rules.search.length_penalty).clamp(1e-30, 1e30)
 
     def _follow_one(self, progress: Progress, ids: Tensor, steps: Tensor, ending: Tensor, ends: Tensor) -> Move:
         cut_off = (progress.lengths == progress.limits) & ~ends[:, 0]

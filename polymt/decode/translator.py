@@ -19,7 +19,7 @@ class Translator:
     """Make one with `Translator.load`."""
 
     def __init__(self, searcher: Searcher) -> None:
-        self._searcher = searcher
+        self._searcher, self._warned_of = searcher, set[str]()
 
     @classmethod
     def load(cls, model: str | PathLike[str], *, device: str = "auto") -> Self:
@@ -101,6 +101,9 @@ class Translator:
         source, to = source and known_language(source, self.languages), known_language(to, self.languages)
         if pivot and (pivot := known_language(pivot, self.languages)) not in (source, to):
             lines, source = self._translate(lines, pivot, None, source, seed, split, **options).lines, pivot
+        if to not in self._warned_of and not self._searcher.saved.can_write(to):
+            self._warned_of.add(to)
+            warn(f"this model was never trained to translate into {to}, so expect another language, or nonsense")
         done = translate_lines(self._searcher, list(lines), source, to, search, (seed,), split, n_best)
         for warning, count in done.warnings.items():
             warn(f"{count} of {len(done.candidates)} lines {warning}")

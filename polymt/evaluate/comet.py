@@ -8,19 +8,20 @@ from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
+from polymt.config.load import Settings
+from polymt.corpus.download import remote_errors
 from polymt.errors import PolymtError
-from polymt.text.lines import read_lines
 
 COMMAND = "comet-score"
 INSTALL = "pipx install unbabel-comet && pipx inject unbabel-comet 'setuptools<81'"
 
 
-def comet_scores(checkpoint: str, device: str, files: Sequence[tuple[Path, Path, Path]]) -> list[float]:
-    """From 0 to 100, for each source, translation and reference. All go in one call, which loads the model once."""
+def comet_scores(checkpoint: str, device: str, directions: Sequence[Sequence[Sequence[str]]]) -> list[float]:
+    """From 0 to 100, for each direction's sources, translations and references. One call loads the model once."""
     with tempfile.TemporaryDirectory() as folder:
         command = [COMMAND, "--model", checkpoint, "--gpus", str(int(device == "cuda")), "--to_json", "out.json"]
-        for flag, paths in zip("str", zip(*files, strict=True), strict=True):
-            texts = [[" ".join(line.splitlines()) for line in read_lines(path)] for path in paths]
+        for flag, sides in zip("str", zip(*directions, strict=True), strict=True):
+            texts = [[" ".join(line.splitlines()) for line in side] for side in sides]
             Path(folder, flag).write_text("".join(f"{line}\n" for text in texts for line in text), "utf-8")
             command += [f"-{flag}", flag]
         done = subprocess.run([*command, "--quiet"], cwd=folder, capture_output=True, text=True, check=False)
@@ -29,3 +30,14 @@ def comet_scores(checkpoint: str, device: str, files: Sequence[tuple[Path, Path,
         (lines,) = json.loads(Path(folder, "out.json").read_bytes()).values()
     scores = (line["COMET"] for line in lines)
     return [100 * fmean(islice(scores, len(text))) for text in texts]
+
+
+def fetch_tokenizer(checkpoint: str) -> None:
+    """COMET loads its encoder's tokenizer and config from the hub, by the name in the hparams.yaml above its file."""
+    from huggingface_hub import snapshot_download
+
+    settings = Path(checkpoint).parent.parent / "hparams.yaml"
+    name = Settings(str(settings)).read(settings).get("pretrained_model")
+    if name and not Path(name).exists():
+        with remote_errors(f"download the tokenizer of {name}, which COMET needs"):
+            snapshot_download(name, allow_patterns=["config.json", "*token*.json", "*.model", "vocab.*", "merges.txt"])

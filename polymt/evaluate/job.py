@@ -3,8 +3,11 @@
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import permutations
 from pathlib import Path
+
+import numpy as np
 
 from polymt.config.languages import is_text_to_text, known_language
 from polymt.config.schema import EvaluateStage
@@ -15,6 +18,7 @@ from polymt.model.shape import Shape
 from polymt.store.history import History
 from polymt.store.saved import SavedModel
 from polymt.stream.mixture import allowed_directions, allowed_languages, names_matching
+from polymt.text.lines import read_lines
 
 
 @dataclass(frozen=True)
@@ -30,12 +34,23 @@ class Evaluation:
         return known_language(named, self.model.tokenizer.languages) if named else self.model.history.best_pivot()
 
 
+@lru_cache(maxsize=512)
+def _filled(path: Path, _changed_at: int) -> np.ndarray:
+    return np.array([bool(line.strip()) for line in read_lines(path)])
+
+
 @dataclass(frozen=True)
 class Route:
     test: HeldOutSet
     source: str
     target: str
     pivot: str | None = None
+
+    @property
+    def scored_lines(self) -> np.ndarray:
+        """The indices of those with both a source and a reference. A blank one is missing."""
+        source, target = (self.test.path(language) for language in (self.source, self.target))
+        return np.flatnonzero(_filled(source, source.stat().st_mtime_ns) & _filled(target, target.stat().st_mtime_ns))
 
     def path(self, folder: Path) -> Path:
         via = f".via-{self.pivot}" if self.pivot else ""

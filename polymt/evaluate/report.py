@@ -1,6 +1,5 @@
 """One self-contained page about an evaluation. It has no script, and loads nothing."""
 
-import json
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,9 +12,8 @@ import numpy as np
 from polymt.evaluate.examples import Example
 from polymt.evaluate.job import Evaluation
 from polymt.evaluate.table import MOST_DIRECTIONS_LISTED, Results, other_tables, score_table, tests_of
-from polymt.files import read_versioned
+from polymt.files import read_json, read_versioned
 from polymt.layout import MIXTURE, RUN_FORMAT, RUN_RECORD, run_holding
-from polymt.text.identify import label_of
 from polymt.train.log import Row, read_metrics
 
 REPORT = "report.html"
@@ -67,7 +65,7 @@ def _heat_maps(results: Results, found: Sequence[Counter[str]], test: str, pivot
     for (_, target), at in places.items():
         outputs.setdefault(target, Counter()).update(found[at])
     mixed_up = {
-        (target, label): Cell(100 * share, share if label == label_of(target) else -(share**0.4), f"{count:,} lines")
+        (target, label): Cell(100 * share, share if label == target else -(share**0.4), f"{count:,} lines")
         for target, counts in outputs.items()
         for label, count in counts.items()
         for share in [count / counts.total()]
@@ -92,7 +90,7 @@ def _curve(rows: Sequence[Row], key: str) -> list[tuple[float, float]]:
 
 def _shares(path: Path) -> list[tuple[str, float]]:
     shares: dict[str, float] = {}
-    for stream in json.loads(path.read_bytes()) if path.exists() else ():
+    for stream in read_json(path) if path.exists() else ():
         name = f"{stream['task']} {stream['languages']}"
         shares[name] = shares.get(name, 0) + stream["share"]
     ranked = sorted(shares.items(), key=lambda item: -item[1])

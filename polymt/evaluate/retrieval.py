@@ -41,11 +41,15 @@ def _embed(job: Evaluation, text: tuple[HeldOutSet, str]) -> None:
 
 
 def _accuracy(job: Evaluation, route: Route) -> Row:
-    source, target = (np.load(_vectors_path(job, route.test, code)) for code in (route.source, route.target))
-    lines = route.test.lines(route.target)  # a line may occur twice, and either is right
-    right = [lines[nearest] == lines[own] for own, nearest in enumerate((source @ target.T).argmax(1))]
+    rows = route.scored_lines
+    rows = rows[rows < MAX_LINES]
+    source, target = (np.load(_vectors_path(job, route.test, code))[rows] for code in (route.source, route.target))
+    lines = np.array(route.test.lines(route.target), object)[rows]  # a line may occur twice, and either is right
+    right = (
+        [lines[nearest] == lines[own] for own, nearest in enumerate((source @ target.T).argmax(1))] if len(rows) else []
+    )
     row = {"test": route.test.name, "source": route.source, "target": route.target}
-    return row | {"accuracy": 100 * sum(right) / len(right), "lines": len(right)}
+    return row | {"accuracy": 100 * sum(right) / max(len(right), 1), "lines": len(right)}
 
 
 def retrieval_rows(job: Evaluation, routes: Sequence[Route], parallel_map: ParallelMap) -> list[Row]:

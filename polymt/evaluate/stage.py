@@ -8,8 +8,9 @@ import numpy as np
 
 from polymt.console import say, warn
 from polymt.corpus.manifest import HeldOutSet
+from polymt.errors import PolymtError
 from polymt.evaluate.examples import pick_examples
-from polymt.evaluate.job import Evaluation, plan_work
+from polymt.evaluate.job import Evaluation, Work, plan_work
 from polymt.evaluate.perplexity import perplexity_row
 from polymt.evaluate.report import REPORT, render_report
 from polymt.evaluate.retrieval import retrieval_rows
@@ -24,6 +25,22 @@ def _beginning(test: HeldOutSet, lines: int, folder: Path) -> HeldOutSet:
     for language in test.languages:
         write_lines(shorter.path(language), test.lines(language)[:lines])
     return shorter
+
+
+def _without_blanks(work: Work) -> Work:
+    routes = work.translation or work.retrieval
+    counts = {route.path(Path()): len(route.scored_lines) for route in routes}
+    for test in {route.test.name: route.test for route in routes}.values():
+        lines = len(test.lines(test.languages[0]))
+        if fewer := [count for route in routes if route.test is test and (count := counts[route.path(Path())]) < lines]:
+            warn(
+                f"{test.name}: lines with a blank source or reference are not scored, which in {len(fewer):,} "
+                f"directions leaves {min(fewer):,} to {max(fewer):,} of {lines:,}"
+            )
+    if routes and not any(counts.values()):
+        raise PolymtError("there is nothing to evaluate: no line has both a source and a reference")
+    translation, retrieval = ([r for r in own if counts[r.path(Path())]] for own in (work.translation, work.retrieval))
+    return Work(translation, retrieval, work.perplexity)
 
 
 def evaluate(
@@ -41,6 +58,9 @@ def evaluate(
             warn(f"{test.name}: the model does not know {shown}, which cannot be scored")
     sets = [_beginning(test, job.stage.lines, job.folder) for test in sets] if job.stage.lines else sets
     work = plan_work(job.stage, sets, languages, model.shape, model.history)
+    work = _without_blanks(work)
+    if unwritten := sorted({route.target for route in work.translation if not model.can_write(route.target)}):
+        warn(f"this model was never trained to translate into {', '.join(unwritten)}")
     scored = score_translations(job, work.translation, overlap, parallel_map) if work.translation else []
     results = Results(
         [each.row for each in scored],

@@ -1,7 +1,6 @@
 """Saved results, and their tables."""
 
 import io
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,15 +10,18 @@ from typing import Any
 import numpy as np
 
 from polymt.console import print_table
+from polymt.errors import Damaged
 from polymt.evaluate.bootstrap import METRICS, half_width
-from polymt.files import write_bytes, write_json
+from polymt.files import read_json, write_bytes, write_json
 
 Row = dict[str, Any]
 SCORES, RESAMPLES = "scores.json", "resamples.npy"
 KINDS = ("supervised", "synthetic", "zero-shot", "unknown")
 NAMES = {"bleu": "BLEU", "chrf": "chrF++", "spbleu": "spBLEU", "comet": "COMET"}
+NAMES |= {"copy_bleu": "copy BLEU", "copy_chrf": "copy chrF++"}  # what the source itself scores
 NAMES |= {"off_target": "off-target %", "identifier_error": "identifier's error %"}
 MOST_DIRECTIONS_LISTED = 200
+_IN_EVERY_ROW = {"test", "source", "target", "method", "pivot", "kind", "bleu", "chrf", "references"}
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,15 @@ class Results:
     resamples: np.ndarray | None = None  # [rows, metrics, resamples]
     retrieval: list[Row] = field(default_factory=list)
     perplexity: list[Row] = field(default_factory=list)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Results":
+        rows = saved_scores(folder)
+        try:
+            resamples = np.load(folder / RESAMPLES, mmap_mode="r") if rows and (folder / RESAMPLES).exists() else None
+        except (ValueError, EOFError):
+            raise Damaged(f"{folder / RESAMPLES} is damaged, or cut short") from None
+        return cls(rows, resamples)
 
     def save(self, folder: Path) -> None:
         for name in ("retrieval", "perplexity"):
@@ -60,7 +71,10 @@ class Table:
 
 
 def saved_scores(folder: Path) -> list[Row]:
-    return json.loads((folder / SCORES).read_bytes()) if (folder / SCORES).exists() else []
+    rows = read_json(folder / SCORES) if (folder / SCORES).exists() else []
+    if not (isinstance(rows, list) and all(isinstance(row, dict) and row.keys() >= _IN_EVERY_ROW for row in rows)):
+        raise Damaged(f"{folder / SCORES} is damaged, or was not written by polymt")
+    return rows
 
 
 def mean(rows: Sequence[Row], metric: str) -> str:

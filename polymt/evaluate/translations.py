@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from pathlib import Path
 
 import numpy as np
 import sentencepiece
@@ -21,7 +20,7 @@ from polymt.evaluate.table import Row
 from polymt.files import checksum, write_lines
 from polymt.parallel import ParallelMap
 from polymt.text.identify import languages_found, off_target_percent, percent_off_target
-from polymt.text.lines import read_lines
+from polymt.text.lines import normalize, read_lines
 from polymt.text.metrics import sacrebleu_metric
 
 _EXAMPLE_CHARACTERS = range(25, 161)  # enough to be telling, and few enough to draw
@@ -45,11 +44,10 @@ class _Reference:
 
 
 @lru_cache(maxsize=2)
-def _reference(path: Path, _checksum: str, language: str, among: tuple[str, ...]) -> _Reference:
+def _reference(lines: tuple[str, ...], language: str, among: tuple[str, ...]) -> _Reference:
     """Routes come in order of their target, so a worker analyses each reference once."""
-    lines = list(read_lines(path))
     metrics = {name: sacrebleu_metric(name, language, references=[lines]) for name in bootstrap.METRICS}
-    return _Reference(lines, metrics, off_target_percent(lines, language, among))
+    return _Reference(list(lines), metrics, off_target_percent(lines, language, among))
 
 
 @lru_cache(maxsize=1)
@@ -67,32 +65,40 @@ def _spbleu(model: str, lines: list[str], references: list[str]) -> float:
     return BLEU(tokenize="none", force=True).corpus_score(made, [wanted]).score
 
 
+def _texts(job: Evaluation, route: Route) -> list[list[str]]:
+    """The sources, translations and references of the lines that are scored."""
+    made, references = list(read_lines(route.path(job.folder))), route.test.lines(route.target)
+    if len(made) != len(references):
+        raise PolymtError(f"{route.path(job.folder)} has {len(made):,} lines, not {len(references):,}. Delete it.")
+    rows = route.scored_lines.tolist()
+    return [[normalize(text[row]) for row in rows] for text in (route.test.lines(route.source), made, references)]
+
+
+def _whole(name: str, statistics: np.ndarray) -> float:
+    return float(bootstrap.FORMULAS[name](statistics.sum(0, keepdims=True))[0])
+
+
 def _score(job: Evaluation, route: Route) -> Scored:
-    lines, among, path = (
-        list(read_lines(route.path(job.folder))),
-        job.model.tokenizer.languages,
-        route.test.path(route.target),
-    )
-    reference = _reference(path, checksum(path), route.target, tuple(among))
-    if len(lines) != len(reference.lines):
-        raise PolymtError(
-            f"{route.path(job.folder)} has {len(lines):,} lines, not {len(reference.lines):,}. Delete it."
-        )
+    (sources, lines, references), among = _texts(job, route), job.model.tokenizer.languages
+    reference = _reference(tuple(references), route.target, tuple(among))
     row: Row = {"test": route.test.name, "source": route.source, "target": route.target}
     row |= {"method": "pivot" if route.pivot else "direct", "pivot": route.pivot}
     row["kind"], resamples = job.model.history.kind((route.source, route.target)), []
     for name, metric in reference.metrics.items():
         statistics = bootstrap.line_statistics(metric, lines)
         resamples.append(bootstrap.resampled(name, statistics))
-        row[name] = float(bootstrap.FORMULAS[name](statistics.sum(0, keepdims=True))[0])
+        row[name] = _whole(name, statistics)
+        if not route.pivot:
+            row[f"copy_{name}"] = _whole(name, bootstrap.line_statistics(metric, sources))
         row |= {f"{name}_interval": bootstrap.interval(resamples[-1]), f"{name}_signature": str(metric.get_signature())}
     found = languages_found(lines, route.target, among)
     row |= {"off_target": percent_off_target(found, route.target), "identifier_error": reference.identifier_error}
-    row["references"] = checksum(path)
+    row |= {"sources": checksum(route.test.path(route.source)), "references": checksum(route.test.path(route.target))}
+    row["lines"] = len(lines)
     if job.stage.spbleu:
         row["spbleu"] = _spbleu(job.stage.spbleu, lines, reference.lines)
-    by_line = list(zip(bootstrap.chrf_of(statistics).tolist(), range(len(lines)), strict=True))
-    by_line = [each for each in by_line if len(reference.lines[each[1]]) in _EXAMPLE_CHARACTERS] or by_line
+    every = list(zip(bootstrap.chrf_of(statistics).tolist(), route.scored_lines.tolist(), strict=True))
+    by_line = [each for each, text in zip(every, references, strict=True) if len(text) in _EXAMPLE_CHARACTERS] or every
     return Scored(route, row, np.stack(resamples), found, [min(by_line), max(by_line)])
 
 
@@ -111,11 +117,14 @@ def _translate_and_score(job: Evaluation, leg: tuple[Route, bool]) -> tuple[Scor
     return _score(job, route) if is_scored else None, warnings
 
 
+def _comet_of(job: Evaluation, checkpoint: str, routes: Sequence[Route]) -> list[float]:
+    return comet_scores(checkpoint, job.device, [_texts(job, route) for route in routes])
+
+
 def _add_comet(job: Evaluation, checkpoint: str, results: Sequence[Scored], parallel_map: ParallelMap) -> None:
     routes = [result.route for result in results]
-    files = [(route.test.path(route.source), route.path(job.folder), route.test.path(route.target)) for route in routes]
-    calls = [files[at : at + _ROUTES_PER_COMET_CALL] for at in range(0, len(files), _ROUTES_PER_COMET_CALL)]
-    scores = [score for some in parallel_map(partial(comet_scores, checkpoint, job.device), calls) for score in some]
+    calls = [routes[at : at + _ROUTES_PER_COMET_CALL] for at in range(0, len(routes), _ROUTES_PER_COMET_CALL)]
+    scores = [score for some in parallel_map(partial(_comet_of, job, checkpoint), calls) for score in some]
     for result, score in zip(results, scores, strict=True):
         result.row["comet"] = score
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from polymt.cluster.workers import Workers, workers_for
+from polymt.config.load import check_values
 from polymt.config.recipe import Recipe
 from polymt.config.schema import Cluster, Config
 from polymt.corpus.download import cache_folder
@@ -10,7 +11,7 @@ from polymt.corpus.manifest import PreparedData
 from polymt.corpus.prepare import existing_data, is_complete, prepare
 from polymt.corpus.report import print_report
 from polymt.corpus.store import copy_from_store, is_url, open_prepared, upload
-from polymt.files import remove
+from polymt.files import expanded, remove
 from polymt.pipeline.folder import exclusive
 from polymt.stopping import stop_at_once
 
@@ -27,8 +28,9 @@ def _prepare(recipe: Recipe, folder: Path, workers: Workers, shards_at: str | No
 def prepare_folder(recipe: Recipe, place: str, workers: int) -> None:
     """Data for an object store is prepared in the cache, and then moved there."""
     url = place.rstrip("/") if is_url(place) else None
-    folder = cache_folder(url) / "staging" if url else Path(place).expanduser().resolve()
-    with stop_at_once(), exclusive(folder), workers_for(Cluster(workers=workers, threads=1, device="cpu")) as team:
+    folder = cache_folder(url) / "staging" if url else expanded(place).resolve()
+    cluster = check_values(Cluster, "prepare", {"workers": workers, "threads": 1, "device": "cpu"})
+    with stop_at_once(), exclusive(folder), workers_for(cluster) as team:
         stored = url and copy_from_store(url, folder)
         data = _prepare(recipe, folder, team, url if stored else None)
         if url:

@@ -17,12 +17,11 @@ from polymt.config.section import current_defaults
 from polymt.console import warn
 from polymt.errors import PolymtError
 from polymt.files import read_versioned, sweep, write_bytes, write_json
-from polymt.layout import INITIAL_MODEL, RUN_FORMAT, RUN_RECORD
+from polymt.layout import CONFIG, INITIAL_MODEL, RUN_FORMAT, RUN_RECORD
 from polymt.stages import stage_named
 from polymt.stages.record import Fingerprints, StageRecord
 from polymt.stages.seam import StageKind
 
-CONFIG = "config.yaml"
 _LOCK = ".lock"
 
 
@@ -70,7 +69,9 @@ def refuse_changes(config: Config) -> None:
     for name in config.stages:
         if record := StageRecord.read(config.run_dir / name):
             stage = stage_named(name, config)
-            changes = list(differences(stage.completing(record.settings), stage.settings()))
+            saved, now = stage.completing(record.settings), stage.settings()
+            free = stage.free_after_diverging() if record.diverged else ()
+            changes = list(differences(saved | {key: now[key] for key in free}, now))
             if (stage.steps or 0) < (record.steps or 0):
                 changes.append(f"its budget was {record.steps:,} steps and is now shorter")
             if changes:
@@ -81,8 +82,10 @@ def unfinished_stages(config: Config) -> list[str]:
     """The first stage with work left, and all after it."""
 
     def finished(name: str) -> bool:
-        record = StageRecord.read(config.run_dir / name)
-        return record is not None and record.result is not None and record.steps == stage_named(name, config).steps
+        record, stage = StageRecord.read(config.run_dir / name), stage_named(name, config)
+        if record is None or record.result is None:
+            return False
+        return record.steps == stage.steps and not stage.damage(record.result)
 
     return list(itertools.dropwhile(finished, config.stages))
 
@@ -108,6 +111,8 @@ class RunFolder:
             link.unlink(missing_ok=True)
             link.symlink_to(data)
         write_bytes(self.path / CONFIG, to_yaml(self.config.resolved()).encode())
+        record = read_versioned(self.path / RUN_RECORD, RUN_FORMAT)
+        write_json(self.path / RUN_RECORD, record | {"run_dir": str(self.path)})  # which tells a copy from an edit
 
     def _accept_longer_budgets(self, previous: list[str]) -> None:
         """`previous` are the last run's stages, some of which may now be turned off."""
@@ -129,13 +134,22 @@ class RunFolder:
             (self.path / name).rename(aside)
             warn(f"{name} will be run again, because {reason}. Its results are kept in {aside}")
 
+    def refuse_other_inputs(self, stage: StageKind, inputs: Fingerprints) -> None:
+        before = record.inputs if (record := StageRecord.read(stage.folder)) else {}
+        if changed := [what for what in before if before[what] != inputs.get(what)]:
+            raise _changed(stage.folder, [f"it had another {what}" for what in changed[:5]])
+
     def record(self, stage: StageKind, inputs: Fingerprints) -> StageRecord:
-        """The stage's record, or a new one if it has not begun. Its inputs must be what they were."""
+        """The stage's record, or a new one if it has not begun. It has a result only if nothing is left to do."""
+        self.refuse_other_inputs(stage, inputs)
         record = StageRecord.read(stage.folder)
         if record is None:
             return StageRecord(stage.settings(), inputs, stage.steps)
-        if changed := [what for what in record.inputs if record.inputs[what] != inputs.get(what)]:
-            raise _changed(stage.folder, [f"it had another {what}" for what in changed[:5]])
+        if record.diverged:
+            return replace(record, settings=stage.settings())
+        if record.result is not None and (damage := stage.damage(record.result)):
+            warn(f"{damage}. {stage.name} had finished, and its last work will be done again.")
+            return replace(record, inputs=inputs if stage.takes_new_inputs else record.inputs, result=None)
         if stage.takes_new_inputs and inputs != record.inputs:
             return replace(record, inputs=inputs, result=None)
         return record

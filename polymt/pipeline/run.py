@@ -10,7 +10,7 @@ from polymt.cluster.workers import Workers, workers_for
 from polymt.config.load import config_from_values, read_config
 from polymt.config.schema import Config
 from polymt.console import say
-from polymt.errors import PolymtError, suggest
+from polymt.errors import Diverged, PolymtError, suggest
 from polymt.pipeline.data import data_of_run
 from polymt.pipeline.folder import RunFolder, checked_config, exclusive
 from polymt.pipeline.initial import fitted_copy, starting_model, tokenizer_source
@@ -57,7 +57,7 @@ def run_config(config: Config, only: str | None = None) -> None:
         )
         start = Start(config, data, data.corpora, model and fitted_copy(model, data.tokenizer, config))
         first = stage_named(next(iter(config.stages)), config)
-        folder.record(first, first.inputs(start))  # other data is refused before the saved config is replaced
+        folder.refuse_other_inputs(first, first.inputs(start))  # before the saved config is replaced
         folder.save_config(data.folder)
         if only != PREPARE:
             with wandb_mirror(config, folder.id) as mirror:
@@ -80,8 +80,12 @@ def _run_stages(folder: RunFolder, start: Start, only: str | None, workers: Work
         if record.result is not None:
             say(f"{name}: already finished")
         elif only in (None, name):
-            record.write(stage.folder)
-            record = replace(record, result=_run_stage(stage, own, workers, log))
+            replace(record, diverged=False).write(stage.folder)
+            try:
+                record = replace(record, result=_run_stage(stage, own, workers, log), diverged=False)
+            except Diverged:
+                replace(record, diverged=True).write(stage.folder)
+                raise
             record.write(stage.folder)
         elif stage.is_needed_later:
             raise PolymtError(f"the stage '{only}' cannot run before '{name}' has finished")

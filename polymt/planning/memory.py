@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import psutil
 import torch
 
 from polymt.config.schema import Cluster, TrainStage
 from polymt.devices import gpu_memory, pick_dtype
+from polymt.errors import PolymtError
 from polymt.model.loss import chunk_rows
 from polymt.model.network import flops_per_token, layers_of
 from polymt.model.parts import EMBEDDING
@@ -144,3 +146,13 @@ def memory_per_worker(shape: Shape, settings: TrainStage, cluster: Cluster, spli
         _memory_of_part(shape, own, len(parts) - n, settings, cluster, split, device) for n, own in enumerate(parts)
     ]
     return max(each, key=lambda memory: memory.total)
+
+
+def require_memory(shape: Shape, settings: TrainStage, cluster: Cluster) -> None:
+    """For CPU workers on this machine, where the kernel would end a process that is too large without a word."""
+    needed = memory_per_worker(shape, settings, cluster, split_for(shape, settings, cluster, None), "cpu").state
+    if needed > (total := psutil.virtual_memory().total + psutil.swap_memory().total):
+        raise PolymtError(
+            f"the model's weights, gradients and optimizer need {needed / 2**30:,.0f} GiB, and this machine has "
+            f"{total / 2**30:,.0f}. Choose a smaller model; `polymt check` shows what each layout needs."
+        )

@@ -5,8 +5,10 @@ from polymt.config.languages import known_language
 from polymt.config.schema import EvaluateStage
 from polymt.console import say
 from polymt.corpus.report import warn_of_overlap
+from polymt.errors import Damaged
 from polymt.evaluate.job import Evaluation, plan_work
 from polymt.evaluate.stage import evaluate
+from polymt.evaluate.table import Results
 from polymt.files import checksum, fingerprint
 from polymt.stages.record import Fingerprints, Result
 from polymt.stages.seam import Plan, StageKind, Start
@@ -22,6 +24,13 @@ class Evaluate(StageKind):
         sets = getattr(start.data, self.stage.split)
         texts = {each.title: fingerprint([(x, checksum(each.path(x))) for x in each.languages]) for each in sets}
         return super().inputs(start) | texts
+
+    def damage(self, result: Result) -> str | None:
+        try:
+            Results.load(self.folder)
+        except Damaged as error:
+            return str(error)
+        return None
 
     def plan(self, before: Plan) -> Plan:
         if self.stage.pivot:

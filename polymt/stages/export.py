@@ -5,12 +5,11 @@ from pathlib import Path
 from polymt.cluster.workers import Workers
 from polymt.config.schema import ExportStage
 from polymt.console import say
-from polymt.convert import require
 from polymt.convert.card import model_card
 from polymt.convert.single_stack import write_single_stack
 from polymt.convert.to_ctranslate2 import write_ctranslate2
 from polymt.convert.to_transformers import write_transformers
-from polymt.errors import PolymtError
+from polymt.errors import PolymtError, require
 from polymt.evaluate.table import Row, saved_scores
 from polymt.files import write_bytes, written_aside
 from polymt.layout import STAGE_RECORD, run_holding

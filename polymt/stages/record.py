@@ -19,13 +19,14 @@ class StageRecord:
     inputs: Fingerprints
     steps: int | None
     result: Result | None = None  # None until the stage has finished
+    diverged: bool = False  # then some of its settings may change
 
     @classmethod
     def read(cls, folder: Path) -> "StageRecord | None":
         if not (folder / STAGE_RECORD).exists():
             return None
         saved = read_versioned(folder / STAGE_RECORD, RUN_FORMAT)
-        return cls(saved["settings"], saved["inputs"], saved["steps"], saved["result"])
+        return cls(saved["settings"], saved["inputs"], saved["steps"], saved["result"], saved.get("diverged", False))
 
     def write(self, folder: Path) -> None:
         write_json(folder / STAGE_RECORD, {"format": RUN_FORMAT, **asdict(self)})

@@ -66,6 +66,14 @@ class StageKind(ABC):
         """The `settings` that an earlier release saved, with the keys added since."""
         return self.stage.completing(saved)
 
+    def free_after_diverging(self) -> Collection[str]:
+        """The `settings` that may change once it has diverged."""
+        return ()
+
+    def damage(self, result: Result) -> str | None:
+        """What is wrong with the files of a finished stage, if running it again would mend it."""
+        return None
+
     def inputs(self, start: Start) -> Fingerprints:
         inputs = {
             "tokenizer": start.data.tokenizer.fingerprint,

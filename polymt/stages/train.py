@@ -1,5 +1,6 @@
 """`kind: train`."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -8,13 +9,14 @@ from polymt.config.languages import is_text_to_text
 from polymt.config.schema import TrainStage
 from polymt.console import say, warn
 from polymt.corpus.manifest import HeldOutSet, fingerprint_of
-from polymt.errors import OutOfMemory, PolymtError, WorkersLost
+from polymt.errors import Damaged, Diverged, OutOfMemory, PolymtError, WorkersLost
 from polymt.files import fingerprint, write_json
 from polymt.layout import MIXTURE, checkpoint_folders
 from polymt.model.parts import EMBEDDING
 from polymt.model.shape import Shape
 from polymt.model.weights import frozen_parameters
-from polymt.stages.record import Result
+from polymt.planning.memory import require_memory
+from polymt.stages.record import Result, StageRecord
 from polymt.stages.seam import Plan, StageKind, Start
 from polymt.store.saved import SavedModel
 from polymt.stream.mixture import Stream, names_matching, plan_mixture
@@ -36,6 +38,7 @@ _FREE_TO_CHANGE = {
     "checkpoint_every",
     "keep_checkpoints",
 }
+_AGAINST_DIVERGING = ("lr", "warmup", "decay", "clip_norm", "beta1", "beta2", "epsilon", "weight_decay")
 
 
 def train_job(name: str, stage: TrainStage, start: Start) -> TrainJob:
@@ -100,6 +103,23 @@ class Train(StageKind):
     def completing(self, saved: dict[str, Any]) -> dict[str, Any]:
         return super().completing(saved) | {"model": self.config.model.completing(saved.get("model", {}))}
 
+    def free_after_diverging(self) -> Collection[str]:
+        return _AGAINST_DIVERGING if checkpoint_folders(self.folder) else self.settings().keys()
+
+    def damage(self, result: Result) -> str | None:
+        """Once a later stage has trained on from them, its weights are no longer read, and may have been deleted."""
+        names = list(self.config.train_stages)
+        later = [StageRecord.read(self.config.run_dir / name) for name in names[names.index(self.name) + 1 :]]
+        try:
+            model = SavedModel.open(self.folder / result["model"])
+            if not any(record and record.result is not None for record in later):
+                model.verify()
+                for last in checkpoint_folders(self.folder)[-1:]:
+                    checkpoint.Checkpoint.open(last).verify_what_is_left()
+        except (Damaged, FileNotFoundError) as error:
+            return str(error)
+        return None
+
     def plan(self, before: Plan) -> Plan:
         stage, model = self.stage, self.config.model
         if "span_corruption" in stage.tasks and before.tokenizer and not before.tokenizer.sentinels:
@@ -121,6 +141,8 @@ class Train(StageKind):
 
     def run(self, start: Start, workers: Workers, log: MetricsLog) -> Result:
         job = train_job(self.name, self.stage, start)
+        if workers.device == "cpu" and not self.config.cluster.address:
+            require_memory(job.shape, self.stage, self.config.cluster)
         _warn_of_surprises(job, start.data.tokenizer)
         say(f"{self.name}: training for {self.steps:,} steps of {self.stage.batch_tokens:,} tokens", style="bold")
         shares = [
@@ -139,6 +161,8 @@ class Train(StageKind):
         while True:
             try:
                 return train(job, self.folder, workers.launch, log)
+            except Diverged as error:
+                raise Diverged(f"{self.name} diverged: {error}. {self._advice_on_diverging(job)}") from None
             except OutOfMemory as error:
                 if self.stage.micro_batch_tokens != "auto" or job.halvings == _MOST_HALVINGS:
                     raise PolymtError(f"{self.name} ran out of memory. {self._advice_on_memory()} ({error})") from None
@@ -150,6 +174,17 @@ class Train(StageKind):
                 if restarts > most:
                     raise PolymtError(f"{loss}. Gave up after {most} restarts (cluster.max_restarts).") from None
                 warn(f"{loss}. Restarting from the last checkpoint ({restarts} of {most}).")
+
+    def _advice_on_diverging(self, job: TrainJob) -> str:
+        stage, last = self.stage, checkpoint_folders(self.folder)[-1:]
+        ways = {
+            f"a lower lr, as in stages.{self.name}.lr={min(stage.lr / 3, 0.003):.1g}": True,
+            f"stages.{self.name}.clip_norm=1": not stage.clip_norm,
+            "model.norm=pre": job.shape.norm == "post" and not (last or job.init),
+            "train.precision=bf16": stage.precision == "fp16",
+        }
+        place = f"continues from {last[0].name}, the last good checkpoint" if last else "starts again"
+        return f"Run it again with {', or '.join(filter(ways.get, ways))}. It then {place}."
 
     def _advice_on_memory(self) -> str:
         stage, cluster = self.stage, self.config.cluster

@@ -1,7 +1,7 @@
 """A model's folder: `model.json`, `tokenizer/` and safetensors files of weights by name. Nothing is unpickled."""
 
 import shutil
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -54,6 +54,11 @@ class SavedModel:
     @property
     def fingerprint(self) -> str:
         return fingerprint([file.checksum for _, file in sorted(self.files.items())])
+
+    def can_write(self, language: str) -> bool:
+        """Whether it has been trained to translate into the language, or may have been before it was imported."""
+        history = replace(self.history, imported=None) if language in self.tokenizer.scheme.related else self.history
+        return history.has_written(language)
 
     def verify(self) -> None:
         self.weights.verify()

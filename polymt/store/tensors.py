@@ -35,14 +35,18 @@ class TensorFile:
 TensorFiles = dict[str, TensorFile]  # by file name
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor | Slice]) -> TensorFiles:
+def write_tensors(
+    path: Path, tensors: Mapping[str, Tensor | Slice], notes: dict[str, str] | None = None
+) -> TensorFiles:
     slices = {name: part for name, part in tensors.items() if isinstance(part, Slice)}
     try:
-        save_file({name: part.values if isinstance(part, Slice) else part for name, part in tensors.items()}, path)
+        save_file(
+            {name: part.values if isinstance(part, Slice) else part for name, part in tensors.items()}, path, notes
+        )
     except SafetensorError as error:
         raise PolymtError(
             f"cannot write to {path.parent.parent}: {str(error).rpartition('error: ')[2]}. "
-            "Once there is room, run it again to continue from the last checkpoint."
+            "Once there is room, run it again to continue."
         ) from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
     flush_to_disk(path)

@@ -2,6 +2,7 @@
 
 import io
 import lzma
+import re
 import tarfile
 import unicodedata
 import zipfile
@@ -20,6 +21,17 @@ from polymt.errors import PolymtError
 
 DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, ZstdError, tarfile.TarError, zipfile.BadZipFile)
 MAX_LINE_CHARACTERS = 1 << 24
+ENCODING_ADVICE = "Name the encoding that it has, as in `--encoding cp1252`, or with `encoding` in a recipe."
+
+_SET_ASIDE = re.compile("[\udc80-\udcff]")
+_NOT_TEXT = {
+    "%PDF-": "a PDF",
+    "{\\rtf": "RTF",
+    "PK\x03\x04": "a zip archive or an Office document",
+    "\udcd0\udccf\x11": "an old Office document",
+    "\x1f\udc8b": "compressed, though its name does not end in .gz",
+    "SQLite format 3\0": "a database",
+}
 
 
 def normalize(text: str) -> str:
@@ -28,30 +40,40 @@ def normalize(text: str) -> str:
     return " ".join(filter(None, text.split(" "))) if "  " in text else text.strip(" ")
 
 
-def decode_lines(stream: IO[bytes], name: str, encoding: str = "utf-8") -> Iterator[str]:
-    """Lines without their ends. Only LF ends one: any other break would shift one side of a bitext."""
+def decode_lines(stream: IO[bytes], name: str, encoding: str = "utf-8", marks_bad: bool = False) -> Iterator[str]:
+    """Lines without their ends. Only LF ends one: any other break would shift one side of a bitext.
+
+    With `marks_bad`, bytes that are no text become NUL instead of an error.
+    """
     text = io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape", newline="\n")
     number = 0
     try:
         while line := text.readline(MAX_LINE_CHARACTERS):
             number += 1
+            if number == 1:
+                _refuse_other_formats(line, name)
             if line[-1] != "\n":
                 _check_unended(line, name, number)
-            if "\0" in line:
+            if marks_bad:
+                line = _SET_ASIDE.sub("\0", line)
+            elif "\0" in line:
                 raise UnicodeError  # binary data, or UTF-16
             line.encode()  # fails on the bytes that decoding set aside, now that their line is known
             if line := line.lstrip("\ufeff"):  # files that were joined have byte order marks inside, too
                 yield line.rstrip("\r\n")
     except UnicodeError:
-        raise PolymtError(
-            f"{name}:{max(number, 1)}: this is not {encoding.upper()} text. Save the file as UTF-8, or name its "
-            "`encoding` in the recipe."
-        ) from None
+        raise PolymtError(f"{name}:{max(number, 1)}: this is not {encoding.upper()} text. {ENCODING_ADVICE}") from None
     except DAMAGE as error:
         raise PolymtError(f"{name}:{number + 1}: cannot read on, the file is damaged or cut short: {error}") from None
     finally:
         if not text.closed:
             text.detach()  # the stream is the caller's to close
+
+
+def _refuse_other_formats(first_line: str, name: str) -> None:
+    for beginning, kind in _NOT_TEXT.items():
+        if first_line.startswith(beginning):
+            raise PolymtError(f"{name}:1: unsupported format: this is {kind}, and not text")
 
 
 def _check_unended(line: str, name: str, number: int) -> None:
@@ -90,7 +112,3 @@ def side_by_side(names: Sequence[str], readers: Sequence[Iterator[str]]) -> Iter
     if counts:
         sizes = ", ".join(f"{name} has {counts.get(index, shared):,}" for index, name in enumerate(names))
         raise PolymtError(f"aligned files must have the same number of lines, but {sizes}")
-
-
-def read_aligned(paths: Sequence[Path]) -> Iterator[tuple[str, ...]]:
-    return side_by_side(list(map(str, paths)), list(map(read_lines, paths)))

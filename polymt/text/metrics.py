@@ -23,6 +23,7 @@ class Score:
     off_target: float | None
     bleu_signature: str
     chrf_signature: str
+    lines: int  # those that had a reference
 
 
 def sacrebleu_metric(name: str, language: str, **options: Any) -> BLEU | CHRF:
@@ -40,15 +41,24 @@ def sentence_scorer(name: str, language: str) -> Callable[[str, str], float]:
 def score(
     hypotheses: Sequence[str], references: Sequence[Sequence[str]], language: str, among: Iterable[str] | None = None
 ) -> Score:
-    """`references` holds one list of lines per reference translation. `language` is canonical."""
+    """`references` holds one list of lines per reference translation. `language` is canonical.
+
+    A blank reference is a missing one, and a line that has none is left out.
+    """
     if not hypotheses or any(len(lines) != len(hypotheses) for lines in references):
         counts = ", ".join(str(len(lines)) for lines in references)
         raise PolymtError(f"cannot score {len(hypotheses)} lines against references of {counts} lines")
+    scored = [at for at in range(len(hypotheses)) if any(lines[at].strip() for lines in references)]
+    if not scored:
+        raise PolymtError("every reference is blank")
+    hypotheses = [hypotheses[at] for at in scored]
+    present: list[Any] = [[lines[at] if lines[at].strip() else None for at in scored] for lines in references]
     bleu, chrf = sacrebleu_metric("bleu", language), sacrebleu_metric("chrf", language)
     return Score(
-        bleu=bleu.corpus_score(hypotheses, references).score,
-        chrf=chrf.corpus_score(hypotheses, references).score,
+        bleu=bleu.corpus_score(hypotheses, present).score,
+        chrf=chrf.corpus_score(hypotheses, present).score,
         off_target=off_target_percent(hypotheses, language, among),
         bleu_signature=str(bleu.get_signature()),
         chrf_signature=str(chrf.get_signature()),
+        lines=len(scored),
     )

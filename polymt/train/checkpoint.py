@@ -8,10 +8,11 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
+from polymt.config.schema import TrainStage
 from polymt.console import warn
 from polymt.errors import Damaged, PolymtError
 from polymt.files import fingerprint, read_versioned, remove, write_json, written_aside
-from polymt.layout import checkpoint_folders
+from polymt.layout import checkpoint_folder, checkpoint_folders
 from polymt.store.saved import SavedModel
 from polymt.store.tensors import TensorFile, TensorFiles, TensorReader, write_tensors
 from polymt.train.schedule import Optimization
@@ -29,6 +30,8 @@ class Progress:
     unlogged: dict[str, list[float]] = field(default_factory=dict)  # TASK/LANGUAGE -> [loss, tokens] since the last row
     best: float | None = None  # of the validations so far
     since_best: int = 0
+    first_loss: float | None = None
+    wild_in_a_row: int = 0  # steps that `divergence.py` takes for a sign of it
 
     def validated(self, cost: float | None) -> None:
         is_best = cost is not None and (self.best is None or cost < self.best)
@@ -55,6 +58,12 @@ class Checkpoint:
         """Tensors named WEIGHT/NAME, with the names that the optimizer gives."""
         return TensorReader(self.folder, self.optimizer_files)
 
+    def verify_what_is_left(self) -> None:
+        """The optimizer's files may have been deleted, to save room."""
+        self.model.verify()
+        left = {name: file for name, file in self.optimizer_files.items() if (self.folder / name).exists()}
+        TensorReader(self.folder, left).verify()
+
     def describe(self) -> None:
         """Complete a model's folder whose optimizer files have been written."""
         state = asdict(self)
@@ -73,25 +82,39 @@ class Checkpoint:
         return cls(model=SavedModel.open(folder), **state)
 
 
-def latest_intact(stage_folder: Path) -> Checkpoint | None:
-    """Damaged checkpoints after it are renamed, not deleted."""
-    damaged: dict[Path, Exception] = {}
-    for folder in reversed(checkpoint_folders(stage_folder)):
-        try:
-            checkpoint = Checkpoint.open(folder)
-            checkpoint.model.verify()
-            checkpoint.optimizer_state.verify()
-        except (Damaged, FileNotFoundError) as error:
-            damaged[folder] = error
-            continue
-        for broken, reason in damaged.items():
-            warn(f"{reason}. Continuing from {folder.name} instead.")
-            remove(broken.with_name(f"damaged-{broken.name}"))
-            broken.rename(broken.with_name(f"damaged-{broken.name}"))
-        return checkpoint
-    for reason in damaged.values():
-        raise PolymtError(f"{reason}, and no earlier checkpoint is whole. Delete {stage_folder} to train it again.")
+def set_aside(folder: Path, because: str) -> None:
+    remove(folder.with_name(f"{because}-{folder.name}"))
+    folder.rename(folder.with_name(f"{because}-{folder.name}"))
+
+
+def _damage(folder: Path) -> str | None:
+    try:
+        checkpoint = Checkpoint.open(folder)
+        checkpoint.model.verify()
+        checkpoint.optimizer_state.verify()
+    except (Damaged, FileNotFoundError) as error:
+        return str(error)
     return None
+
+
+def latest_intact(stage_folder: Path, stage: TrainStage) -> Checkpoint | None:
+    """Damaged checkpoints after it are renamed, not deleted. So are those after a damaged one that the result needs."""
+    folders, reasons = checkpoint_folders(stage_folder), []
+    scheduled = scheduled_checkpoints(stage_folder) if stage.result != "last" else []
+    needed = scheduled[-stage.keep_checkpoints :] if stage.result == "average" else filter(None, [best_of(scheduled)])
+    usable = list(folders)
+    for each in needed:
+        if each.folder in usable and (reason := _damage(each.folder)):
+            usable, reasons = usable[: usable.index(each.folder)], [reason]
+    while usable and (reason := _damage(usable[-1])):
+        usable, reasons = usable[:-1], [*reasons, reason]
+    if reasons and not usable and folders[0] > checkpoint_folder(stage_folder, stage.checkpoint_every):
+        raise PolymtError(f"{reasons[0]}, and no earlier checkpoint is whole. Delete {stage_folder} to train it again.")
+    for reason in reasons:
+        warn(f"{reason}. Continuing from {usable[-1].name if usable else 'the start'} instead.")
+    for folder in folders[len(usable) :]:
+        set_aside(folder, "damaged")
+    return Checkpoint.open(usable[-1]) if usable else None
 
 
 def scheduled_checkpoints(stage_folder: Path) -> list[Checkpoint]:

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,11 @@ METRICS = "metrics.jsonl"
 def read_metrics(run_folder: Path) -> list[Row]:
     path = run_folder / METRICS
     whole_lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []  # a kill can tear the last one
-    return [json.loads(line) for line in whole_lines if line.startswith(b"{")]
+    rows = []
+    for line in whole_lines:
+        with suppress(ValueError):  # the log is only for watching, so a damaged line stops nothing
+            rows += [json.loads(line)] if line.startswith(b"{") else []
+    return rows
 
 
 class MetricsLog:

@@ -13,11 +13,11 @@ from statistics import fmean
 import numpy as np
 
 from polymt import console
-from polymt.errors import PolymtError
+from polymt.errors import Diverged, PolymtError
 from polymt.stopping import stop_when_ready
 from polymt.store.saved import SavedModel
 from polymt.stream import windows
-from polymt.train import checkpoint
+from polymt.train import checkpoint, divergence
 from polymt.train.checkpoint import Checkpoint, Progress
 from polymt.train.job import TrainJob
 from polymt.train.log import MetricsLog
@@ -27,13 +27,12 @@ from polymt.train.saving import PendingCheckpoint
 from polymt.train.team import Answers, Launch, Team
 from polymt.train.validation import scored_directions, validation_groups, validation_metrics
 
-MAX_SKIPPED_IN_A_ROW = 25  # fp16 may need 16 to bring its loss scale down
 _SECONDS_PER_RANGE = 2.0  # a signal to stop waits for two ranges
 
 
 def train(job: TrainJob, folder: Path, launch: Launch, log: MetricsLog) -> None:
     """Run or resume a stage, until its last checkpoint is in `folder`."""
-    job = replace(job, resume=checkpoint.latest_intact(folder))
+    job = replace(job, resume=checkpoint.latest_intact(folder, job.stage))
     if job.resume:
         _check_resumable(job, job.resume)
     progress = deepcopy(job.resume.progress) if job.resume else Progress()
@@ -104,6 +103,7 @@ class _Loop:
     def _save(self, scheduled: bool) -> None:
         """Training goes on while it is written, unless it is to be validated: that must wait for the commit."""
         self._commit()
+        divergence.refuse_wild_steps(self._progress)
         self._pending = PendingCheckpoint(self._job, self._team, self._folder, self._progress, scheduled, self._cleanup)
         if scheduled and self._validates:
             pending, self._pending = self._pending, None
@@ -116,7 +116,11 @@ class _Loop:
             checkpoint.prune(self._folder, self._job.stage.keep_checkpoints)
 
     def validate(self, saved: Checkpoint) -> None:
-        cost = _validate(self._job, self._team, saved.model, self._progress.step, self._log)
+        try:
+            cost = _validate(self._job, self._team, saved.model, self._progress, self._log)
+        except Diverged:
+            checkpoint.set_aside(saved.folder, "diverged")
+            raise
         self._progress.validated(cost)
         self._log.flush_to_disk()
         replace(saved, progress=self._progress, valid_loss=cost, awaits_validation=False).describe()
@@ -137,43 +141,44 @@ def _account(job: TrainJob, progress: Progress, reports: list[Report]) -> None:
     first, loss_sums = reports[0], np.sum([report.loss_sums for report in reports], axis=0)
     steps = zip(loss_sums.tolist(), first.tokens.tolist(), first.grad_norms, first.optimizations, strict=True)
     for losses, tokens, grad_norm, optimization in steps:
+        is_skipped = not math.isfinite(grad_norm)
+        finds_loss_scale = optimization.loss_scale < progress.optimization.loss_scale
         progress.step, progress.optimization = progress.step + 1, optimization
         progress.tokens += sum(tokens)
-        if not math.isfinite(grad_norm):
-            _count_skipped(job, progress)
+        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if is_skipped else 0
+        if progress.skipped_in_a_row == 1:
+            console.warn(f"{job.name}: skipped step {progress.step}, because its loss or gradient was not finite")
+        divergence.note_step(job, progress, sum(losses) / max(sum(tokens), 1), is_skipped and not finds_loss_scale)
+        if is_skipped:
             continue
-        progress.skipped_in_a_row = 0
         for (task, target), loss, count in zip(job.plan.groups, losses, tokens, strict=True):
             sums = progress.unlogged.setdefault(f"{task}/{target}", [0.0, 0])
             sums[0] += loss
             sums[1] += count
 
 
-def _count_skipped(job: TrainJob, progress: Progress) -> None:
-    progress.skipped_in_a_row += 1
-    if progress.skipped_in_a_row == 1:
-        console.warn(f"{job.name}: skipped step {progress.step}, because its loss or gradient was not finite")
-    if progress.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
-        raise PolymtError(
-            f"{job.name}: the loss or gradient has not been finite for {MAX_SKIPPED_IN_A_ROW} steps, up to step "
-            f"{progress.step}. Try a lower lr, a longer warmup, model.norm=pre, or bf16 in place of fp16."
-        )
+def _summed(team: Team, method: Callable[[Rank], tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray, int]:
+    """Each group's loss and tokens, and the number of ranks."""
+    answers = team.start(method).wait()
+    return np.sum([sums for sums, _ in answers], axis=0), answers[0][1], len(answers)
 
 
-def _validate(job: TrainJob, team: Team, model: SavedModel, step: int, log: MetricsLog) -> float | None:
+def _validate(job: TrainJob, team: Team, model: SavedModel, progress: Progress, log: MetricsLog) -> float | None:
     """Lower is better."""
-    answers = team.start(Rank.validate).wait()
-    metrics = validation_metrics(job, np.sum([sums for sums, _ in answers], axis=0), answers[0][1])
+    (sums, tokens, ranks), step = _summed(team, Rank.validate), progress.step
+    metrics = validation_metrics(job, sums, tokens.tolist())
     if not metrics:
         return None
     cost, name = metrics["valid_loss"], job.stage.valid_metric
+    divergence.refuse_wild_validation(job, progress, cost)
     shown = f"loss {cost:.3f}"
     if scored_directions(job):
-        scores = dict(
-            sorted(item for own in team.start(Rank.score, model, len(answers)).wait() for item in own.items())
-        )
+        scores = dict(sorted(item for own in team.start(Rank.score, model, ranks).wait() for item in own.items()))
         cost = -fmean(scores.values())
         metrics, shown = metrics | {f"valid_{name}": -cost} | scores, f"{shown}, {name} {-cost:.1f}"
     log.write({"stage": job.name, "step": step, **metrics})
     console.say(f"{job.name}: validation {shown} at step {step}")
-    return cost if math.isfinite(cost) else None
+    sums, tokens, _ = _summed(team, Rank.validate_with_shuffled_sources)
+    if tokens.all():
+        divergence.warn_if_sources_are_ignored(job, step, *sums / tokens)
+    return cost

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
@@ -23,7 +23,13 @@ from polymt.train.micro_batches import MicroBatch, Packer
 from polymt.train.minimum_risk import RiskSampler
 from polymt.train.schedule import Optimization, learning_rate
 from polymt.train.self_check import checked_tuning
-from polymt.train.validation import scored_directions, validation_batches, validation_groups, validation_scores
+from polymt.train.validation import (
+    right_and_shuffled,
+    scored_directions,
+    validation_batches,
+    validation_groups,
+    validation_scores,
+)
 
 WrittenShare = tuple[TensorFiles, TensorFiles]  # of the weights, and of the optimizer's state
 
@@ -109,15 +115,22 @@ class Rank:
             np.array(loss_sums), np.array(tokens), grad_norms, optimizations, waited, self._peak_flops, written
         )
 
-    def validate(self) -> tuple[np.ndarray, np.ndarray]:
-        """This rank's loss sums, and all ranks' tokens, for each validation group."""
-        groups = len(validation_groups(self._job))
+    def _losses(self, batches: Iterable[Batch], groups: int) -> tuple[np.ndarray, np.ndarray]:
         loss_sums, tokens = np.zeros(groups), np.zeros(groups, np.int64)
-        for batch in validation_batches(self._job, self._split.ranks * self._split.micro_batch_tokens):
+        for batch in batches:
             step = self._split.step(batch, self._data_rank, groups)
             loss_sums += self.engine.evaluate([self._packer(each, (), 0.0, 1.0) for each in step.micro_batches], groups)
             tokens += step.group_tokens
         return loss_sums, tokens
+
+    def validate(self) -> tuple[np.ndarray, np.ndarray]:
+        """This rank's loss sums, and all ranks' tokens, for each validation group."""
+        batches = validation_batches(self._job, self._split.ranks * self._split.micro_batch_tokens)
+        return self._losses(batches, len(validation_groups(self._job)))
+
+    def validate_with_shuffled_sources(self) -> tuple[np.ndarray, np.ndarray]:
+        """The same for two groups: some pairs as they are, and with other lines' sources."""
+        return self._losses(right_and_shuffled(self._job), 2)
 
     def score(self, model: SavedModel, ranks: int) -> dict[str, float]:
         """This rank's share of the directions. It loads the saved weights, since it may hold only part of them."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -15,12 +16,14 @@ from polymt.seeds import generator
 from polymt.store.saved import SavedModel
 from polymt.stream.batch import Batch
 from polymt.stream.tasks import Context, task_named
+from polymt.text.lines import normalize
 from polymt.text.metrics import sacrebleu_metric
 from polymt.text.tokenizer import Tokenizer
 from polymt.train.job import TrainJob
 
 Group = tuple[str, tuple[str, ...]]  # a task, and its direction or its one language
 _MICRO_BATCHES_AT_ONCE = 16  # enough to sort by length
+_DIRECTIONS_TO_SHUFFLE, _LINES_TO_SHUFFLE = 8, 128
 
 
 def validation_groups(job: TrainJob) -> list[Group]:
@@ -32,7 +35,7 @@ def validation_groups(job: TrainJob) -> list[Group]:
     return sorted(group for group in trained if any(languages.issuperset(group[1]) for languages in covered))
 
 
-def _validation_parts(job: TrainJob) -> Iterator[Batch]:
+def _validation_parts(job: TrainJob, groups: Sequence[Group]) -> Iterator[Batch]:
     plan, tokenizer = job.plan, Tokenizer(job.plan.tokenizer)
     settings = job.stage.model_copy(update={"consistency": 0})
 
@@ -40,7 +43,7 @@ def _validation_parts(job: TrainJob) -> Iterator[Batch]:
     def encoded(index: int, language: str) -> Ragged:
         return Ragged.of(tokenizer.encode(job.valid[index].lines(language)))
 
-    for group, (name, languages) in enumerate(validation_groups(job)):
+    for group, (name, languages) in enumerate(groups):
         task = task_named(name)
         for index, valid in enumerate(job.valid):
             if set(languages) <= set(valid.languages):
@@ -58,7 +61,7 @@ def _validation_parts(job: TrainJob) -> Iterator[Batch]:
 def validation_batches(job: TrainJob, tokens_at_once: int) -> Iterator[Batch]:
     """A few directions at a time, since all of them may not fit in memory."""
     parts, tokens = [], 0
-    for part in _validation_parts(job):
+    for part in _validation_parts(job, validation_groups(job)):
         parts.append(part)
         tokens += int(part.sizes().sum())
         if tokens >= _MICRO_BATCHES_AT_ONCE * tokens_at_once:
@@ -66,6 +69,17 @@ def validation_batches(job: TrainJob, tokens_at_once: int) -> Iterator[Batch]:
             parts, tokens = [], 0
     if parts:
         yield Batch.concatenate(parts)
+
+
+def right_and_shuffled(job: TrainJob) -> Iterator[Batch]:
+    """Some pairs in group 0; and in group 1 their targets, each with another source of about the same length."""
+    groups = [group for group in validation_groups(job) if group[0] == "translate"]
+    for part in _validation_parts(job, groups[:: len(groups) // _DIRECTIONS_TO_SHUFFLE + 1]):
+        rows = np.arange(len(part))[:: len(part) // _LINES_TO_SHUFFLE + 1]
+        right = part.take(rows[np.argsort(part.source.lengths[rows], kind="stable")]).in_group(0)
+        if len(right) > 1:
+            shuffled = replace(right, source=right.source.take(np.roll(np.arange(len(right)), 1)))
+            yield Batch.concatenate([right, shuffled.in_group(1)])
 
 
 def scored_directions(job: TrainJob) -> list[tuple[str, ...]]:
@@ -82,12 +96,13 @@ def validation_scores(
     searcher, scores = Searcher(model, device), {}
     for source, target in directions:
         sets = [valid for valid in job.valid if {source, target} <= set(valid.languages)]
-        lines, references = ([line for valid in sets for line in valid.lines(code)] for code in (source, target))
-        translated = translate_lines(searcher, lines, source, target, Search(beam=1)).lines
-        metric = sacrebleu_metric(job.stage.valid_metric, target)
-        scores[f"valid_{job.stage.valid_metric}/{source}-{target}"] = metric.corpus_score(
-            translated, [references]
-        ).score
+        every = (pair for valid in sets for pair in zip(valid.lines(source), valid.lines(target), strict=True))
+        pairs = list(filter(all, every))
+        if pairs:
+            lines, references = zip(*pairs, strict=True)
+            translated = list(map(normalize, translate_lines(searcher, lines, source, target, Search(beam=1)).lines))
+            found = sacrebleu_metric(job.stage.valid_metric, target).corpus_score(translated, [references])
+            scores[f"valid_{job.stage.valid_metric}/{source}-{target}"] = found.score
     return scores
 
 

@@ -58,12 +58,12 @@ def _relay() -> None:
     options = json.loads(sys.stdin.readline())
     # The machine's description is left out: collecting it asks cloud metadata addresses.
     settings = wandb.Settings(init_timeout=_SECONDS_TO_CONNECT, silent=True, console="off", x_disable_machine_info=True)
-    try:
-        run = wandb.init(**options, resume="allow" if options["mode"] == "online" else None, settings=settings)
+    try:  # offline too, `resume` is recorded, or syncing one restart's rows would replace those before
+        run = wandb.init(**options, resume="allow", settings=settings)
     except wandb.Error as error:
         warn(f"wandb cannot be used online, so it logs offline, for `wandb sync` to send later: {error}")
         wandb.teardown()
-        run = wandb.init(**options | {"mode": "offline"}, settings=settings)
+        run = wandb.init(**options | {"mode": "offline"}, resume="allow", settings=settings)
     stages = set()
     for line in sys.stdin:
         row = json.loads(line)

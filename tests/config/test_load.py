@@ -142,6 +142,6 @@ def test_aliases_cannot_blow_up(config):
         load_config(config)
 
 
-def test_only_the_tiny_preset_is_post_norm_by_default():
-    specs = [{"preset": "tiny"}, {"preset": "tiny", "norm": "pre"}, {"preset": "tiny", "encoder_layers": 12}, {}]
-    assert [ModelSpec(**spec).sizes["norm"] for spec in specs] == ["post", "pre", "pre", "pre"]
+def test_the_default_is_pre_norm_and_auto_means_what_it_did():
+    specs = [{"preset": "tiny"}, {"preset": "tiny", "norm": "auto"}, {"norm": "auto"}]
+    assert [ModelSpec(**spec).sizes["norm"] for spec in specs] == ["pre", "post", "pre"]

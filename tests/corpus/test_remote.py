@@ -19,11 +19,12 @@ from tests.corpus.test_formats import as_tar, as_zip
 from tests.support import ROOT, assert_same_training, examples_of, polymt, prepare_files, saved_as, small_job
 
 TEXT = "".join(f"line number {n}\n" for n in range(200_000)).encode()
+SIGNED = "/signed?key=a%2Fb%3Ac%7E"
 
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    """Serves `server.folder`. It can be told to ignore ranges, or to break off its next answer."""
+    """Serves `server.folder`. It can be told to ignore ranges, or to break off its next answers."""
     monkeypatch.setenv("POLYMT_CACHE", str(tmp_path / "cache"))
 
     class Handler(http.server.SimpleHTTPRequestHandler):
@@ -32,6 +33,11 @@ def server(tmp_path, monkeypatch):
 
         def do_GET(self):
             path = served.folder / self.path[1:]
+            if self.path == "/moved":
+                self.send_response(302)
+                self.send_header("Location", f"{served.url}{SIGNED}")
+                return self.end_headers()
+            path = served.folder / "signed" if self.path == SIGNED else path
             if not path.is_file():
                 return super().do_GET()
             content, wanted = path.read_bytes(), re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
@@ -40,8 +46,10 @@ def server(tmp_path, monkeypatch):
                 self.send_header("Content-Range", f"bytes {wanted[1]}-{wanted[2]}/{len(content)}")
                 content = content[int(wanted[1]) : int(wanted[2]) + 1]
             self.send_header("Content-Length", str(len(content)))
+            if path.suffix == ".gz":
+                self.send_header("Content-Encoding", "gzip")
             self.end_headers()
-            content, served.break_after = content[: served.break_after], None
+            content = content[: served.breaks.pop(0) if served.breaks else None]
             served.sent += len(content)
             self.wfile.write(content)
 
@@ -50,7 +58,7 @@ def server(tmp_path, monkeypatch):
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as served:
         served.folder, served.url = tmp_path / "served", f"http://127.0.0.1:{served.server_port}"
-        served.ranges, served.break_after, served.sent = True, None, 0
+        served.ranges, served.breaks, served.sent = True, [], 0
         served.folder.mkdir()
         threading.Thread(target=served.serve_forever).start()
         yield served
@@ -62,14 +70,26 @@ def test_a_broken_download_is_continued_checked_and_cached(server, tmp_path, ran
     (server.folder / "en").write_bytes(TEXT)
     recipe = {"root": server.url, "corpora": [{"files": {"en": "en"}, "lines": "199991-"}]}
     checksums = {"en": hashlib.sha256(TEXT).hexdigest()}
-    server.ranges, server.break_after = ranges, 3_000_000
-    with pytest.raises(PolymtError, match=f"cannot download {server.url}/en"):
-        prepare_files(tmp_path / "a", {}, **recipe, checksums=checksums)
-    server.sent = 0
+    server.ranges, server.breaks = ranges, [3_000_000, 100]
     assert prepare_files(tmp_path / "a", {}, **recipe, checksums=checksums).corpora[0].examples == 10
-    assert (server.sent < len(TEXT)) == ranges
+    assert (server.sent < 1.5 * len(TEXT)) == ranges
     (server.folder / "en").unlink()
     assert prepare_files(tmp_path / "b", {}, **recipe).corpora[0].examples == 10
+
+
+def test_a_download_that_comes_no_further_is_given_up(server, tmp_path):
+    (server.folder / "en").write_bytes(TEXT)
+    server.breaks = [10] * 100
+    with pytest.raises(PolymtError, match=f"cannot download {server.url}/en"):
+        prepare_files(tmp_path, {}, root=server.url, corpora=[{"files": {"en": "en"}}])
+
+
+@pytest.mark.parametrize("name", ["moved", SIGNED[1:], "a.gz"])
+def test_signed_addresses_and_gzip_as_an_encoding_arrive_as_they_are(server, tmp_path, name):
+    (server.folder / "signed").write_text("one\n")
+    (server.folder / "a.gz").write_bytes(gzip.compress(b"one\n"))
+    data = prepare_files(tmp_path, {}, root=server.url, corpora=[{"files": {"en": name}}])
+    assert examples_of(data.corpora[0], data.tokenizer) == [("one",)]
 
 
 def test_a_wrong_checksum_or_address_is_refused_and_nothing_is_kept(server, tmp_path):

@@ -14,6 +14,7 @@ import sacrebleu
 
 from polymt.commands.compare import compare
 from polymt.commands.evaluation import evaluate_files
+from polymt.config.load import load_config
 from polymt.config.schema import EvaluateStage
 from polymt.errors import PolymtError
 from polymt.evaluate.job import Evaluation
@@ -113,7 +114,7 @@ def test_compare_gives_means_deviations_and_paired_significance(trained_run):
     ]
     arguments = [before, f"same={before}", f"@last={trained_run}", f"both={before}", f"both={after}"]
     row = chrf_without_bitext(polymt("compare", *arguments, "--format", "csv").stdout)
-    found = [float(row[key]) for key in ("before", "'@last", "both", "both sd")]
+    found = [float(row[key]) for key in ("before", "'@last", "both (mean of 2 seeds)", "both sd")]
     assert found == pytest.approx([*means, fmean(means), stdev(means)], abs=0.051)
     assert float(row["'@last p"]) < 0.05 < float(row["same p"]) == 1
     assert "a\\_b \\& c" in compare([f"a_b & c={after}"], "latex", False)
@@ -126,7 +127,7 @@ def test_compare_groups_seeds_and_refuses_other_references(trained_run, tmp_path
         config = (trained_run / "config.yaml").read_text().replace("seed: 1", f"seed: {seed}")
         (tmp_path / seed / "config.yaml").write_text(config)
     folders = [tmp_path / seed / "after" for seed in "12"]
-    assert list(chrf_without_bitext(compare(list(map(str, folders)), "csv", False)).values())[5:] == ["0.00"]
+    assert chrf_without_bitext(compare(list(map(str, folders)), "csv", False))[f"{folders[0]} sd"] == "0.00"
     rows = [row | {"references": "other"} for row in saved_scores(folders[1])]
     Results(rows, np.load(folders[1] / "resamples.npy")).save(folders[1])
     with pytest.raises(PolymtError, match="different text"):
@@ -144,3 +145,23 @@ def test_a_run_without_its_shards_is_evaluated_with_its_overlap_unknown(trained_
     run = shutil.copytree(trained_run, tmp_path / "run", ignore=shutil.ignore_patterns("*.tar"))
     texts = {code: toy_data.test[0].lines(code)[:3] for code in ("en", "de")}
     assert saved_scores(evaluated(run, tmp_path, texts))[0]["overlap"] is None
+
+
+def test_compare_matches_sets_by_their_text_and_shows_copying_and_what_differs(trained_run, toy_data, tmp_path):
+    texts = {code: toy_data.test[0].lines(code) for code in ("de", "fr")}
+    for beam in (1, 2):
+        (tmp_path / str(beam)).mkdir()
+        evaluated(trained_run, tmp_path / str(beam), texts, search={"beam": beam})
+    done = polymt("compare", trained_run, f"a={tmp_path}/1/out", f"b={tmp_path}/2/out", "--format", "csv")
+    row = chrf_without_bitext(done.stdout)
+    copies = [each["copy_chrf"] for each in saved_scores(tmp_path / "1/out") if each["method"] == "direct"]
+    assert row["set"] == "cldr" and float(row["copying the source"]) == pytest.approx(fmean(copies), abs=0.051)
+    done = polymt("compare", f"a={tmp_path}/1/out", f"b={tmp_path}/2/out")
+    assert done.stderr.split()[-3:] == ["search.beam", "1", "2"]
+
+
+def test_comets_checkpoint_stays_a_link(trained_run, tmp_path):
+    (tmp_path / "blob").touch()
+    (tmp_path / "model.ckpt").symlink_to(tmp_path / "blob")
+    config = load_config(trained_run / "config.yaml", [f"stages.after.comet={tmp_path}/model.ckpt"])
+    assert config.stages["after"].comet == str(tmp_path / "model.ckpt")

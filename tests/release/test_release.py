@@ -123,3 +123,9 @@ def test_every_key_of_the_release_remains_and_every_later_one_says_what_the_rele
     assert all(keys.keys() <= now[section].keys() for section, keys in then.items())
     added = {key for section in then for key in now[section].keys() - then[section].keys()}
     assert added == {key for keys in ADDED_SINCE_FIRST_RELEASE.values() for key in keys}
+
+
+def test_data_that_the_release_prepared_is_taken_for_its_recipe(released, toy_recipe, tmp_path):
+    data = shutil.copytree(released / "run/data", tmp_path / "data")
+    polymt("prepare", toy_recipe, data)
+    assert (data / "manifest.json").read_bytes() == (released / "run/data/manifest.json").read_bytes()

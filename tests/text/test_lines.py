@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from polymt.errors import PolymtError
-from polymt.text.lines import MAX_LINE_CHARACTERS, decode_lines, read_aligned, read_lines
+from polymt.text.lines import MAX_LINE_CHARACTERS, decode_lines, read_lines, side_by_side
 
 LINES = st.lists(
     st.text(st.characters(codec="utf-8", exclude_characters="\r\n\0\ufeff") | st.sampled_from("\x0b\x0c\x85\u2028"))
@@ -35,6 +35,10 @@ def test_unreadable_files_are_named_with_their_line(tmp_path, name, content, mes
     (tmp_path / name).write_bytes(content)
     with pytest.raises(PolymtError, match=message):
         list(read_lines(tmp_path / name))
+
+
+def read_aligned(paths):
+    return side_by_side(list(map(str, paths)), list(map(read_lines, paths)))
 
 
 def test_blank_lines_at_the_end_are_no_misalignment_but_text_is(tmp_path):

@@ -17,7 +17,7 @@ from tests.support import polymt, refusal, shared
 )
 def test_score_equals_sacrebleus_command_with_two_references(tmp_path, code, file, pair):
     lines = list(read_lines(shared(f"data/ntrex/newstest2019.{file}.txt.gz")))[:60]
-    files = {"hyp": [x[: len(x) * 2 // 3] for x in lines], "ref1": lines, "ref2": [x[5:-9] for x in lines]}
+    files = {"hyp": [x[: len(x) * 2 // 3] for x in lines], "ref1": lines, "ref2": [x[5:-9].strip() or x for x in lines]}
     for name, content in files.items():
         (tmp_path / name).write_text("\n".join(content) + "\n")
     ours = json.loads(polymt("score", *files, "--lang", code, "--json", cwd=tmp_path).stdout)

@@ -10,6 +10,7 @@ from functools import partial
 
 import pytest
 import torch
+from wandb.proto.wandb_internal_pb2 import Record
 
 import polymt as api
 from polymt.config.schema import TrainStage
@@ -180,18 +181,11 @@ def test_the_result_can_be_the_average_or_the_best(toy_folder, tmp_path):
     last = [weights(folder) for folder in checkpoint_folders(run / "main")]
     torch.testing.assert_close(weights(run), {name: (last[0][name] + last[1][name]) / 2 for name in last[0]})
 
-    diverging = {"result": "best", "lr": 3.0, "warmup": 8, "checkpoint_every": 1}
+    diverging = {"result": "best", "lr": 0.4, "warmup": 8, "checkpoint_every": 1}
     run = api.run(small_job(toy_folder, tmp_path / "b", train=settings | diverging))
     best = min(metrics(run, "valid_loss"), key=lambda row: row["valid_loss"])["step"]
     assert steps_kept(run) == [best, 7, 8]
     torch.testing.assert_close(weights(run), weights(checkpoint_folders(run / "main")[0]))
-
-
-def test_a_loss_that_stays_infinite_stops_the_run_with_advice(toy_folder, tmp_path):
-    with pytest.raises(api.PolymtError, match=r"not been finite for 25 steps.*lower lr"):
-        api.run(job(toy_folder, tmp_path, lr=1e30, log_every=1))
-    assert metrics(tmp_path)[-1]["loss"] is None
-    assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())
 
 
 def test_dropout_can_change_within_a_stage(toy_folder, tmp_path):
@@ -220,6 +214,15 @@ def test_the_rate_warms_up_and_decays(decay, halfway, last):
         )
 
 
+def run_record(log):
+    """The log has a header of 7 bytes, and so has each record: a checksum, its length and its kind."""
+    content, at, record = log.read_bytes(), 7, Record()
+    while not record.HasField("run"):
+        length = int.from_bytes(content[at + 4 : at + 6], "little")
+        record, at = Record.FromString(content[at + 7 : at + 7 + length]), at + 7 + length
+    return record.run
+
+
 def test_wandb_keeps_one_run_across_restarts_and_an_unreachable_server(toy_folder, tmp_path):
     config = saved_as(tmp_path / "job.yaml", small_job(toy_folder, tmp_path / "run"))
     environment = os.environ | {"HOME": str(tmp_path), "WANDB_API_KEY": "0" * 40}
@@ -231,3 +234,5 @@ def test_wandb_keeps_one_run_across_restarts_and_an_unreachable_server(toy_folde
     logs = sorted((tmp_path / "run/wandb").glob("offline-run-*/*.wandb"))
     assert len(logs) == 2 and logs[0].name == logs[1].name
     assert all(b"main/grad_norm" in log.read_bytes() for log in logs)
+    for log in logs:  # or syncing the second would replace the first
+        assert run_record(log).resume

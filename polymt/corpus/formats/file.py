@@ -1,77 +1,71 @@
-"""What every reader is told about its file, and how they find the columns that the recipe means."""
+"""What every reader is told about its file, and how it marks text that cannot be used."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-
-from babel import Locale
+from typing import IO
 
 from polymt.config.entries import Column
-from polymt.config.languages import language_if_any
+from polymt.console import warn
 from polymt.errors import PolymtError
+from polymt.text.lines import decode_lines
 
 Row = Sequence[str]
-MALFORMED = "\0"  # opens each side of a row that is to be dropped; no reader passes it in text
-
-_BY_SUFFIX = {"json": "jsonl", "ndjson": "jsonl", "sgm": "seg", "xml": "seg"}
-_BY_SUFFIX |= {name: name for name in ("tsv", "csv", "jsonl", "parquet", "tmx")}
-
-
-def format_of(name: str) -> str:
-    suffixes = [suffix for suffix in name.lower().split(".")[1:] if suffix not in ("gz", "xz", "bz2", "zst")]
-    return _BY_SUFFIX.get(suffixes[-1], "text") if suffixes else "text"
+MARK = "\0"  # it is in each side that cannot be used, and in no other
+_REASONS = ("malformed", "missing_language", "untranslated", "fuzzy", "obsolete", "not_text")
+HEADER: Row = (f"{MARK}header",)  # stands for a table's header where `lines` counts it
 
 
-@cache
-def _codes_by_english_name() -> dict[str, str]:
-    return {name.lower(): code for code, name in Locale("en").languages.items()}
+class Unusable(str):
+    """A side that a reader has marked, as opposed to a file's own text with a NUL in it."""
 
 
-def _language_named(label: str) -> str | None:
-    return language_if_any(_codes_by_english_name().get(label, label))
+def unusable(reason: str, text: str = "") -> Unusable:
+    assert reason in _REASONS
+    return Unusable(f"{MARK}{reason}{MARK}{text[:200].encode(errors='replace').decode()}")
+
+
+def reason_and_text(side: str) -> tuple[str | None, str]:
+    """Why the side cannot be used, if it cannot; and what it says. A bare mark stands for bytes that were no text."""
+    if MARK not in side:
+        return None, side
+    before, reason, *after = side.split(MARK)
+    if before or reason not in _REASONS:
+        return "malformed", side.replace(MARK, "\ufffd")
+    return reason, "\ufffd".join(after)
+
+
+def blank_if_unusable(row: Row) -> Row:
+    return ["" if MARK in side else side for side in row]
 
 
 @dataclass(frozen=True)
 class TextFile:
     path: Path
     name: str  # as the user knows it
-    format: str
+    format: str | None  # None where neither the user nor the file's name has told it
     columns: list[Column]
     encoding: str = "utf-8"
     delimiter: str | None = None
-    drops_malformed: bool = False
+    drops_malformed: bool | None = None  # None outside a corpus, where no row may be dropped
+    line_range: tuple[int, int | None] | None = None  # a table's header may count in it
+    in_recipe: bool = False
+    _said: set[str] = field(default_factory=set)
+
+    def lines(self, stream: IO[bytes]) -> Iterator[str]:
+        return decode_lines(stream, self.name, self.encoding, marks_bad=bool(self.drops_malformed))
+
+    def option(self, key: str, value: str) -> str:
+        """As the user would write it."""
+        return f"`{key}: {value}`" if self.in_recipe else f"`--{key} {value}`"
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            warn(f"{self.name}: {message}")
 
     def malformed(self, line: int, problem: str, text: str) -> Row:
         if not self.drops_malformed:
-            raise PolymtError(
-                f"{self.name}:{line}: {problem}. In a corpus, `clean: {{malformed: true}}` drops such rows."
-            )
-        return [MALFORMED + text[:200].encode(errors="replace").decode()] * len(self.columns)
-
-    def places(self, labels: Sequence[str]) -> list[int | None]:
-        """Where each column is among a header's or record's labels, whatever their letter case."""
-        plain = [label.strip().lower() for label in labels]
-        places = []
-        for column in self.columns:
-            if isinstance(column.key, str):
-                found = [at for at, label in enumerate(plain) if label == column.key.strip().lower()]
-            else:
-                found = [at for at, label in enumerate(plain) if _language_named(label) == column.language]
-                if len(self.columns) == 1 and "text" in plain:
-                    found = [plain.index("text")]  # beside which `id` is not Indonesian
-            if len(found) > 1:
-                twins = " and ".join(f"'{labels[at]}'" for at in found)
-                raise PolymtError(f"{self.name}: both {twins} could be {column.written}. Choose with `columns`.")
-            places.append(found[0] if found else None)
-        return places
-
-    def not_found(self, places: Sequence[int | None], labels: Iterable[str], line: int = 1) -> PolymtError:
-        wanted = [str(c.key or c.written) for c, place in zip(self.columns, places, strict=True) if place is None]
-        shown = ", ".join(repr(label[:30]) for label in list(labels)[:12]) or "nothing"
-        numbered = self.format in ("tsv", "csv")
-        example = ", ".join(f"{column.written}: {'COLUMN' if numbered else 'NAME'}" for column in self.columns[:2])
-        return PolymtError(
-            f"{self.name}:{line}: found no {' or '.join(wanted)} among {shown}. Say where each language is, by name"
-            f"{' or number from 1' * numbered}: `columns: {{{example}}}`."
-        )
+            advice = "" if self.drops_malformed is None else " `clean: {malformed: true}` drops such rows."
+            raise PolymtError(f"{self.name}:{line}: {problem}.{advice}")
+        return [unusable("malformed", text)] * len(self.columns)

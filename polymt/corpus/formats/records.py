@@ -1,52 +1,84 @@
-"""Files of records with named fields: JSON Lines and Parquet."""
+"""Files of records with named fields: JSON Lines and Parquet. Translation memories are read as such records too."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import chain, islice
 from typing import IO, Any
 
 import regex
 
-from polymt.corpus.formats.file import Row, TextFile
+from polymt.corpus.formats.file import Row, TextFile, Unusable, unusable
+from polymt.corpus.formats.labels import labels_of_keys, not_found, places_among, warn_of_regions
 from polymt.errors import PolymtError
-from polymt.text.lines import decode_lines
 
-NESTED = "translation"  # where Hugging Face's data sets keep their languages
+Record = dict[str, Any] | Row  # its fields, or the row that a blank or malformed one gives
+
+_NESTED = "translation"  # where Hugging Face's data sets keep their languages
 _NOT_TEXT = regex.compile(r"[\0\ud800-\udfff]")
-_PARQUET_ROWS = 1024
+_PARQUET_ROWS, _SAMPLE_RECORDS = 1024, 30
 
 
-def pick_fields(records: Iterable[tuple[int, dict[str, Any] | Row]], file: TextFile) -> Iterator[Row]:
-    """A record that lacks a language has an empty side. A language that every record lacks is an error."""
-    found: list[int | None] = [None] * len(file.columns)
-    labels: dict[str, None] = {}
+def pick_fields(records: Iterable[Record], file: TextFile, keys: Iterable[str] = ()) -> Iterator[Row]:
+    """A language that every record lacks is an error. `keys` are the labels of fields that hold no text."""
+    taken: list[set[str]] = [set() for _ in file.columns]
+    seen: dict[str, None] = {}
+    keys, missing = set(keys), unusable("missing_language")
 
     @lru_cache(maxsize=256)
-    def keys_among(keys: tuple[str, ...]) -> list[str | None]:
-        nonlocal found
-        places = file.places(keys)
-        found = [old if new is None else new for old, new in zip(found, places, strict=True)]
-        labels.update(dict.fromkeys(keys if len(labels) < 20 else ()))
-        return [None if place is None else keys[place] for place in places]
+    def chosen_among(labels: tuple[str, ...]) -> list[str | None]:
+        chosen = [None if place is None else labels[place] for place in places_among(file, labels, keys)]
+        for own, label in zip(taken, chosen, strict=True):
+            own.update([] if label is None else [label])
+        seen.update(dict.fromkeys(labels if len(seen) < 20 else ()))
+        return chosen
 
-    for number, record in records:
-        if not isinstance(record, dict):
-            yield record  # blank or malformed
-            continue
-        if isinstance(record.get(NESTED), dict):
-            record = record[NESTED]
-        values = [record[key] if key is not None else None for key in keys_among(tuple(record))]
-        sides = ["" if value is None else str(value) if type(value) in (int, float) else value for value in values]
-        if all(isinstance(side, str) and (side.isprintable() or not _NOT_TEXT.search(side)) for side in sides):
-            yield sides
+    for record in records:
+        if isinstance(record, dict):
+            yield [missing if label is None else record[label] for label in chosen_among(tuple(record))]
         else:
-            yield file.malformed(number, "a field holds something other than text", repr(values))
-    if labels and None in found:
-        raise file.not_found(found, labels)
+            yield record
+    if seen and not all(taken):
+        raise not_found(file, [0 if own else None for own in taken], seen, keys)
+    for column, labels in zip(file.columns, taken, strict=True):
+        warn_of_regions(file, column, labels)
+
+
+def _as_text(value: Any, encoding: str) -> str | None:
+    if isinstance(value, bytes):
+        value = value.decode(encoding, "surrogateescape")
+    if isinstance(value, str):
+        return value if value.isprintable() or not _NOT_TEXT.search(value) else None
+    if value is None or value != value:  # pandas writes an empty cell as NaN
+        return ""
+    return str(value) if type(value) in (int, float) else None
+
+
+def _unnested(record: Any) -> Any:
+    return record[_NESTED] if isinstance(record, dict) and isinstance(record.get(_NESTED), dict) else record
+
+
+def _keys_of(head: Iterable[Any], file: TextFile) -> set[str]:
+    samples = defaultdict(list)
+    for record in head:
+        for label, value in record.items() if isinstance(record, dict) else ():
+            samples[label].append(_as_text(value, file.encoding) or "")
+    return labels_of_keys(samples)
+
+
+def _pick_text(records: Iterator[Any], file: TextFile) -> Iterator[Row]:
+    """There is a record for each line, and its fields may hold anything."""
+    records = map(_unnested, records)
+    head = list(islice(records, _SAMPLE_RECORDS))
+    for line, values in enumerate(pick_fields(chain(head, records), file, _keys_of(head, file)), 1):
+        sides = [value if isinstance(value, Unusable) else _as_text(value, file.encoding) for value in values]
+        texts = [side for side in sides if side is not None]
+        yield texts if texts == sides else file.malformed(line, "a field holds something other than text", repr(values))
 
 
 def read_json_lines(stream: IO[bytes], file: TextFile) -> Iterator[Row]:
-    def parsed(number: int, line: str) -> dict[str, Any] | Row:
+    def parsed(number: int, line: str) -> Record:
         if not line.strip():
             return [""] * len(file.columns)
         try:
@@ -56,8 +88,7 @@ def read_json_lines(stream: IO[bytes], file: TextFile) -> Iterator[Row]:
             return file.malformed(number, f"not JSON Lines, which has one whole object on each line ({record})", line)
         return record if isinstance(record, dict) else file.malformed(number, "each line must be one JSON object", line)
 
-    lines = enumerate(decode_lines(stream, file.name, file.encoding), 1)
-    return pick_fields(((number, parsed(number, line)) for number, line in lines), file)
+    return _pick_text((parsed(number, line) for number, line in enumerate(file.lines(stream), 1)), file)
 
 
 def read_parquet(stream: IO[bytes], file: TextFile) -> Iterator[Row]:
@@ -67,13 +98,15 @@ def read_parquet(stream: IO[bytes], file: TextFile) -> Iterator[Row]:
     try:
         table = ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         names = table.schema_arrow.names
-        if NESTED in names and pyarrow.types.is_struct(table.schema_arrow.field(NESTED).type):
-            wanted = [NESTED]
-        elif None in (places := file.places(names)):
-            raise file.not_found(places, names)
+        if _NESTED in names and pyarrow.types.is_struct(table.schema_arrow.field(_NESTED).type):
+            wanted = [_NESTED]
         else:
+            first = next(table.iter_batches(_SAMPLE_RECORDS, use_threads=False), None)
+            keys = _keys_of(first.to_pylist() if first else [], file)
+            if None in (places := places_among(file, names, keys)):
+                raise not_found(file, places, names, keys)
             wanted = [names[place] for place in places]
         batches = table.iter_batches(_PARQUET_ROWS, columns=wanted, use_threads=False)
-        yield from pick_fields(enumerate((record for batch in batches for record in batch.to_pylist()), 1), file)
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        yield from _pick_text((record for batch in batches for record in batch.to_pylist()), file)
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise PolymtError(f"{file.name}: cannot be read as Parquet: {str(error).splitlines()[0]}") from None

@@ -1,0 +1,96 @@
+"""Finding each language among a header's or a record's labels."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+
+import regex
+from babel import Locale, UnknownLocaleError
+
+from polymt.config.entries import Column
+from polymt.config.languages import language_if_any, without_region
+from polymt.corpus.formats.file import TextFile
+from polymt.errors import PolymtError
+
+Places = list[int | None]  # of each of the file's columns, among the labels
+_KEY = regex.compile(r"(?=.*(?:[\d_]|\w[./]\w|[a-z][A-Z]))[\w.,:/#-]+", regex.ASCII)  # 17, s-17, menu.open
+
+
+@cache
+def _codes_by_english_name() -> dict[str, str]:
+    return {name.lower(): code for code, name in Locale("en").languages.items()}
+
+
+@cache
+def _own_names(language: str) -> set[str]:
+    with suppress(ValueError, UnknownLocaleError):
+        name = str(Locale.parse(language, sep="-").language_name).lower().removeprefix("bahasa ")
+        return {name, f"bahasa {name}"} if "-" not in language else set()
+    return set()
+
+
+def _language_named(label: str) -> str | None:
+    label = label.strip().lower()
+    return language_if_any(_codes_by_english_name().get(label, label))
+
+
+def labels_of_keys(samples: Mapping[str, Sequence[str]]) -> set[str]:
+    """Those over row numbers or keys, beside others that are over text. Such an `id` is not Indonesian."""
+    filled = {label: [x.strip() for x in values if x.strip()] for label, values in samples.items()}
+    filled = {label: values for label, values in filled.items() if values}
+    keys = {
+        label
+        for label, values in filled.items()
+        if sum(len(value) < 100 and _KEY.fullmatch(value) is not None for value in values) > 0.8 * len(values)
+    }
+    return keys if len(keys) < len(filled) else set()
+
+
+def _candidates(file: TextFile, column: Column, labels: Sequence[str], keys: Collection[str]) -> list[int]:
+    plain = [label.strip().lower() for label in labels]
+    if isinstance(column.key, str):
+        return [at for at, label in enumerate(plain) if label == column.key.strip().lower()]
+    if len(file.columns) == 1 and "text" in plain:
+        return [plain.index("text")]
+    named = {at: _language_named(label) or "" for at, label in enumerate(labels) if label not in keys}
+    if exact := [at for at in named if named[at] == column.language or plain[at] in _own_names(column.language)]:
+        return exact
+    wanted = {other.language for other in file.columns}
+    return [at for at in named if named[at] not in wanted and without_region(named[at]) == column.language]
+
+
+def places_among(file: TextFile, labels: Sequence[str], keys: Collection[str] = ()) -> Places:
+    """A label is a code, or a name in English or in the language. A regional code serves where no plain one does."""
+    places: Places = []
+    for column in file.columns:
+        found = _candidates(file, column, labels, keys)
+        if len(found) > 1:
+            twins = " and ".join(f"'{labels[at]}'" for at in found)
+            advice = "Choose with `columns`." if file.in_recipe and not isinstance(column.key, str) else "Rename one."
+            raise PolymtError(f"{file.name}: both {twins} could be {column.written}. {advice}")
+        places.append(found[0] if found else None)
+    return places
+
+
+def warn_of_regions(file: TextFile, column: Column, labels: Collection[str]) -> None:
+    """`labels` are all those that were taken for the column."""
+    named = [_language_named(label) or "" for label in labels]
+    if column.key is None and any(without_region(code) == column.language != code for code in named):
+        file.warn_once(f"{' and '.join(sorted(labels))} {'are' if len(labels) > 1 else 'is'} read as {column.language}")
+
+
+def not_found(file: TextFile, places: Places, labels: Iterable[str], keys: Iterable[str], line: int = 1) -> PolymtError:
+    lacking = [column for column, place in zip(file.columns, places, strict=True) if place is None]
+    wanted = " or ".join(str(column.key or column.written) for column in lacking)
+    shown = ", ".join(repr(label[:30]) for label in list(labels)[:12]) or "nothing"
+    alike = [key for key in keys if _language_named(key) in {column.language for column in lacking}]
+    remark = "".join(f" '{key}' holds numbers or keys, and not text." for key in alike)
+    is_table = file.format in ("tsv", "csv", "xlsx")
+    if not file.in_recipe:
+        advice = f"Each language needs its code or name there. For plain lines, give {file.option('format', 'text')}."
+    elif all(column.key is not None for column in lacking):
+        advice = "Check the names in `columns`."
+    else:
+        example = ", ".join(f"{column.written}: {'COLUMN' if is_table else 'NAME'}" for column in file.columns[:2])
+        advice = f"Say where each language is, by name{' or number from 1' * is_table}: `columns: {{{example}}}`."
+    return PolymtError(f"{file.name}:{line}: found no {wanted} among {shown}.{remark} {advice}")
