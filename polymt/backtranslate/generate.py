@@ -47,7 +47,7 @@ def _translate(searcher: Searcher, texts: Ragged, source: str, to: str, job: Bac
         outputs[row] = "" if hypothesis.cut_off else searcher.tokenizer.decode(hypothesis.tokens)
     # Tokenized anew, because a model may spell a word in pieces that real input never has.
     longest = searcher.longest - job.stage.tag
-    return Ragged.of([ids if len(ids) <= longest else [] for ids in searcher.tokenizer.encode(outputs)])
+    return Ragged.of([ids if len(ids) <= longest else [] for ids in searcher.tokenizer.encode(outputs, to)])
 
 
 def _sources(

@@ -5,10 +5,13 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
 from polymt.cli import jobs, models
+from polymt.cli.help import PlainCommand
 from polymt.console import say
 from polymt.errors import PolymtError
 
@@ -18,10 +21,27 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
+    epilog="Example: polymt train en=a.en sw=a.sw --out runs/mine",
 )
 for command in (*jobs.COMMANDS, *models.COMMANDS):
-    app.command(command.__name__.rstrip("_"))(command)
+    app.command(command.__name__.rstrip("_"), cls=PlainCommand)(command)
 app.command(hidden=True)(jobs.slurm_task)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"polymt {version('polymt')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @contextmanager

@@ -33,6 +33,30 @@ def _config(path: Path, overrides: list[str] | None) -> "Config":
     return checked_config(read_config(path, overrides or ()))
 
 
+def train(
+    files: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="LANG=FILE...",
+            help="Files that are aligned by line, or one TMX file or table. KEY=VALUE overrides a choice.",
+        ),
+    ],
+    out: Annotated[Path, typer.Option(metavar="RUN", help="The run folder.")],
+    init: Annotated[str | None, typer.Option(metavar="MODEL", help="A model to start from, or its hub name.")] = None,
+    minutes: Annotated[float | None, typer.Option(metavar="N", help="The time that it all may take.")] = None,
+    mono: Annotated[list[str] | None, typer.Option(metavar="LANG=FILE", help="Text without translations.")] = None,
+    lora: Annotated[bool, typer.Option("--lora", help="With --init, train only small adapters.")] = False,
+    encoding: Annotated[str, typer.Option(metavar="NAME", help="Of the files.")] = "utf-8",
+    device: Annotated[str, typer.Option(metavar="auto|cpu|cuda")] = "auto",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Prepare and write the config, and stop.")] = False,
+) -> None:
+    """Train on your own files, with settings that suit them."""
+    from polymt.commands.train.command import Wishes, train
+
+    with _resumable():
+        train(Wishes(files, mono or [], init, minutes, lora, encoding, device), out, dry_run)
+
+
 def demo(
     arguments: Annotated[
         list[str] | None, typer.Argument(metavar="[DIR] [KEY=VALUE]...", help="The run folder [default: runs/demo].")
@@ -48,7 +72,10 @@ def demo(
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
-    """Copy the example configs/, data_recipes/ and slurm/. Existing files are left alone."""
+    """Copy the example configs, recipes and site files.
+
+    Existing files are left alone.
+    """
     examples = Path(__file__).parent.parent / "examples"
     for example in sorted(examples.glob("*/*.yaml")):
         copy = folder / example.relative_to(examples)
@@ -63,7 +90,7 @@ def check(
     overrides: Overrides = None,
     examples: Annotated[int, typer.Option(min=0, max=1000, metavar="N", help="Show N examples of each task.")] = 0,
 ) -> None:
-    """Validate a config; show its mixture, the model's size and its memory per GPU."""
+    """Show a config's mixture, size, memory and time."""
     checked = _config(config, overrides)
     from polymt.commands.check import check
 
@@ -75,7 +102,7 @@ def check(
 
 
 def fetch(config: Path, overrides: Overrides = None) -> None:
-    """Download a config's corpora and model, for nodes without internet."""
+    """Download what a config needs, for offline nodes."""
     from polymt.config.recipe import Recipe
     from polymt.corpus.sources import fetch
 
@@ -98,10 +125,10 @@ def prepare(
     recipe: Path,
     out: Annotated[str, typer.Argument(help="A folder, or an object store's URL.")],
     overrides: Overrides = None,
-    workers: Annotated[int, typer.Option(min=1, help="Above 1, chunks are shared among Ray workers.")] = 1,
+    workers: Annotated[int, typer.Option(min=1, metavar="N", help="Above 1, chunks are shared among Ray workers.")] = 1,
     encoding: Annotated[str | None, typer.Option(metavar="NAME", help="For the entries that name none.")] = None,
 ) -> None:
-    """Turn raw text into a tokenizer and shards, for several runs to share."""
+    """Make a tokenizer and shards for several runs to share."""
     from polymt.config.load import load_recipe
     from polymt.pipeline.data import prepare_folder
 
@@ -125,7 +152,7 @@ def run(config: Path, overrides: Overrides = None, only: Only = None) -> None:
 
 def submit(
     config: Path,
-    site: Annotated[Path, typer.Option(help="A site file, as in slurm/.")],
+    site: Annotated[Path, typer.Option(metavar="FILE", help="A site file, as in slurm/.")],
     overrides: Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Write and show the scripts, and queue nothing.")] = False,
 ) -> None:
@@ -161,4 +188,4 @@ def slurm_task(
     run_task(meeting, interface, work)
 
 
-COMMANDS = (demo, init, check, fetch, prepare, run, submit, status)
+COMMANDS = (train, demo, init, check, fetch, prepare, run, submit, status)

@@ -17,15 +17,15 @@ if TYPE_CHECKING:
 
 Model = Annotated[Path, typer.Argument(help="A run folder, a stage's folder, a checkpoint or an imported model.")]
 Beam = Annotated[int, typer.Option(min=1, max=256, metavar="N", help="Beam size; 1 is greedy search.")]
-Device = Annotated[str, typer.Option(help="auto, cpu or cuda.")]
+Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda")]
 Sample = Annotated[bool, typer.Option("--sample", help="Draw at random.")]
-Temperature = Annotated[float, typer.Option(help="For drawing at random.")]
-TopK = Annotated[int | None, typer.Option(help="For drawing at random.")]
-TopP = Annotated[float, typer.Option(help="For drawing at random.")]
-Seed = Annotated[int, typer.Option(help="For drawing at random.")]
+Temperature = Annotated[float, typer.Option(metavar="X", help="Below 1 sharpens the draw.")]
+TopK = Annotated[int | None, typer.Option(metavar="N", help="Draw among the N likeliest tokens.")]
+TopP = Annotated[float, typer.Option(metavar="X", help="Draw among the likeliest, up to this share.")]
+Seed = Annotated[int, typer.Option(metavar="N", help="For drawing at random.")]
 NoRepeat = Annotated[int | None, typer.Option(metavar="N", help="No N tokens in a row occur twice.")]
 Mbr = Annotated[int | None, typer.Option(metavar="N", help="Of N samples, take the best by chrF against the rest.")]
-Contrast = Annotated[float, typer.Option(help="Steer away from the source's language and the pivot; try 0.1.")]
+Contrast = Annotated[float, typer.Option(metavar="X", help="Steer away from other languages; try 0.1.")]
 Int8 = Annotated[bool, typer.Option("--int8", help="On CPUs, multiply in 8 bits.")]
 Shortlist = Annotated[bool, typer.Option("--shortlist", help="On CPUs, score only the language's own pieces.")]
 
@@ -80,7 +80,7 @@ def translate(
     files: Annotated[list[Path] | None, typer.Argument(metavar="[FILE]...", help="Without any, stdin.")] = None,
     source: Annotated[str | None, typer.Option("--from", metavar="LANG", help="The input's language.")] = None,
     beam: Annotated[int | None, typer.Option(metavar="N", help="1 is greedy search [default: 4, or --n-best].")] = None,
-    length_penalty: Annotated[float, typer.Option(help="Higher favours longer translations.")] = 1.0,
+    length_penalty: Annotated[float, typer.Option(metavar="X", help="Higher favours longer translations.")] = 1.0,
     sample: Sample = False,
     temperature: Temperature = 1.0,
     top_k: TopK = None,
@@ -130,7 +130,7 @@ def translate(
 def generate(
     model: Model,
     lang: Annotated[str | None, typer.Option(metavar="LANG", help="Needed if the model has several.")] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, max=10**9, help="The most to add to each line.")] = 100,
+    max_tokens: Annotated[int, typer.Option(min=1, max=10**9, metavar="N", help="The most to add to each line.")] = 100,
     beam: Beam = 1,
     sample: Sample = False,
     temperature: Temperature = 1.0,
@@ -179,12 +179,17 @@ def evaluate(
     pivot: Annotated[str | None, typer.Option(metavar="LANG", help="For directions without bitext.")] = None,
     spbleu: Annotated[Path | None, typer.Option(metavar="FILE", help="A SentencePiece model, for spBLEU.")] = None,
     comet: Annotated[Path | None, typer.Option(metavar="FILE", help="A COMET checkpoint.")] = None,
-    workers: Annotated[int, typer.Option(min=1, help="Above 1, directions are shared among Ray workers.")] = 1,
+    workers: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Above 1, directions are shared among Ray workers.")
+    ] = 1,
     format_: Format = None,
     encoding: Encoding = "utf-8",
     device: Device = "auto",
 ) -> None:
-    """Score every direction among the files, or a language model's perplexity on each."""
+    """Score a model in every direction among the files.
+
+    A language model gets its perplexity on each.
+    """
     from polymt.commands.evaluation import evaluate_files
     from polymt.config.load import keeping_name
 
@@ -204,7 +209,10 @@ def compare(
     format_: Annotated[str, typer.Option("--format", metavar="markdown|csv|latex")] = "markdown",
     directions: Annotated[bool, typer.Option("--directions", help="Each direction as well as the means.")] = False,
 ) -> None:
-    """Set runs side by side, with intervals, paired significance and the deviation over seeds."""
+    """Set runs side by side.
+
+    It gives intervals, paired significance, the deviation over seeds, and the settings that differ.
+    """
     from polymt.commands.compare import compare
 
     sys.stdout.write(compare(runs, format_.lower(), directions))
@@ -228,13 +236,27 @@ def score(
     print_score(hypothesis, references, lang, sources, _reading("score", format_, encoding), as_json)
 
 
+def average(
+    models: Annotated[list[Path], typer.Argument(metavar="MODEL...", help="Of one shape and tokenizer.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For the new model.")],
+) -> None:
+    """Make a model from the mean of others' weights."""
+    from polymt.files import require_free
+    from polymt.store.average import average
+    from polymt.store.find import find_model
+
+    require_free(out)
+    average(list(map(find_model, models)), out.resolve())
+    print(f"The mean of {len(models)} models is in {out}.")
+
+
 def export(
     model: Model,
     out: Path,
     format_: Annotated[str, typer.Option("--format", metavar="hf|ctranslate2")] = "hf",
     quantization: Annotated[str, typer.Option(metavar="float32|int8", help="For ctranslate2.")] = "float32",
 ) -> None:
-    """Write a model for transformers or CTranslate2, and check it against polymt."""
+    """Write a model for transformers or CTranslate2."""
     from polymt.config.load import check_values
     from polymt.config.schema import ExportStage
     from polymt.files import require_free
@@ -248,7 +270,7 @@ def export(
 
 
 def import_(name: Annotated[str, typer.Argument(metavar="NAME_OR_DIR")], out: Path) -> None:
-    """Bring in transformers' MBart, M2M100, NLLB or Bart, from a folder or the Hugging Face hub."""
+    """Bring in a model from transformers or the hub."""
     from polymt.convert.from_transformers import import_model
     from polymt.files import require_free
 
@@ -257,4 +279,4 @@ def import_(name: Annotated[str, typer.Argument(metavar="NAME_OR_DIR")], out: Pa
     print(f"Imported to {out}. Its languages: {', '.join(languages)}")
 
 
-COMMANDS = (translate, generate, evaluate, compare, score, export, import_)
+COMMANDS = (translate, generate, evaluate, compare, score, average, export, import_)

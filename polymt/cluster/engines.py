@@ -20,10 +20,12 @@ from torch import Tensor, distributed, nn
 
 from polymt.cluster import deepspeed_internals as internals
 from polymt.config.schema import Cluster
+from polymt.errors import PolymtError
 from polymt.kernels.tuning import Tuning
 from polymt.model.network import Model, layers_of
 from polymt.model.parts import EMBEDDING
 from polymt.model.seams import Pass
+from polymt.model.weights import frozen_parameters, parameter_sizes
 from polymt.optimizers import OPTIMIZERS
 from polymt.planning.memory import bucket_elements
 from polymt.planning.parts import cut_into_parts
@@ -152,14 +154,19 @@ class PipelineEngine(_DeepSpeedEngine):
         topology = PipeDataParallelTopology(num_pp=cluster.pipeline_stages, num_dp=cluster.data_ranks)
         parts = cut_into_parts(layers_of(job.shape), cluster.pipeline_stages)
         own = distributed.get_rank() // cluster.data_ranks
+        frozen = frozen_parameters(job.shape, job.stage.freeze)
+        if any(frozen.issuperset(parameter_sizes(job.shape, layers)) for layers in parts):
+            raise PolymtError("under LoRA, one of the pipeline's parts would have nothing to train. Use fewer.")
         learner = loaded_learner(job, device, tuning, parts[own])
+        is_shared = f"{EMBEDDING}.weight" not in frozen  # a frozen one has no gradient to share
         self._part = _Part(learner, is_first=own == 0)
 
         # DeepSpeed sees two layers a part, and builds only this rank's: one that ties the embedding, and all the rest.
         specs: list[Any] = []
         for layers in parts:
             tie = TiedLayerSpec(EMBEDDING, _class_giving(learner.model, EMBEDDING), forward_fn=_unchanged)
-            specs += [tie if any(layer.name == EMBEDDING for layer in layers) else nn.Identity(), self._part]
+            has_embedding = any(layer.name == EMBEDDING for layer in layers)
+            specs += [tie if has_embedding and is_shared else nn.Identity(), self._part]
         with torch.no_grad():  # or broadcasting the embedding clears its hook, which removes fp16's loss scale
             module = PipelineModule(specs, topology=topology, partition_method="uniform", dynamic_shape=True)
         # Under ZeRO-0 a pipeline would clip by the first part's norm alone. ZeRO-1 computes the same update.

@@ -25,6 +25,7 @@ from polymt.pipeline.initial import check_tokenizer, needs_download, starting_mo
 from polymt.pipeline.preview import preview
 from polymt.planning.duration import H100_FLOPS, flops_here, training_seconds
 from polymt.planning.memory import MICRO_BATCH_ON_CPUS, memory_per_worker, producers_needed, split_for
+from polymt.stages.seam import Mixture
 from polymt.stream.mixture import Stream
 
 _LEAST_TOKENS_PER_PIECE, _USUAL_TOKENS_PER_PIECE, _VOCABULARY_FOR_ANY_TEXT = 30, 100, 1000
@@ -34,7 +35,7 @@ _UNITS = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
 
 @dataclass(frozen=True)
 class Outlook:
-    mixtures: Mapping[str, list[Stream]]  # empty where the corpora's sizes are not known
+    mixtures: Mapping[str, Mixture]  # empty where the corpora's sizes are not known
     shape: Shape
     remarks: tuple[str, ...] = ()
 
@@ -139,7 +140,7 @@ def _print_memory(config: Config, shape: Shape, device: str) -> None:
 
 def _warn_of_size(config: Config, outlook: Outlook, shape: Shape) -> None:
     """A pretrained model brings what it needs to know."""
-    real = [s for streams in outlook.mixtures.values() for s in streams if s.corpus.kind != "synthetic"]
+    real = [s for mixture in outlook.mixtures.values() for s in mixture.streams if s.corpus.kind != "synthetic"]
     tokens = sum({(stream.corpus.name, stream.target): stream.tokens for stream in real}.values())
     if config.model.init or not tokens:
         return
@@ -157,7 +158,10 @@ def _warn_of_size(config: Config, outlook: Outlook, shape: Shape) -> None:
         )
 
 
-def _print_duration(config: Config, shape: Shape) -> None:
+def _print_duration(config: Config, outlook: Outlook, shape: Shape) -> None:
+    stages = [mixture.stage for mixture in outlook.mixtures.values()] or list(config.train_stages.values())
+    if any(stage.epochs for stage in stages):
+        return  # the data's size is not known yet
     cluster, here = config.cluster, pick_device("cpu" if config.cluster.device == "cpu" else "auto")
     on_gpus = (
         here.type == "cuda"
@@ -171,7 +175,7 @@ def _print_duration(config: Config, shape: Shape) -> None:
     else:
         threads = cluster.workers * cluster.threads if cluster.threads else max(usable_cores(), cluster.workers)
         flops, place = flops_here(here) * threads / torch.get_num_threads(), f"{threads} of this machine's cores"
-    seconds = sum(training_seconds(shape, stage, flops, on_gpus) for stage in config.train_stages.values())
+    seconds = sum(training_seconds(shape, stage, flops, on_gpus) for stage in stages)
     amount, unit = next((seconds / size, unit) for unit, size in _UNITS.items() if seconds >= 2 * size or size == 1)
     print(f"\nTime: roughly {amount:,.0f} {unit} of training on {place}, apart from validating and translating.")
 
@@ -185,8 +189,8 @@ def check(config: Config) -> None:
     outlook = outlook_of(config)
     if isinstance(config.data, Recipe):
         _print_languages(config.data)
-    for name, streams in outlook.mixtures.items():
-        _print_mixture(name, config.train_stages[name], streams)
+    for name, mixture in outlook.mixtures.items():
+        _print_mixture(name, *mixture)
     tasks = [task for stage in config.train_stages.values() for task in stage.tasks]
     shape, device = outlook.shape.for_tasks(tasks, config.model), "cpu" if config.cluster.device == "cpu" else "cuda"
     print(
@@ -195,7 +199,7 @@ def check(config: Config) -> None:
     )
     if config.train_stages:
         _print_memory(config, shape, device)
-        _print_duration(config, shape)
+        _print_duration(config, outlook, shape)
         _warn_of_size(config, outlook, shape)
     print(f"\nProducers needed: {producers_needed(shape, config.cluster.workers, device)}")
     print(*outlook.remarks, "The config is valid.", sep="\n")

@@ -30,9 +30,10 @@ def _progress(stage: Stage, rows: list[Row], running: bool) -> str:
     if not isinstance(stage, TrainStage) or not trained:
         return ""
     last = trained[-1]
-    parts = [f"step {last['step']:,} of {stage.total_steps:,}", f"loss {last['loss']:.3f}"]
+    budget = f"{stage.epochs:g} epochs" if stage.epochs else f"{stage.total_steps:,}"
+    parts = [f"step {last['step']:,} of {budget}", f"loss {last['loss']:.3f}"]
     parts += [f"validation {row['valid_loss']:.3f}" for row in rows if row.get("valid_loss") is not None][-1:]
-    if running and last["tokens_per_s"]:
+    if running and last["tokens_per_s"] and stage.total_steps:
         left = (stage.total_steps - last["step"]) * stage.batch_tokens / last["tokens_per_s"]
         parts.append(f"{timedelta(seconds=round(left))} left")
     return ", ".join(parts)

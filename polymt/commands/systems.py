@@ -13,7 +13,7 @@ from polymt.evaluate.table import RESAMPLES, SCORES, Results, saved_scores
 from polymt.files import fingerprint, read_versioned
 from polymt.layout import CONFIG, EVALUATION_RECORD, RUN_FORMAT, RUN_RECORD
 
-_WITHOUT_EFFECT = ("seed", "run_dir", "cluster", "wandb", "format", "text")
+_WITHOUT_EFFECT = ("seed", "run_dir", "cluster", "wandb", "tensorboard", "format", "text")
 
 
 @dataclass(frozen=True)

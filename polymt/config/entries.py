@@ -16,13 +16,21 @@ class Cleaning(Section):
     """An example with an empty side is always dropped."""
 
     max_characters: Count | None = 2000
+    """Drops a pair with a longer side."""
     max_ratio: Annotated[float, Field(gt=1)] | None = 3.0
+    """Drops a pair of such unequal lengths, after adding 15 to each. A Han or Hangul character counts as 3."""
     copies: bool = True
+    """Drops a pair whose sides are the same."""
     duplicates: bool = True
+    """Drops repeats within the corpus."""
     held_out: bool = True
+    """Drops text of a validation or test set, in any letter case: a whole line, or a sentence of 20 characters."""
     placeholders: bool = True
+    """Drops pairs with a side, such as `<range>`, that stands against many unrelated lines."""
     language: bool = False
-    malformed: bool = False  # without it, a malformed row is an error
+    """Drops text in another language or script. Close relatives, such as Bosnian and Croatian, are kept."""
+    malformed: bool = False
+    """Drops rows that cannot be decoded or parsed, which are otherwise an error with file and line."""
 
 
 NO_CLEANING: dict[str, bool | None] = {"max_characters": None, "max_ratio": None}
@@ -90,7 +98,9 @@ class Reading(Section):
 
 class Entry(Section):
     name: Name | None = None
+    """It must be unique. By default, its languages."""
     root: str | None = None
+    """In place of the recipe's."""
     files: (
         Annotated[
             Annotated[dict[WrittenLanguage, str], Field(min_length=1), Tag("(mapping)")]
@@ -99,15 +109,25 @@ class Entry(Section):
         ]
         | None
     ) = None
+    """A file for each language: a mapping, or a pattern with `{lang}` and `{pair}`."""
     file: str | None = None
+    """One file that holds every language."""
     languages: Annotated[list[WrittenLanguage], Field(min_length=1)] | None = None
+    """One set, in these languages."""
     each_language: Annotated[list[WrittenLanguage], Field(min_length=1)] | None = None
+    """A set for each, called `NAME.LANGUAGE`."""
     each_pair: Annotated[list[str], Field(min_length=1)] | None = None
+    """A set for each, as in `de-en`, called `NAME.PAIR`."""
     columns: dict[WrittenLanguage, Annotated[int, Field(ge=1, strict=True)] | str] = {}
+    """Where each language is in a table or record, by name or by number from 1."""
     format: Format | None = None
+    """By default, from the file's name."""
     encoding: Encoding = "utf-8"
+    """With the default, an XML file may name its own."""
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
+    """By default, tab in TSV, and in CSV whichever of `,` `;` and tab divides the rows."""
     lines: str | None = None
+    """A range, such as `1-16000` or `16001-`."""
 
     @field_validator("lines", mode="before")
     @classmethod
@@ -163,7 +183,9 @@ class Entry(Section):
 
 class CorpusEntry(Entry):
     documents: Literal["lines", "blank_lines"] = "lines"
+    """For text in one language: each line is a document, or blank lines part them."""
     clean: Cleaning = Field(default={}, validate_default=True)
+    """`false` turns off every rule. A pair with an empty side is always dropped."""
 
     @field_validator("clean", mode="before")
     @classmethod

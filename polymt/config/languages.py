@@ -7,6 +7,7 @@ from typing import Annotated
 
 import langcodes
 import regex
+from babel import Locale
 from pydantic import AfterValidator
 
 from polymt.errors import PolymtError
@@ -15,6 +16,9 @@ Direction = tuple[str, str]
 
 # Here the likeliest region is a variety of its own, which corpora set beside the plain code.
 _REGION_ALWAYS_COUNTS = {"pt"}
+# What models call these. NLLB's tag for Santali names a script that its text is not in.
+_SAME_LANGUAGE = {"ps": ["pbt"], "sat": ["sat-Beng"], "nb": ["no"], "no": ["nb"], "ku": ["kmr"], "qu": ["quy"]}
+_SAME_LANGUAGE |= {"ff": ["fuv"], "kr": ["knc"], "din": ["dik"], "ak": ["tw"], "tw": ["ak"]}
 _TEXT_TO_TEXT = "-x-"  # en-x-summary is a text-to-text target, written in English
 
 
@@ -78,6 +82,11 @@ def base_language(language: str) -> str:
     return language.partition("-")[0]
 
 
+def english_name(language: str) -> str:
+    names = Locale("en").languages
+    return str(names.get(language.replace("-", "_")) or names.get(language) or language)
+
+
 def without_region(language: str) -> str:
     return regex.sub(r"-([A-Z]{2}|\d{3})$", "", language)
 
@@ -97,8 +106,17 @@ def is_text_to_text(language: str) -> bool:
     return _TEXT_TO_TEXT in language
 
 
+def nearest_known(language: str, known: Collection[str]) -> str:
+    """Itself; or else the one language of a model's that is the same under another code, as bn-IN is for bn."""
+    if language in known:
+        return language
+    variants = [code for code in known if without_region(code) == language and code != language]
+    others = [code for code in _SAME_LANGUAGE.get(language, ()) if code in known]
+    return (variants if len(variants) == 1 else others or [language])[0]
+
+
 def known_language(code: str, known: Collection[str]) -> str:
-    language = language_if_any(code) or code
+    language = nearest_known(language_if_any(code) or code, known)
     if language not in known:
         raise PolymtError(f"unknown language '{code}'. The known ones are: {', '.join(sorted(known))}")
     return language

@@ -20,28 +20,41 @@ class Noise(Section):
     """For `denoise`."""
 
     mask: Share = 0.35
+    """The share of words that infilling removes."""
     span_length: Annotated[float, Field(ge=1)] = 3.5
+    """The mean words of a span, which becomes one mask."""
     permute_sentences: bool = True
+    """Shuffles a text's sentences."""
     mask_tokens: Share = 0.0
+    """The share of single tokens that are masked."""
     delete_tokens: Share = 0.0
+    """The share of single tokens that are deleted."""
     rotate: bool = False
+    """Begins the text at a random token."""
 
 
 class Corruption(Section):
     """For `span_corruption`."""
 
     share: Annotated[float, Field(gt=0, le=0.5)] = 0.15
+    """Of the tokens that are hidden."""
     span_length: Annotated[float, Field(ge=1)] = 3.0
+    """Their spans' mean length."""
 
 
 class Masking(Section):
     """For the encoder's tasks."""
 
     share: Annotated[float, Field(gt=0, lt=1)] = 0.15
+    """Of the tokens that are predicted."""
     whole_words: bool = False
+    """Chooses words, and not tokens."""
 
 
 class MinimumRisk(Section):
     metric: Literal["chrf", "bleu"] = "chrf"
+    """The reward, for each sentence."""
     samples: Annotated[int, Field(ge=2, le=256)] = 8
+    """For each sentence."""
     cross_entropy: NonNegativeFloat = 0.1
+    """The weight of the usual loss beside it."""

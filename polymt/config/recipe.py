@@ -15,30 +15,46 @@ SPLITS = ("corpora", "valid", "test")
 
 class Holdout(Section):
     holdout: Count
+    """Lines that are taken out of each corpus, at most half of it."""
 
 
 class TokenizerSpec(Section):
-    path: str | None = None  # an existing tokenizer; the other keys are then not used
-    adapt: str | None = None  # a model, whose tokenizer is fitted to this text instead of training one
+    path: str | None = None
+    """An existing tokenizer: a prepared folder, a run or a model. The other keys are then not used."""
+    adapt: str | None = None
+    """A model whose tokenizer is fitted to this text, as `model.init`'s is."""
     trim: bool = False
+    """Keeps only the pieces and tags of that model's that the text needs."""
     type: Literal["bpe", "unigram", "character"] = "bpe"
+    """SentencePiece's algorithm."""
     vocab_size: Annotated[int, Field(gt=0, le=4_000_000)] = 32000
+    """A small text may give fewer pieces."""
     sample_lines: Count = 2_000_000
+    """The most that it is trained on."""
     temperature: Annotated[float, Field(gt=0)] = 5.0
+    """Balances that sample among the languages."""
     target_tag: Literal["both", "encoder", "decoder"] = "both"
+    """Whether `<2xx>` opens the encoder's input, is the decoder's first token, or both."""
     source_tag: bool = False
+    """The source's tag joins the encoder's input, and `translate` then needs `--from`."""
 
 
 class Recipe(Section):
     root: str = "."
+    """A folder or URL that the files' names are relative to. By default, the recipe's folder."""
     checksums: dict[str, str] = {}
+    """Each file's SHA-256, by name."""
     corpora: Annotated[list[CorpusEntry], Field(min_length=1)]
+    """Entries to train on. One with several languages is parallel."""
     valid: Annotated[
         Annotated[list[Entry], Tag("(sets)")] | Annotated[Holdout, Tag("(holdout)")],
         Discriminator(lambda given: "(holdout)" if isinstance(given, dict | Holdout) else "(sets)"),
     ] = []
+    """Entries to validate on; or `{holdout: N}`, which takes N lines out of each corpus, at most half of it."""
     test: list[Entry] = []
+    """Entries to score on."""
     tokenizer: TokenizerSpec = Field(default={}, validate_default=True)
+    """How text is cut into pieces."""
 
     @model_validator(mode="after")
     def _distinct_names(self) -> Self:

@@ -25,6 +25,7 @@ from polymt.config.section import Count, Name, Section
 from polymt.errors import suggest
 
 SIZE_KEYS = ("encoder_layers", "decoder_layers", "width", "feed_forward", "heads")
+BUDGETS = ("tokens", "steps", "epochs")
 PRESETS = {
     "tiny": (4, 4, 128, 256, 4),
     "small": (3, 3, 256, 1024, 4),
@@ -45,17 +46,28 @@ _OR_AUTO = WrapValidator(_or_auto)
 
 
 class ModelSpec(Section):
-    init: str | None = None  # with it, the sizes are that model's, and `max_length` only bounds training
+    init: str | None = None
+    """A model to start from: any MODEL, a transformers folder or a hub name. The sizes are then its own."""
     architecture: Literal["transformer"] = "transformer"
+    """The kind of model."""
     preset: Literal["tiny", "small", "base", "large"] | None = "base"
+    """The sizes: see [Training](training.md#the-model)."""
     encoder_layers: Annotated[int, Field(ge=0, le=256)] | None = None
+    """In place of the preset's. 0 makes the model decoder-only."""
     decoder_layers: Annotated[int, Field(ge=0, le=256)] | None = None
+    """In place of the preset's. 0 makes the model encoder-only."""
     width: Annotated[int, Field(gt=0, le=1 << 15)] | None = None
+    """In place of the preset's."""
     feed_forward: Annotated[int, Field(gt=0, le=1 << 18)] | None = None
+    """In place of the preset's."""
     heads: Count | None = None
+    """In place of the preset's."""
     norm: Literal["auto", "pre", "post"] | None = "pre"
+    """Where the layer norm stands. `auto` is `post` for `tiny`, and otherwise `pre`."""
     max_length: Annotated[int, Field(ge=8, le=16384)] | None = 256
+    """Tokens. Longer pairs are skipped, and counted in a warning. With `init` it only bounds training."""
     dropout: Share = 0.1
+    """Of the embeddings, and of each branch's result."""
 
     @property
     def sizes(self) -> dict[str, Any]:
@@ -83,53 +95,107 @@ class ModelSpec(Section):
         return self
 
 
+class Lora(Section):
+    rank: Annotated[int, Field(gt=0, le=1024)] = 16
+    """Of the two small matrices that are trained beside each of a block's."""
+    alpha: PositiveFloat | None = None
+    """Their product is scaled by alpha / rank. By default it is twice the rank."""
+
+    @property
+    def scale(self) -> float:
+        return (self.alpha or 2 * self.rank) / self.rank
+
+
 class TrainSettings(Section):
     batch_tokens: Annotated[int, Field(gt=0, le=1 << 26)] = 8192
+    """One step's target tokens, over all workers."""
     micro_batch_tokens: Annotated[Count | Literal["auto"], _OR_AUTO] = "auto"
+    """Bounds memory, and changes only random draws. `auto` is 4,096 on CPUs, and on a GPU the most that fits."""
     optimizer: Literal["adamw"] = "adamw"
+    """What updates the weights."""
     lr: Annotated[float, Field(gt=0, le=1e30)] = 0.0005
+    """The peak learning rate."""
     warmup: NonNegativeFloat = 0.1
+    """A share of the stage if below 1, and otherwise steps."""
     decay: Literal["linear", "cosine", "inverse_sqrt", "none"] = "linear"
+    """How the rate falls after the warm-up."""
     beta1: Share = 0.9
+    """AdamW's."""
     beta2: Share = 0.98
+    """AdamW's."""
     epsilon: PositiveFloat = 1e-8
+    """AdamW's."""
     weight_decay: NonNegativeFloat = 0.01
+    """AdamW's."""
     clip_norm: NonNegativeFloat = 1.0
+    """The gradient's largest norm. 0 turns clipping off."""
     label_smoothing: Share = 0.1
+    """The share of each label that is spread over the vocabulary."""
     dropout: Share | None = None
+    """In place of the model's."""
     temperature: PositiveFloat = 2.0
-    unimax: PositiveFloat | None = None  # the most epochs of any language or direction; replaces `temperature`
-    weights: dict[str, NonNegativeFloat] = {}  # by a corpus's name, or a pattern of names
-    synthetic_share: Annotated[float, Field(gt=0, lt=1)] | Literal["auto"] | None = "auto"  # null: by temperature
+    """Languages and directions are sampled by size ^ (1 / temperature), so higher evens them out."""
+    unimax: PositiveFloat | None = None
+    """In place of `temperature`: equal shares, but at most this many epochs of any language or direction."""
+    weights: dict[str, NonNegativeFloat] = {}
+    """Multiplies a corpus's share, by name or pattern: `{"crawl*": 0.5}`."""
+    synthetic_share: Annotated[float, Field(gt=0, lt=1)] | Literal["auto"] | None = "auto"
+    """Of translation's tokens: see [Zero-shot](zero-shot.md#in-a-train-stage). With `null`, `temperature` decides."""
     noise: Noise = Field(default={}, validate_default=True)
+    """For the task `denoise`."""
     corruption: Corruption = Field(default={}, validate_default=True)
+    """For the task `span_corruption`."""
     masking: Masking = Field(default={}, validate_default=True)
+    """For the encoder's tasks."""
     consistency: NonNegativeFloat = 0.0
-    freeze: list[str] = []  # embeddings, encoder, decoder, or patterns of layers' names
+    """The weight of a loss that makes translating into a sentence agree with copying it. It doubles the cost."""
+    freeze: list[str] = []
+    """Layers that are not trained: `embeddings`, `encoder`, `decoder`, or patterns such as `encoder_[0-5]`."""
+    lora: Lora | None = None
+    """Trains only small adapters: see [Fine-tuning](fine-tuning.md#lora)."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is fp32 on CPUs, and on GPUs bf16, or fp16 without it. On CPUs, bf16 is fast only with `avx512_bf16`."""
     activation_checkpointing: bool = False
+    """Less memory, for a second forward pass."""
     compile: Annotated[bool | Literal["auto"], _OR_AUTO] = "auto"
+    """`auto` compiles on GPUs: see [Speed](speed.md)."""
     log_every: Count = 10
+    """Steps."""
     checkpoint_every: Count = 1000
+    """Steps. Validation runs at each checkpoint."""
     keep_checkpoints: Annotated[int, Field(ge=2)] = 3
+    """The latest so many. The best by validation is kept as well."""
     valid_metric: Literal["loss", "bleu", "chrf"] = "loss"
-    patience: Count | None = None  # validations without a new best, before the stage stops
+    """What decides the best checkpoint. For `bleu` or `chrf`, each worker loads the whole model and translates."""
+    patience: Count | None = None
+    """Stops the stage after so many validations without a new best. Use it with `result: best`."""
     result: Literal["last", "best", "average"] = "last"
+    """What later stages get. `average` is the mean of the checkpoints that are kept."""
 
 
 class DataFilter(Section):
     corpora: list[str] | None = None
+    """Only these, by name or pattern. In an evaluate stage, they are test sets."""
     languages: list[Language] | None = None
+    """Only these."""
     directions: list[str] | None = None
+    """Only these, as in `[cs-en, en-*]`."""
 
 
 class TrainStage(TrainSettings, DataFilter):
     kind: Literal["train"]
     tasks: dict[str, NonNegativeFloat] = {"translate": 1.0}
+    """Each [objective's](objectives.md) weight."""
     tokens: Count | None = None
+    """The budget, in target tokens. Give one of the three."""
     steps: Count | None = None
-    dropout_after: dict[Count, Share] = {}  # step -> the rate from then on
+    """The budget, in steps."""
+    epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    """The budget, in passes over the data of the task with the greatest weight. Other tasks come on top."""
+    dropout_after: dict[Count, Share] = {}
+    """`{STEP: RATE}` changes the dropout part-way."""
     minimum_risk: MinimumRisk | None = None
+    """Trains on the model's own samples: see [Zero-shot](zero-shot.md#in-a-train-stage)."""
 
     @field_validator("tasks")
     @classmethod
@@ -143,9 +209,9 @@ class TrainStage(TrainSettings, DataFilter):
 
     @model_validator(mode="after")
     def _one_budget(self) -> Self:
-        if (self.tokens is None) == (self.steps is None):
-            raise ValueError("give the stage one budget: `tokens` or `steps`")
-        if self.total_steps == 0:
+        if sum(getattr(self, key) is not None for key in BUDGETS) != 1:
+            raise ValueError("give the stage one budget: `tokens`, `steps` or `epochs`")
+        if self.tokens and self.total_steps == 0:
             raise ValueError(f"{self.tokens} tokens are less than one step of {self.batch_tokens}")
         return self
 
@@ -162,6 +228,7 @@ class TrainStage(TrainSettings, DataFilter):
 
     @property
     def total_steps(self) -> int:
+        """0 for a budget in epochs, until `in_steps` has counted them."""
         return self.steps or (self.tokens or 0) // self.batch_tokens
 
 
@@ -169,16 +236,27 @@ class Search(Section):
     """How to decode. With `sample` or `mbr`, translations are drawn at random and `beam` is not used."""
 
     beam: Annotated[int, Field(ge=1, le=256)] = 4
+    """1 is greedy search."""
     length_penalty: Annotated[float, Field(ge=-100, le=100)] = 1.0
+    """A score is the log-probability over length ^ this."""
     no_repeat_ngram: Annotated[int, Field(ge=2, le=16384)] | None = None
+    """No run of so many tokens occurs twice in a sentence."""
     sample: bool = False
+    """Draws at random, in place of a beam."""
     temperature: PositiveFloat = 1.0
+    """Below 1 sharpens the draw."""
     top_k: Count | None = None
+    """Draws among so many of the likeliest tokens."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Draws among the likeliest tokens, up to this share of the probability."""
     mbr: Annotated[int, Field(ge=2, le=256)] | None = None
+    """Draws so many samples, without tokens under 2% likely, and takes the best by chrF against all."""
     contrast: Annotated[float, Field(ge=0, le=1)] = 0.0
-    int8: bool = False  # these two apply on CPUs
+    """A token loses this times its probability when the pivot or the source's language is asked for. Try 0.1."""
+    int8: bool = False
+    """On CPUs, multiplies in 8 bits: see [Speed](speed.md#search-on-a-cpu)."""
     shortlist: bool = False
+    """On CPUs, scores only the pieces that the language's training text has."""
 
     @property
     def draws(self) -> int:
@@ -201,30 +279,47 @@ class SyntheticSearch(Search):
 class BacktranslateStage(DataFilter):
     kind: Literal["backtranslate"]
     lines: Count
+    """How many real lines get a source made by the model."""
     temperature: PositiveFloat = 2.0
+    """Divides the lines among the target languages."""
     pivot: Language | None = None
+    """A direction without bitext goes by way of it. By default, the language with the most supervised directions."""
     search: SyntheticSearch = Field(default={}, validate_default=True)
+    """Here the beam is 1 by default, since wider ones made no better training data."""
     filter: bool = True
+    """Drops sources that are copied, loop, have an implausible length, or are in another language."""
     noise: bool = False
+    """Deletes a tenth of the source's words, masks a tenth, and moves the rest by up to three places."""
     tag: bool = False
+    """`<bt>` opens each synthetic source. An imported tokenizer lacks it."""
     rounds: Annotated[int, Field(ge=1, le=100)] = 1
-    replaces: str | None = None  # an earlier stage, whose corpus and its name this one's takes over
+    """Repeats this stage and the train stage after it, as `NAME-2` and so on."""
+    replaces: str | None = None
+    """An earlier stage, whose corpus and its name this one's takes over."""
 
 
 class EvaluateStage(DataFilter):
     kind: Literal["evaluate"]
     split: Literal["test", "valid"] = "test"
-    lines: Count | None = None  # only the first of each set
+    """Which sets are scored."""
+    lines: Count | None = None
+    """Only the first so many of each set."""
     pivot: Language | None = None
+    """Directions without bitext are also scored by way of it. By default, as in back-translation."""
     search: Search = Field(default={}, validate_default=True)
-    spbleu: str | None = None  # a SentencePiece model
-    comet: str | None = None  # a COMET checkpoint
+    """How to translate."""
+    spbleu: str | None = None
+    """A SentencePiece model, for spBLEU."""
+    comet: str | None = None
+    """A COMET checkpoint."""
 
 
 class ExportStage(Section):
     kind: Literal["export"]
     formats: Annotated[list[Literal["hf", "ctranslate2"]], Field(min_length=1)] = ["hf"]
+    """Each is written to `STAGE/FORMAT`."""
     quantization: Literal["float32", "int8"] = "float32"
+    """For `ctranslate2`."""
 
     @model_validator(mode="after")
     def _only_ctranslate2_is_quantized(self) -> Self:
@@ -259,15 +354,25 @@ def _with_rounds_written_out(stages: dict[str, Stage]) -> dict[str, Stage]:
 
 class Cluster(Section):
     workers: Annotated[int, Field(gt=0, le=16384)] = 1
+    """Processes. Each takes one GPU, if there are any."""
     zero: Annotated[int, Field(ge=0, le=3)] = 0
+    """The ZeRO stage. Under 3, no worker ever builds the whole model."""
     pipeline_stages: Count = 1
-    communication: Literal["fp32", "bf16"] = "fp32"  # of gradients
+    """It must divide `workers`. The parts are balanced by cost, and always run under ZeRO-1."""
+    communication: Literal["fp32", "bf16"] = "fp32"
+    """`bf16` halves the bytes of the gradients that workers send each other, and rounds them."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes GPUs if there are any."""
     threads: Annotated[int, Field(gt=0, le=1024)] | None = None
+    """For each worker. By default, an equal share of the cores."""
     producers: Annotated[int, Field(gt=0, le=4096)] | None = None
+    """Processes that make batches. By default, as many as `check` calculates."""
     address: str | None = None
+    """An existing Ray cluster. Its nodes need polymt, the data and the run folder at the same paths."""
     max_restarts: NonNegativeInt = 3
+    """After faults, counted since the last checkpoint."""
     timeout: Annotated[float, Field(gt=0, le=1e9)] = 1800
+    """Seconds of silence after which a worker counts as hung."""
 
     @property
     def data_ranks(self) -> int:
@@ -292,15 +397,18 @@ class Cluster(Section):
 
 class Wandb(Section):
     mode: Literal["off", "online", "offline"] = "off"
+    """Mirrors the metrics. It stays one wandb run across restarts, and never holds training up."""
     project: str = "polymt"
+    """wandb's."""
     entity: str | None = None
+    """wandb's."""
 
 
 def overlay(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Merge nested settings. `tasks` is replaced whole, and one kind of budget replaces the other."""
     merged = dict(base)
-    if changes.keys() & {"tokens", "steps"}:
-        merged = {key: value for key, value in merged.items() if key not in ("tokens", "steps")}
+    if changes.keys() & set(BUDGETS):
+        merged = {key: value for key, value in merged.items() if key not in BUDGETS}
     for key, value in changes.items():
         nested = isinstance(value, dict) and isinstance(merged.get(key), dict) and key != "tasks"
         merged[key] = overlay(merged[key], value) if nested else value
@@ -309,16 +417,26 @@ def overlay(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 class Config(Section):
     run_dir: Path
+    """Where everything is written. It is relative to the current folder."""
     seed: int = 1
+    """Decides the initial weights, the order, the noise and dropout. It never changes the prepared data."""
     data: Annotated[
-        Annotated[str, Tag("(folder)")] | Annotated[Recipe, Tag("(recipe)")],  # a folder may be a URL
+        Annotated[str, Tag("(folder)")] | Annotated[Recipe, Tag("(recipe)")],
         Discriminator(lambda given: "(folder)" if isinstance(given, str) else "(recipe)"),
     ]
+    """A recipe's file, the recipe itself, or a prepared folder or URL."""
     model: ModelSpec = Field(default={}, validate_default=True)
+    """The model's shape, or the model to start from."""
     train: TrainSettings = Field(default={}, validate_default=True)
+    """The settings of every train stage."""
     cluster: Cluster = Field(default={}, validate_default=True)
+    """Where the work is done."""
     wandb: Wandb = Field(default={}, validate_default=True)
+    """Logging to Weights & Biases."""
+    tensorboard: bool = False
+    """Mirrors the metrics in `RUN/tensorboard`. It needs the extra `tensorboard`."""
     stages: Annotated[dict[Name, Annotated[Stage, Discriminator("kind")]], Field(min_length=1)]
+    """By name, in order. Each has a `kind`, and starts from the weights and corpora before it."""
 
     @model_validator(mode="before")
     @classmethod

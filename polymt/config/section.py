@@ -16,7 +16,9 @@ Count = Annotated[int, Field(gt=0, le=10**15)]
 ADDED_SINCE_FIRST_RELEASE: Defaults = {
     "Cleaning": {"placeholders": False},
     "ModelSpec": {"architecture": "transformer"},
-    "TrainSettings": {"optimizer": "adamw"},
+    "TrainSettings": {"optimizer": "adamw", "lora": None},
+    "TrainStage": {"epochs": None},
+    "Config": {"tensorboard": False},
     "Search": {"int8": False, "shortlist": False},
     "Cluster": {"communication": "fp32"},
 }

@@ -17,14 +17,23 @@ _TIME = regex.compile(r"(?<d>\d+)-(?<h>\d+)(:(?<m>\d+)(:(?<s>\d+))?)?|((?<h>\d+)
 
 class Resources(Section):
     partition: Word | None = None
+    """SLURM's."""
     account: Word | None = None
+    """SLURM's."""
     nodes: PositiveInt = 1
-    gpus: NonNegativeInt = 0  # per node, like `cpus` and `memory`
+    """For each job."""
+    gpus: NonNegativeInt = 0
+    """For each node."""
     cpus: PositiveInt = 4
+    """For each node."""
     memory: Word | None = None
+    """For each node."""
     time: Word = "4:00:00"
-    grace: Annotated[int, Field(ge=10, le=65535)] = 300  # seconds before the time limit at which a job stops
+    """A job that reaches it checkpoints, and queues itself again."""
+    grace: Annotated[int, Field(ge=10, le=65535)] = 300
+    """Seconds before the limit at which a job stops. A step and a checkpoint must fit in it."""
     directives: list[Directive] = []
+    """More `#SBATCH` options, such as `[--constraint=h100]`."""
 
     @field_validator("time")
     @classmethod
@@ -46,11 +55,17 @@ class Resources(Section):
 
 class Site(Resources):
     setup: list[str] = []
+    """Shell lines to run first, such as `module load cuda`."""
     env: dict[Variable, Annotated[str, Field(coerce_numbers_to_str=True)]] = {}
+    """Variables. Their values stay text, so 1.10 is not 1.1."""
     interface: Word | None = None
+    """The network interface between nodes, such as `ib0`. By default, the host name's."""
     launcher: str | None = None
+    """A prefix such as `apptainer exec --nv polymt.sif`. Only the batch script calls SLURM."""
     python: str | None = None
-    stages: dict[str, Resources] = {}  # by a stage's name or kind, or `data`
+    """The interpreter inside the job. By default, the one that submits."""
+    stages: dict[str, Resources] = {}
+    """Other resources by a stage's name or kind, or `data` for preparing. That and exporting get one node, no GPU."""
 
     @model_validator(mode="before")
     @classmethod

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from polymt.config.languages import is_text_to_text
+from polymt.convert.vocabulary import their_order
 from polymt.decode.steppers import Forced, Request
 from polymt.errors import PolymtError
+from polymt.ragged import Ragged
 from polymt.store.saved import SavedModel
 from polymt.text.lines import normalize
-from polymt.text.pieces import EOS, PAD
+from polymt.text.pieces import BOS, EOS, PAD
 from polymt.text.tokenizer import Tokenizer
 
 TOLERANCE = 2e-3  # in a logit
@@ -75,40 +77,73 @@ class Reference:
 
 def generation_settings(saved: SavedModel) -> dict[str, Any]:
     """With these, transformers' search keeps to polymt's rules."""
-    tokenizer = saved.tokenizer
+    tokenizer, theirs = saved.tokenizer, _their_ids(saved.tokenizer)
     first = tokenizer.languages[0]
-    opening = tokenizer.frame(first, first).opening
-    return {
+    opening = [theirs[id_] for id_ in tokenizer.frame(first, first).opening]
+    settings = {
+        "eos_token_id": theirs[EOS],
+        "pad_token_id": theirs.get(PAD, theirs[EOS]),
+        # Unlike suppress_tokens, this lets a forced tag pass.
+        "bad_words_ids": [[theirs[id_]] for id_ in tokenizer.never_generated if id_ in theirs],
+        "max_length": saved.shape.max_length,
+    }
+    if not saved.shape.translates:
+        return settings
+    return settings | {
         "decoder_start_token_id": opening[0],
         "forced_bos_token_id": opening[1] if len(tokenizer.tags) == 1 < len(opening) else None,
-        "eos_token_id": EOS,
-        "pad_token_id": PAD,
-        "bad_words_ids": [[id_] for id_ in tokenizer.never_generated],  # unlike suppress_tokens, a forced tag passes
         "min_length": len(opening) + 1,
-        "max_length": saved.shape.max_length,
         "num_beams": 4,
         "early_stopping": True,
     }
 
 
+def _their_ids(tokenizer: Tokenizer) -> dict[int, int]:
+    return {own: theirs for theirs, own in enumerate(their_order(tokenizer))}
+
+
+def _translation_gap(
+    reference: Reference, probe: Probe, model: Any, order: list[int], theirs: dict[int, int]
+) -> Tensor:
+    source, (start, *forced) = torch.tensor([[theirs[id_] for id_ in probe.source]]), map(theirs.get, probe.opening)
+    generated = model.generate(
+        source,
+        attention_mask=torch.ones_like(source),
+        decoder_start_token_id=start,
+        forced_bos_token_id=forced[0] if forced else None,
+        num_beams=1,
+        max_length=len(probe.opening) + probe.new_tokens,
+    )
+    output = [order[id_] for id_ in generated[0, len(probe.opening) :].tolist()]
+    ours = reference.logits(probe, output)
+    if not reference.regrets(ours, output).max() <= 2 * TOLERANCE:
+        raise Disagreement("transformers", "the greedy translations differ")
+    return ours[:, order] - model(input_ids=source, decoder_input_ids=generated[:, :-1]).logits[0, -len(output) :]
+
+
+def _one_stacks_gap(reference: Reference, probe: Probe, model: Any, order: list[int], theirs: dict[int, int]) -> Tensor:
+    text, own = [id_ for id_ in probe.source[1:-1] if id_ in theirs][: probe.new_tokens], reference.model
+    if own.shape.encoder_layers:
+        ids = [BOS, *text, EOS]
+        ours = own.output.predictor()(own.get_submodule("predictions.masked")(own.encode(Ragged.of([ids]))[: len(ids)]))
+    else:
+        ids, ours = [*probe.opening, *text[:-1]], reference.logits(probe, text)
+    return ours[:, order] - model(torch.tensor([[theirs[id_] for id_ in ids]])).logits[0, -len(ours) :]
+
+
 @torch.inference_mode()
-def check_transformers(saved: SavedModel, model: Any, tokenizer: Any) -> None:
-    """`model` must have `generation_settings`."""
-    check_ids(saved.tokenizer, lambda line: tokenizer(line, add_special_tokens=False).input_ids, "transformers")
-    reference = Reference(saved)
-    for probe in reference.probes():
-        source, (start, *forced) = torch.tensor([probe.source]), probe.opening
-        generated = model.generate(
-            source,
-            decoder_start_token_id=start,
-            forced_bos_token_id=forced[0] if forced else None,
-            num_beams=1,
-            max_length=len(probe.opening) + probe.new_tokens,
-        )
-        output = generated[0, len(probe.opening) :].tolist()
-        ours = reference.logits(probe, output)
-        theirs = model(input_ids=source, decoder_input_ids=generated[:, :-1]).logits[0, -len(output) :]
-        if not (gap := (ours - theirs).abs().max()) <= TOLERANCE:
-            raise Disagreement("transformers", f"the logits differ by {gap:.2g}")
-        if not reference.regrets(ours, output).max() <= 2 * TOLERANCE:
-            raise Disagreement("transformers", "the greedy translations differ")
+def check_transformers(saved: SavedModel, model: Any, tokenizer: Any) -> float:
+    """Returns the largest difference in a logit."""
+    order, theirs, reference = their_order(saved.tokenizer), _their_ids(saved.tokenizer), Reference(saved)
+
+    def encode(line: str) -> list[int]:
+        return [order[id_] for id_ in tokenizer(line, add_special_tokens=False).input_ids]
+
+    check_ids(saved.tokenizer, encode, "transformers")
+    if saved.shape.translates:
+        model.generation_config = type(model.generation_config)(**generation_settings(saved))
+    gap_of = _translation_gap if saved.shape.translates else _one_stacks_gap
+    gap = float(torch.stack([gap_of(reference, p, model, order, theirs).abs().max() for p in reference.probes()]).max())
+    if not gap <= TOLERANCE:
+        raise Disagreement("transformers", f"the logits differ by {gap:.2g}")
+    return gap

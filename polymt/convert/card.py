@@ -11,18 +11,25 @@ from polymt.config.languages import base_language, is_text_to_text
 from polymt.model.weights import count_parameters
 from polymt.store.saved import SavedModel
 from polymt.text.pieces import EOS
+from polymt.text.tokenizer import prompt_for
 
 
 def model_card(saved: SavedModel, format_: str, quantization: str, scores: Sequence[dict[str, Any]]) -> str:
     tokenizer, history = saved.tokenizer, saved.history
     tags = {language: tokenizer.pieces()[tokenizer.tags[language]] for language in tokenizer.languages}
     source = "en" if "en" in tags else next(language for language in tags if not is_text_to_text(language))
+    end = tokenizer.pieces()[EOS]
     trained = sorted(to for start, to in history.supervised if start == source)
     target = next((language for language in [*trained, *tags] if language != source), source)
     before, after = (
-        [json.dumps(tokenizer.pieces()[EOS]) if word == "end" else word for word in part.split()]
+        [word if word in ("source", "target") else json.dumps(end if word == "end" else word) for word in words]
         for part in tokenizer.scheme.encoder.split("text")
+        for words in [[word for word in part.split() if word != "prompt"]]
     )
+    uses_target = "target" in f"{tokenizer.scheme.encoder} {tokenizer.scheme.decoder}".split()
+    arguments = {"source": tags[source]} if "source" in tokenizer.scheme.encoder else {}
+    arguments |= {"target": tags[target]} if uses_target else {}
+    text = f"{prompt_for(source, target)} " * tokenizer.scheme.uses_prompts + "Two dogs are playing in the park."
     templates = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     templates.filters["quoted"] = json.dumps
     return templates.from_string(Path(__file__).with_suffix(".md.j2").read_text()).render(
@@ -32,13 +39,16 @@ def model_card(saved: SavedModel, format_: str, quantization: str, scores: Seque
         parameters=count_parameters(saved.shape),
         base_languages=sorted(set(map(base_language, tags))),
         tags=tags,
-        needs_source=tokenizer.needs_source,
+        arguments=["text", *arguments],
+        uses_tags=bool(arguments),
+        mask="" if tokenizer.mask is None else tokenizer.pieces()[tokenizer.mask],
+        is_unigram=tokenizer.table().scores is not None,
         starts_with_end=tokenizer.scheme.decoder.startswith("end"),
         forces_tag="target" in tokenizer.scheme.decoder,
         opening=[tokenizer.pieces()[id_] for id_ in tokenizer.frame(source, source).opening],
         before=before,
         after=after,
-        example=["Two dogs are playing in the park.", *[tags[source]] * tokenizer.needs_source, tags[target]],
+        example=[text, *arguments.values()],
         history=history,
         trained={"real": sorted(history.supervised), "back-translated": sorted(history.synthetic)},
         scores=[row for row in scores if row["method"] == "direct"],

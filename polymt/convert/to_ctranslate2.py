@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tokenizers
 import torch
 from torch import Tensor
@@ -14,8 +15,10 @@ from polymt.convert.to_transformers import write_tokenizer
 from polymt.errors import require
 from polymt.kernels.int8 import quantized_weight
 from polymt.model.parts import EMBEDDING
+from polymt.model.shape import Shape
 from polymt.model.transformer.positions import fixed_positions
 from polymt.store.saved import SavedModel
+from polymt.store.tensors import Weights
 from polymt.text.backends import JSON_FILE
 from polymt.text.pieces import BOS, EOS, UNK
 from polymt.text.tokenizer import Tokenizer
@@ -30,58 +33,95 @@ def _set_matrix(part: Any, weight: Tensor, quantization: str) -> None:
     part.weight = weight.numpy()
 
 
+def _fill(part: Any, read: Weights, name: str, quantization: str) -> None:
+    weight, bias = read(f"{name}.weight"), read(f"{name}.bias") if f"{name}.bias" in read else None
+    if name.endswith("norm"):
+        part.gamma = weight
+    else:
+        _set_matrix(part, weight, quantization)
+    if bias is not None:
+        setattr(part, "beta" if name.endswith("norm") else "bias", bias)
+
+
+def _fill_block(layer: Any, read: Weights, name: str, shape: Shape, quantization: str) -> None:
+    attentions = [layer.self_attention, *([layer.attention] if name.startswith("decoder") else [])]
+    names = [
+        "feed_norm",
+        "feed_out",
+        "self_norm",
+        "self_qkv",
+        "self_out",
+        "cross_norm",
+        "cross_q",
+        "cross_kv",
+        "cross_out",
+    ]
+    parts = [
+        layer.ffn.layer_norm,
+        layer.ffn.linear_1,
+        *(x for own in attentions for x in (own.layer_norm, *own.linear)),
+    ]
+    for own, part in zip(names, parts, strict=False):
+        _fill(part, read, f"{name}.{own}", quantization)
+    if shape.gated:
+        halves = read(f"{name}.feed_in.weight").chunk(2)
+        for part, half in zip((layer.ffn.linear_0, layer.ffn.linear_0_noact), halves, strict=True):
+            _set_matrix(part, half, quantization)
+    else:
+        _fill(layer.ffn.linear_0, read, f"{name}.feed_in", quantization)
+    if shape.is_t5:
+        layer.self_attention.relative_attention_bias = read(f"{name}.distances.weight")
+        layer.self_attention.relative_attention_max_distance = np.int32(shape.farthest_distance)
+        for attention in attentions:
+            attention.queries_scale = shape.head_width**-0.5
+
+
 def _spec(saved: SavedModel, quantization: str) -> Any:
     from ctranslate2.specs import TransformerSpec, common_spec
 
-    shape, read, is_learned = saved.shape, saved.weights, saved.shape.positions == "learned"
+    shape, read = saved.shape, saved.weights
     spec = TransformerSpec.from_config(
         (shape.encoder_layers, shape.decoder_layers),
         shape.heads,
         pre_norm=shape.norm == "pre",
-        activation=common_spec.Activation[shape.activation.upper()],
-        layernorm_embedding=is_learned,
+        activation=common_spec.Activation[{"gelu_new": "GELUTanh"}.get(shape.activation, shape.activation.upper())],
+        layernorm_embedding=shape.positions == "learned",
+        relative_attention_bias=shape.is_t5,
+        ffn_glu=shape.gated,
+        rms_norm=shape.is_t5,
     )
-
-    def fill(part: Any, name: str) -> None:
-        weight, bias = read(f"{name}.weight"), read(f"{name}.bias")
-        if name.endswith("norm"):
-            part.gamma, part.beta = weight, bias
-        else:
-            _set_matrix(part, weight, quantization)
-            part.bias = bias
-
-    for part in (spec.encoder.embeddings[0], spec.decoder.embeddings, spec.decoder.projection):
+    for part in (spec.encoder.embeddings[0], spec.decoder.embeddings):
         _set_matrix(part, read(f"{EMBEDDING}.weight"), quantization)
+    _set_matrix(spec.decoder.projection, read(f"{EMBEDDING if shape.tied else 'output'}.weight"), quantization)
+    if shape.output_bias:
+        spec.decoder.projection.bias = read("output.bias")
+    if shape.scale_output:
+        spec.decoder.scale_outputs = shape.width**-0.5
     for name, stack in (("encoder", spec.encoder), ("decoder", spec.decoder)):
         stack.scale_embeddings = math.sqrt(shape.width) if shape.scale_embedding else 1.0
-        if is_learned:
-            stack.position_encodings.encodings = read(f"{name}_positions.table")
-            fill(stack.layernorm_embedding, f"{name}_positions.norm")
-        else:
-            stack.position_encodings.encodings = fixed_positions(shape)
+        if not shape.is_t5:
+            table = f"{name}_positions.table"
+            stack.position_encodings.encodings = read(table) if table in read else fixed_positions(shape)
+        if shape.positions == "learned":
+            _fill(stack.layernorm_embedding, read, f"{name}_positions.norm", quantization)
         if shape.norm == "pre":
-            fill(stack.layer_norm, f"{name}_final.norm")
+            _fill(stack.layer_norm, read, f"{name}_final.norm", quantization)
         for number, layer in enumerate(stack.layer):
-            names = ["feed_norm", "feed_in", "feed_out", "self_norm", "self_qkv", "self_out"]
-            parts = [layer.ffn.layer_norm, layer.ffn.linear_0, layer.ffn.linear_1]
-            parts += [layer.self_attention.layer_norm, *layer.self_attention.linear]
-            if name == "decoder":
-                names += ["cross_norm", "cross_q", "cross_kv", "cross_out"]
-                parts += [layer.attention.layer_norm, *layer.attention.linear]
-            for own, part in zip(names, parts, strict=True):
-                fill(part, f"{name}_{number}.{own}")
+            _fill_block(layer, read, f"{name}_{number}", shape, quantization)
 
     pieces = saved.tokenizer.pieces()
     spec.register_source_vocabulary(pieces)
     spec.register_target_vocabulary(pieces)
     spec.config.bos_token, spec.config.eos_token, spec.config.unk_token = pieces[BOS], pieces[EOS], pieces[UNK]
-    spec.config.decoder_start_token = pieces[EOS] if saved.tokenizer.scheme.decoder.startswith("end") else None
+    start = saved.tokenizer.scheme.decoder.split()[0]
+    spec.config.decoder_start_token = {"end": pieces[EOS], "target": None}.get(start, start)
+    spec.config.layer_norm_epsilon = shape.norm_epsilon
     return spec
 
 
 def forced_pieces(tokenizer: Tokenizer, opening: Sequence[int]) -> list[str]:
-    """CTranslate2 supplies a first `</s>` itself."""
-    return [tokenizer.pieces()[id_] for id_ in opening if id_ != EOS]
+    """CTranslate2 itself supplies a first token that is no tag."""
+    return [tokenizer.pieces()[id_] for id_ in opening if id_ in tokenizer.tags.values()]
 
 
 def _check(saved: SavedModel, folder: Path, quantization: str) -> None:
@@ -89,7 +129,14 @@ def _check(saved: SavedModel, folder: Path, quantization: str) -> None:
 
     encoder = tokenizers.Tokenizer.from_file(str(folder / JSON_FILE))
     encoder.encode_special_tokens = True
-    check_ids(saved.tokenizer, lambda line: encoder.encode(line, add_special_tokens=False).ids, "CTranslate2")
+
+    def encode(line: str) -> list[int]:
+        """CTranslate2 takes a piece that the model lacks for <unk>."""
+        return [
+            id_ if id_ < len(saved.tokenizer) else UNK for id_ in encoder.encode(line, add_special_tokens=False).ids
+        ]
+
+    check_ids(saved.tokenizer, encode, "CTranslate2")
     translator, reference, pieces = ctranslate2.Translator(str(folder)), Reference(saved), saved.tokenizer.pieces()
     gaps, regrets = [], []
     for probe in reference.probes():

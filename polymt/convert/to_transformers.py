@@ -1,38 +1,41 @@
 """Export for stock transformers."""
 
+import json
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from polymt.convert.agreement import check_transformers, generation_settings
-from polymt.convert.names import (
-    ORIGINAL,
-    RECORD,
-    RECORD_FORMAT,
-    UNUSED_POSITIONS,
-    config_of,
-    quiet_transformers,
-    tensor_names,
-)
+from polymt.convert.families import family_for
+from polymt.convert.families.seam import Family
+from polymt.convert.library import ORIGINAL, OWN_TOKENIZER, RECORD, RECORD_FORMAT, auto_class, quiet_transformers
+from polymt.convert.vocabulary import their_order
 from polymt.files import write_bytes, write_json
+from polymt.model.shape import Shape
+from polymt.model.weights import parameter_sizes
+from polymt.store.resize import BY_PIECE
 from polymt.store.saved import SavedModel
 from polymt.store.tensors import write_tensors
 from polymt.text.backends import JSON_FILE
+from polymt.text.pieces import BOS, EOS, PAD
 from polymt.text.tokenizer import Tokenizer
 
 
-def write_tokenizer(tokenizer: Tokenizer, max_length: int, folder: Path, typed_mask: bool = False) -> None:
-    """For the generic class, because MBart's and NLLB's impose their own languages. fill-mask needs `typed_mask`."""
-    write_bytes(folder / JSON_FILE, tokenizer.table().to_json().encode())
-    names = tokenizer.pieces()
+def write_tokenizer(tokenizer: Tokenizer, max_length: int, folder: Path, for_encoder: bool = False) -> None:
+    """For the generic class, because MBart's and NLLB's impose their own languages."""
+    content, names = json.loads(tokenizer.table().to_json()), tokenizer.pieces()
+    if for_encoder:
+        content["post_processor"] = {"type": "BertProcessing", "sep": [names[EOS], EOS], "cls": [names[BOS], BOS]}
+    write_bytes(folder / JSON_FILE, json.dumps(content, ensure_ascii=False).encode())
     settings = dict(zip(["bos_token", "pad_token", "eos_token", "unk_token"], names, strict=False))
     settings |= {} if tokenizer.mask is None else {"mask_token": names[tokenizer.mask]}
     behaviour = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "split_special_tokens": not typed_mask,  # a typed tag stays text
+        "split_special_tokens": not for_encoder,  # a typed tag stays text, but fill-mask needs a typed mask
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
         "model_max_length": max_length,
@@ -40,42 +43,48 @@ def write_tokenizer(tokenizer: Tokenizer, max_length: int, folder: Path, typed_m
     write_json(folder / "tokenizer_config.json", settings | behaviour)
 
 
-def _tensors(saved: SavedModel) -> dict[str, Tensor]:
-    read = saved.weights
-    tensors: dict[str, Tensor] = {}
-    for name, theirs in tensor_names(saved.shape).items():
-        tensor = read(name)
-        if name.endswith(".table"):
-            unused = f"{name}/unused"
-            first = read(unused) if unused in read else torch.zeros(UNUSED_POSITIONS, saved.shape.width)
-            tensor = torch.cat([first, tensor])
-        tensors |= {key: part.clone() for key, part in zip(theirs, tensor.chunk(len(theirs)), strict=True)}
-    if saved.shape.positions == "learned":
-        tensors["final_logits_bias"] = torch.zeros(1, saved.shape.vocab_size)
+def _tensors(saved: SavedModel, family: Family, order: list[int]) -> dict[str, Tensor]:
+    read, tensors = saved.weights, dict[str, Tensor]()
+    for name in parameter_sizes(saved.shape):
+        if place := family.place_of(name, saved.shape):
+            skipped = read(f"{name}/unused") if f"{name}/unused" in read else None
+            tensors |= place.scattered(read(name)[order] if name in BY_PIECE else read(name), skipped)
+    family.complete(tensors, replace(saved.shape, vocab_size=len(order)))
     return tensors
 
 
-def save_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
-    write_tensors(folder / "model.safetensors", tensors, {"format": "pt"})
+def _special_ids(saved: SavedModel, order: list[int]) -> dict[str, int | None]:
+    first = saved.tokenizer.languages[0]
+    start = saved.tokenizer.frame(first, first).opening[0]
+    ids = {"bos": BOS, "pad": PAD, "eos": EOS}
+    ids |= {"decoder_start": EOS if start in saved.tokenizer.tags.values() else start} if saved.shape.translates else {}
+    return {f"{name}_token_id": order.index(id_) if id_ in order else None for name, id_ in ids.items()}
+
+
+def _write_config(transformers: Any, shape: Shape, settings: dict[str, Any], folder: Path) -> None:
+    config = transformers.AutoConfig.for_model(**settings)
+    config.architectures = [auto_class(transformers, shape)._model_mapping[type(config)].__name__]
+    # T5's class rewrites this key as it is built, and would then misread it.
+    kept = {key: settings[key] for key in ("tie_word_embeddings",) if key in settings}
+    write_json(folder / "config.json", json.loads(config.to_json_string()) | kept)
 
 
 def write_transformers(saved: SavedModel, folder: Path) -> None:
+    """A tokenizer that is still as it was imported goes back as it came, and the vocabulary to its old order."""
+    order, tokenizer = their_order(saved.tokenizer), saved.tokenizer
+    family, settings = family_for(replace(saved.shape, vocab_size=len(order)))
     with quiet_transformers() as transformers:
-        config = transformers.AutoConfig.for_model(**config_of(saved.shape))
-        config.architectures = [transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[type(config)].__name__]
-        config.save_pretrained(folder)
-        transformers.GenerationConfig(**generation_settings(saved)).save_pretrained(folder)
-        save_tensors(_tensors(saved), folder)
-        if (saved.tokenizer.folder / ORIGINAL).is_dir():
-            shutil.copytree(saved.tokenizer.folder / ORIGINAL, folder, dirs_exist_ok=True)
+        _write_config(transformers, saved.shape, settings | _special_ids(saved, order), folder)
+        if saved.shape.decoder_layers:
+            transformers.GenerationConfig(**generation_settings(saved)).save_pretrained(folder)
+        write_tensors(folder / "model.safetensors", _tensors(saved, family, order), {"format": "pt"})
+        if (tokenizer.folder / ORIGINAL).is_dir():
+            shutil.copytree(tokenizer.folder / ORIGINAL, folder, dirs_exist_ok=True)
         else:
-            write_tokenizer(saved.tokenizer, saved.shape.max_length, folder)
-        record = {
-            "format": RECORD_FORMAT,
-            "scheme": asdict(saved.tokenizer.scheme),
-            "trained_on": saved.history.to_json(),
-        }
+            write_tokenizer(tokenizer, saved.shape.max_length, folder, for_encoder=not saved.shape.decoder_layers)
+        shutil.copytree(tokenizer.folder, folder / OWN_TOKENIZER)
+        record = {"format": RECORD_FORMAT, "scheme": asdict(tokenizer.scheme), "trained_on": saved.history.to_json()}
         write_json(folder / RECORD, record)
 
-        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=torch.float32)
+        model = auto_class(transformers, saved.shape).from_pretrained(folder, dtype=torch.float32)
         check_transformers(saved, model, transformers.AutoTokenizer.from_pretrained(folder))

@@ -69,7 +69,9 @@ def _parallel_examples(
             kept.append(row)
         else:
             tally.drop("held_out", row)
-    return [Ragged.of(tokenizer.encode_normalized([row[at] for row in kept])) for at in range(len(languages))]
+    return [
+        Ragged.of(tokenizer.encode_normalized([row[at] for row in kept], code)) for at, code in enumerate(languages)
+    ]
 
 
 def _monolingual_examples(
@@ -93,7 +95,7 @@ def _monolingual_examples(
             tally.removed_sentences += removed
         else:
             tally.drop("held_out", [text])
-    encoded = iter(tokenizer.encode_normalized([sentence for document in documents for sentence in document]))
+    encoded = iter(tokenizer.encode_normalized([one for document in documents for one in document], languages[0]))
     return [Ragged.of([part for document in documents for part in _joined(list(islice(encoded, len(document))))])]
 
 

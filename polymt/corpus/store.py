@@ -9,7 +9,7 @@ from polymt.corpus.download import cache_folder, file_system, remote_errors
 from polymt.corpus.manifest import MANIFEST, PreparedData
 from polymt.errors import PolymtError
 from polymt.files import fingerprint, write_bytes
-from polymt.text.tokenizer import SCHEME_FILE, Tokenizer
+from polymt.text.tokenizer import SCHEME_FILE, TARGET_FILE, Tokenizer
 
 
 def is_url(place: str) -> bool:
@@ -20,6 +20,7 @@ def _small_files(data: PreparedData) -> Iterator[Path]:
     """The scheme comes first, because it names the tokenizer's other file."""
     yield (scheme := data.folder / "tokenizer" / SCHEME_FILE)
     yield scheme.with_name(json.loads(scheme.read_bytes())["file"])
+    yield from [scheme.with_name(TARGET_FILE)] * bool(json.loads(scheme.read_bytes()).get("target_side"))
     yield from (held_out.path(language) for held_out in data.valid + data.test for language in held_out.languages)
 
 

@@ -42,9 +42,9 @@ def _sentences(searcher: Searcher, line: str, source: str | None) -> list[str]:
     return sentences
 
 
-def _segments(searcher: Searcher, sentences: list[str]) -> Iterator[list[int]]:
+def _segments(searcher: Searcher, sentences: list[str], source: str | None) -> Iterator[list[int]]:
     """A sentence that is too long for the model is cut between words."""
-    for tokens in searcher.tokenizer.encode(sentence.strip() for sentence in sentences):
+    for tokens in searcher.tokenizer.encode((sentence.strip() for sentence in sentences), source):
         start = 0
         while start < len(tokens):
             stop = start + searcher.longest
@@ -83,12 +83,12 @@ def translate_lines(
 ) -> Translations:
     """Without `split`, only a line that is too long is split. Text-to-text input is cut short instead."""
     parts, warnings = [], Counter[str]()
-    for line, tokens in zip(lines, searcher.tokenizer.encode(line.strip() for line in lines), strict=True):
+    for line, tokens in zip(lines, searcher.tokenizer.encode((line.strip() for line in lines), source), strict=True):
         is_too_long = len(tokens) > searcher.longest
         warnings["had characters that the model's tokenizer lacks"] += UNK in tokens
         warnings["were too long for the model, which saw only their start"] += is_too_long and is_text_to_text(to)
         if not is_text_to_text(to) and (is_too_long or (split and may_have_sentences(line))):
-            parts.append(list(_segments(searcher, _sentences(searcher, line.strip(), source))))
+            parts.append(list(_segments(searcher, _sentences(searcher, line.strip(), source), source)))
         else:
             parts.append([tokens[: searcher.longest]] * bool(tokens))
     texts = Ragged.of([part for line in parts for part in line])

@@ -81,7 +81,7 @@ class Searcher:
 
     @cached_property
     def _seating(self) -> Seating | None:
-        if self.device.type == "cpu" or not self.model.tuning.kernels:
+        if self.device.type == "cpu" or not self.model.tuning.kernels or self.saved.shape.is_t5:
             return None
         return Seating(self.model, replace(self.model.tuning, compiled=self._compiled, graphs=True), self._cache_bytes)
 

@@ -99,6 +99,8 @@ class Translator:
         if n_best is not None and not 1 <= n_best <= (search.draws or search.beam):
             raise PolymtError(f"the {n_best} best translations need a beam, or an mbr, of at least that size")
         source, to = source and known_language(source, self.languages), known_language(to, self.languages)
+        if self._searcher.tokenizer.scheme.uses_prompts or self._searcher.tokenizer.scheme.target_side:
+            source = source or self._searcher.saved.history.only_source(to)
         if pivot and (pivot := known_language(pivot, self.languages)) not in (source, to):
             lines, source = self._translate(lines, pivot, None, source, seed, split, **options).lines, pivot
         if to not in self._warned_of and not self._searcher.saved.can_write(to):

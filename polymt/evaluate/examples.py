@@ -36,7 +36,9 @@ def _example(job: Evaluation, chosen: tuple[str, Route, float, int]) -> Example:
         "reference": route.test.lines(route.target)[line],
     }
     tokenizer, most = searcher.tokenizer, min(searcher.longest, _MOST_PIECES)
-    source, output = (ids[:most] for ids in tokenizer.encode([texts["source"], texts["output"]]))
+    source, output = (
+        tokenizer.encode([texts[x]], code)[0][:most] for x, code in (("source", route.source), ("output", route.target))
+    )
     frame = tokenizer.frame(route.source, route.target)
     framed, model = [*frame.before_source, *source, *frame.after_source], searcher.model
     with torch.inference_mode():

@@ -18,6 +18,7 @@ from polymt.train.log import Row, read_metrics
 
 REPORT = "report.html"
 _MOST_POINTS, _MOST_SHARES = 300, 24
+_DARKEST_CHRF, _DARKEST_GAIN = 80, 10  # fixed, so that a shade means the same in every report
 
 
 @dataclass(frozen=True)
@@ -49,17 +50,18 @@ class Training:
 def _heat_maps(results: Results, found: Sequence[Counter[str]], test: str, pivot: str | None) -> list[HeatMap]:
     places = results.places(test, "direct")
     direct = {pair: results.rows[at] for pair, at in places.items()}
-    highest = max(1e-9, *(row["chrf"] for row in direct.values()))
     scores = {
         pair: Cell(
-            row["chrf"], row["chrf"] / highest, f"BLEU {row['bleu']:.1f}, {row['kind']}", row["kind"] == "supervised"
+            row["chrf"],
+            min(row["chrf"] / _DARKEST_CHRF, 1),
+            f"BLEU {row['bleu']:.1f}, {row['kind']}",
+            row["kind"] == "supervised",
         )
         for pair, row in direct.items()
     }
     gains = {
         pair: direct[pair]["chrf"] - results.rows[at]["chrf"] for pair, at in results.places(test, "pivot").items()
     }
-    widest = max([2.0, *map(abs, gains.values())])
 
     outputs: dict[str, Counter[str]] = {}
     for (_, target), at in places.items():
@@ -75,7 +77,7 @@ def _heat_maps(results: Results, found: Sequence[Counter[str]], test: str, pivot
         HeatMap(
             "Direct against pivot",
             f"chrF++ of the direct route, less that through {pivot}. Blue is a win for the direct route.",
-            {pair: Cell(gain, gain / widest) for pair, gain in gains.items()},
+            {pair: Cell(gain, max(-1, min(gain / _DARKEST_GAIN, 1))) for pair, gain in gains.items()},
         ),
         HeatMap("Which language came out", "The row was asked for; % of lines identified as the column.", mixed_up),
     ]
@@ -113,6 +115,11 @@ def _training(model: Path) -> list[Training]:
     return trained
 
 
+def _with_runs_name(title: str, model: Path) -> str:
+    run = run_holding(model)
+    return f"{run.name}: {title}" if run and run.name not in Path(title).parts else title
+
+
 def render_report(
     title: str, job: Evaluation, results: Results, found: Sequence[Counter[str]], examples: Sequence[Example]
 ) -> str:
@@ -130,7 +137,7 @@ def render_report(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     return templates.from_string(Path(__file__).with_suffix(".html.j2").read_text("utf-8")).render(
-        title=title,
+        title=_with_runs_name(title, job.model.folder),
         shape=job.model.shape,
         search=job.stage.search,
         sets=sets,

@@ -28,7 +28,7 @@ def _embed(job: Evaluation, text: tuple[HeldOutSet, str]) -> None:
     """The mean of the last layer. Every language is framed for the same target, so that its tag tells none apart."""
     (test, language), searcher = text, shared_searcher(job.model, job.device)
     tokenizer, history = searcher.tokenizer, job.model.history
-    texts = Ragged.of(tokenizer.encode(test.lines(language)[:MAX_LINES])).truncated(searcher.longest)
+    texts = Ragged.of(tokenizer.encode(test.lines(language)[:MAX_LINES], language)).truncated(searcher.longest)
     frame = tokenizer.frame(language, history.best_pivot() or tokenizer.languages[0])
     frame = frame if job.model.shape.translates else ENCODER_FRAME
     vectors = np.empty((len(texts), job.model.shape.width), np.float32)

@@ -26,7 +26,10 @@ class PackedAttention(NamedTuple):
     keys: Sequences
     causal: bool = False
 
-    def attend(self, queries: Tensor, keys_and_values: Tensor | None = None) -> Tensor:
+    def attend(
+        self, queries: Tensor, keys_and_values: Tensor | None = None, by_distance: Tensor | None = None
+    ) -> Tensor:
+        assert by_distance is None
         if queries.is_cpu:  # the C kernel has only float32
             queries, keys_and_values = queries.float(), None if keys_and_values is None else keys_and_values.float()
         return _attend_operator(queries, keys_and_values, *self.queries, *self.keys, self.causal)[0].flatten(1)

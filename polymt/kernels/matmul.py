@@ -60,10 +60,11 @@ class _OneDnnLinear(torch.autograd.Function):
         return times_transposed(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         bias_gradient = gradient.sum(0) if ctx.needs_input_grad[2] else None
-        return times_transposed(gradient, weight.T), weight_gradient(gradient, x), bias_gradient
+        to_weight = weight_gradient(gradient, x) if ctx.needs_input_grad[1] else None
+        return times_transposed(gradient, weight.T), to_weight, bias_gradient
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

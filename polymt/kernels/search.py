@@ -10,16 +10,28 @@ from polymt.kernels import cpu
 from polymt.kernels.operators import as_operator
 
 
-def plain_attend_to_slots(queries: Tensor, table: Tensor, slots: Tensor, starts: Tensor, lengths: Tensor) -> Tensor:
+def at_distances(by_distance: Tensor, distances: Tensor) -> Tensor:
+    """[*distances, heads]. The table's middle row is for a distance of 0, and its ends stand for all beyond."""
+    farthest = len(by_distance) // 2
+    return by_distance[distances.clamp(-farthest, farthest) + farthest]
+
+
+def plain_attend_to_slots(
+    queries: Tensor, table: Tensor, slots: Tensor, starts: Tensor, lengths: Tensor, by_distance: Tensor | None = None
+) -> Tensor:
     """Queries of [rows, heads, head width] to outputs of that size.
 
     `table` is [slots, key or value, heads, head width]. A query sees the slots that are listed in `slots`, an int32
-    vector, from its start on and for its length.
+    vector, from its start on and for its length. For `by_distance`, its own slot is the last of them.
     """
     places = torch.arange(int(lengths.max()), device=queries.device)
     seen = places < lengths[:, None]
     keys, values = table[slots[starts[:, None] + places * seen]].permute(2, 0, 3, 1, 4)
-    return functional.scaled_dot_product_attention(queries[:, :, None], keys, values, seen[:, None, None])[:, :, 0]
+    mask = seen[:, None, None]
+    if by_distance is not None:
+        terms = at_distances(by_distance, places - lengths[:, None] + 1).permute(0, 2, 1)[:, :, None]
+        mask = terms.to(queries.dtype).where(mask, -torch.inf)
+    return functional.scaled_dot_product_attention(queries[:, :, None], keys, values, mask)[:, :, 0]
 
 
 def _empty_output(queries: Tensor, *_: Any) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from polymt.devices import upload
+from polymt.kernels.search import at_distances
 from polymt.ragged import starts_of
 
 _GROUP_GROWTH = 1.3  # a length group's longest sequence over its shortest
@@ -92,15 +93,25 @@ class GroupedAttention(NamedTuple):
     keys: LengthGroups
     causal: bool = False
 
-    def attend(self, queries: Tensor, keys_and_values: Tensor | None = None) -> Tensor:
+    def _masking(self, mask: Tensor, by_distance: Tensor | None, dtype: torch.dtype) -> dict[str, Any]:
+        if by_distance is None:
+            return {"is_causal": True} if self.causal else {"attn_mask": mask}
+        places = torch.arange(mask.shape[-1], device=mask.device)
+        distances = places - places[:, None]  # [queries, keys]
+        terms = at_distances(by_distance, distances).permute(2, 0, 1)[None].to(dtype)
+        return {
+            "attn_mask": terms.masked_fill(distances > 0, -torch.inf) if self.causal else terms.where(mask, -torch.inf)
+        }
+
+    def attend(
+        self, queries: Tensor, keys_and_values: Tensor | None = None, by_distance: Tensor | None = None
+    ) -> Tensor:
         dtype = torch.float32 if queries.is_cpu else queries.dtype  # half precision is several times slower there
         parts = _rectangles(queries.to(dtype), self.queries)
         if keys_and_values is not None:
             parts += _rectangles(keys_and_values.to(dtype), self.keys)
         outputs = [
-            functional.scaled_dot_product_attention(
-                query, key, value, None if self.causal else mask, is_causal=self.causal
-            )
+            functional.scaled_dot_product_attention(query, key, value, **self._masking(mask, by_distance, dtype))
             for query, key, value, mask in zip(*parts, self.keys.key_masks, strict=True)
         ]
         slots = [output.flatten(0, 2) for output in outputs]

@@ -13,20 +13,21 @@ from polymt.kernels.int8 import Int8Linear
 from polymt.kernels.matmul import linear
 from polymt.kernels.tuning import PLAIN
 from polymt.model.loss import Table, cross_entropy, divergence
-from polymt.model.parts import Embedding, Linear, Norm, sinusoids
+from polymt.model.parts import Embedding, Linear, Norm, normal, sinusoids
 from polymt.model.seams import Flow, Pass
 from polymt.model.shape import Shape
 from polymt.stream.packing import ROW_MULTIPLE
 
 _PLACES_IN_A_SPAN = 64  # later tokens share the last
+_MORE_COLUMNS = 8  # for a bias; fewer would take half-precision products off their fast kernels
 
 
 class _Transform(nn.Module):
     """RoBERTa's head, up to the embedding."""
 
-    def __init__(self, inputs: int, width: int) -> None:
+    def __init__(self, inputs: int, width: int, epsilon: float = 1e-5) -> None:
         super().__init__()
-        self.dense, self.norm = Linear(inputs, width), Norm(width)
+        self.dense, self.norm = Linear(inputs, width), Norm(width, epsilon)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.norm(functional.gelu(self.dense(x)).float())
@@ -57,7 +58,7 @@ class Predictions(nn.Module):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.masked = _Transform(shape.width, shape.width) if shape.masked_head else None
+        self.masked = _Transform(shape.width, shape.width, shape.norm_epsilon) if shape.masked_head else None
         self.span = _SpanBoundary(shape.width) if shape.span_head else None
 
     def forward(self, flow: Flow, run: Pass) -> Tensor:
@@ -78,19 +79,27 @@ class Loss(NamedTuple):
 
 
 class Output(nn.Module):
-    """It scores the vocabulary with the embedding's own weight."""
+    """It scores the vocabulary, with the embedding's own weight unless the shape unties them."""
 
-    def __init__(self, embedding: Embedding, shape: Shape) -> None:
+    def __init__(self, embedding: Embedding | None, shape: Shape) -> None:
         super().__init__()
-        self.weight, self._vocab_size = embedding.weight, shape.vocab_size
+        self.weight = embedding.weight if embedding else nn.Parameter(torch.empty(shape.vocab_size, shape.width))
+        self.bias = nn.Parameter(torch.empty(shape.vocab_size)) if shape.output_bias else None
+        self._vocab_size = shape.vocab_size
         self.precision, self.tuning, self.int8 = torch.float32, PLAIN, False
         self.copy: Tensor | None = None  # what `cast_weight` gave; without it each use casts
 
-    def cast_weight(self) -> Tensor:
+    def initial(self, name: str, size: torch.Size, seed: int) -> Tensor:
+        return torch.zeros(size) if name == "bias" else normal(size, size[1] ** -0.5, seed)
+
+    def _cast(self, weight: Tensor) -> Tensor:
         """Half-precision products leave their fast kernels unless every size is even enough, so rows are added."""
         if self.precision == torch.float32:
-            return self.weight.detach()
-        return functional.pad(self.weight.detach().to(self.precision), (0, 0, 0, -self._vocab_size % ROW_MULTIPLE))
+            return weight.detach()
+        return functional.pad(weight.detach().to(self.precision), (0, 0, 0, -self._vocab_size % ROW_MULTIPLE))
+
+    def cast_weight(self) -> Tensor:
+        return self._cast(self.weight)
 
     def _for_products(self) -> Tensor:
         return self.cast_weight() if self.copy is None else self.copy
@@ -100,15 +109,22 @@ class Output(nn.Module):
         if self.int8 and shortlist is None:
             return self._whole_in_int8
         table = self._for_products() if shortlist is None else self._for_products()[shortlist]
-        return Int8Linear(table, None) if self.int8 else partial(_logits, table, self._vocab_size)
+        bias = self.bias if self.bias is None or shortlist is None else self.bias[shortlist]
+        return Int8Linear(table, bias) if self.int8 else partial(_logits, table, bias, self._vocab_size)
 
     @cached_property
     def _whole_in_int8(self) -> Int8Linear:
-        return Int8Linear(self.weight, None)
+        return Int8Linear(self.weight, self.bias)
 
     def forward(self, predictions: Tensor, run: Pass) -> Loss:
         tuning = self.tuning if torch.is_grad_enabled() else replace(self.tuning, compiled=False)
-        inputs, table = run.inputs, Table(self.weight, self._for_products(), tuning)
+        if self.bias is None:
+            table = Table(self.weight, self._for_products(), tuning)
+        else:  # the bias is one more column of the table, which meets a column of ones
+            weight = torch.cat([self.weight, functional.pad(self.bias[:, None], (0, _MORE_COLUMNS - 1))], dim=1)
+            table = Table(weight, self._cast(weight), tuning)
+            predictions = functional.pad(predictions, (0, _MORE_COLUMNS), value=1.0)
+        inputs = run.inputs
         labels, weights, copied = inputs["labels"].long(), inputs.floats("label_weights"), inputs["copied"]
         hidden, from_copies = predictions.split([len(labels), len(copied)])
         total, by_label = cross_entropy(hidden, table, labels, weights, run.label_smoothing)
@@ -119,5 +135,6 @@ class Output(nn.Module):
         return Loss(total + extra, by_label.index_add(0, copied, extra_by_label))
 
 
-def _logits(table: Tensor, vocab_size: int, hidden: Tensor) -> Tensor:
-    return linear(hidden.to(table.dtype), table)[:, :vocab_size]
+def _logits(table: Tensor, bias: Tensor | None, vocab_size: int, hidden: Tensor) -> Tensor:
+    logits = linear(hidden.to(table.dtype), table)[:, :vocab_size]
+    return logits if bias is None else logits.add_(bias)

@@ -11,16 +11,20 @@ from torch import Tensor
 from polymt.kernels.attention import LONGEST_ON_CPU, PackedAttention, Sequences
 from polymt.kernels.tuning import Tuning
 from polymt.model.groups import GroupedAttention, LengthGroups
+from polymt.model.shape import Shape
 from polymt.stream.packing import Packed
 
 
 class Attention(Protocol):
     """It knows which keys each query sees: packed rows in training, and a cache in search."""
 
-    def attend(self, queries: Tensor, keys_and_values: Tensor | None = None) -> Tensor:
+    def attend(
+        self, queries: Tensor, keys_and_values: Tensor | None = None, by_distance: Tensor | None = None
+    ) -> Tensor:
         """Both are [rows, parts, heads, head width], and the result is [rows, width].
 
-        In self-attention `queries` has three parts: the query, the key and the value.
+        In self-attention `queries` has three parts: the query, the key and the value. `by_distance` is added to
+        the scores: see `Distances`. The kernels cannot do that.
         """
 
 
@@ -36,14 +40,15 @@ class Side:
 class Inputs:
     """Views of one tensor, which holds `packed.numbers`. `stream/packing.py` says what each vector means."""
 
-    def __init__(self, packed: Packed, numbers: Tensor, heads: int, tuning: Tuning) -> None:
+    def __init__(self, packed: Packed, numbers: Tensor, shape: Shape, tuning: Tuning) -> None:
         names, sizes = zip(*packed.sizes, strict=True)
         # Detached, or the compiler would also watch the size of the whole.
         self._vectors = {name: part.detach() for name, part in zip(names, numbers.split(sizes), strict=True)}
-        self._lengths, self._heads, self.device = packed.lengths, heads, numbers.device
+        self._lengths, self._heads, self.device = packed.lengths, shape.heads, numbers.device
         self._sizes = np.max(list(packed.lengths.values()), axis=0)
         suits_torch = numbers.is_cpu and self._sizes.max() > LONGEST_ON_CPU and not (tuning.compiled or tuning.graphs)
         self._uses_kernel = tuning.kernels and not suits_torch
+        self._adds_distances = shape.positions == "relative"
 
     def __getitem__(self, name: str) -> Tensor:
         return self._vectors[name]
@@ -59,7 +64,7 @@ class Inputs:
         }
 
     def _attention(self, queries: str, keys: str, causal: bool = False) -> Attention:
-        if not self._uses_kernel:
+        if not self._uses_kernel or (self._adds_distances and queries == keys):
             return GroupedAttention(self._groups[queries], self._groups[keys], causal)
         own, other = (Sequences(self[f"{side}_bounds"], self[f"{side}_owners"]) for side in (queries, keys))
         return PackedAttention(own, other, causal)

@@ -1,6 +1,6 @@
 """A model is a flat list of named layers. One engine runs it whole, and another cuts it into a pipeline's parts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
 
@@ -28,16 +28,17 @@ def _predict(heads: Predictions, flow: Flow, run: Pass, _: Dropout | None) -> Fl
     return Flow(heads(flow, run))
 
 
-def _pass_on(_: Embedding, flow: Flow, run: Pass, dropout: Dropout | None) -> Flow:
+def _pass_on(_: nn.Module, flow: Flow, run: Pass, dropout: Dropout | None) -> Flow:
     return flow
 
 
 def layers_of(shape: Shape) -> list[Layer]:
     """The last stands for `Output`: it has that cost, and brings the embedding to a pipeline's last part."""
+    name, build = (EMBEDDING, partial(Embedding, shape)) if shape.tied else ("before_output", nn.Identity)
     return [
         *ARCHITECTURES[shape.architecture].layers(shape),
         Layer("predictions", partial(Predictions, shape), _predict, kept_floats=shape.width),
-        Layer(EMBEDDING, partial(Embedding, shape), _pass_on, cost=shape.width * shape.vocab_size),
+        Layer(name, build, _pass_on, cost=shape.width * shape.vocab_size, is_output=True),
     ]
 
 
@@ -60,9 +61,9 @@ class Model(nn.Module):
         for layer in self.layers:
             if not hasattr(self, layer.name):
                 self.add_module(layer.name, layer.build())
-        self.ends_in_loss = self.layers[-1].run is _pass_on
+        self.ends_in_loss = self.layers[-1].is_output
         if self.ends_in_loss:
-            self.output = Output(self.embedding, shape)
+            self.output = Output(self.embedding if shape.tied else None, shape)
 
     @property
     def device(self) -> torch.device:
@@ -76,7 +77,7 @@ class Model(nn.Module):
     def stored_name(self, name: str) -> str:
         """What files, checkpoints and seeds call the parameter at this path."""
         layer, *path, kind = name.split(".")
-        stored = next(each.stored_names for each in self.layers if each.name == layer)
+        stored: Mapping[str, str] = next((each.stored_names for each in self.layers if each.name == layer), {})
         inner = ".".join(path)
         return ".".join(filter(None, [layer, stored.get(inner, inner), kind]))
 
@@ -111,11 +112,12 @@ class Model(nn.Module):
         if self.precision == torch.float32:
             return
         for module in self._linears():
-            module.copies = module.weight.detach().to(self.precision), module.bias.detach().to(self.precision)
-            self._casts += zip(module.copies, (module.weight, module.bias), strict=True)
+            module.copies = tuple(operand.detach().to(self.precision) for operand in module.operands)
+            self._casts += zip(module.copies, module.operands, strict=True)
         if self.ends_in_loss:
             self.output.copy = self.output.cast_weight()
             self._casts.append((self.output.copy[: self.shape.vocab_size], self.output.weight))
+        self._casts = [(copy, weight) for copy, weight in self._casts if weight.requires_grad]
 
     @torch.no_grad()
     def refresh_cast_copies(self) -> None:
@@ -140,7 +142,7 @@ class Model(nn.Module):
     def inputs(self, packed: Packed, numbers: Tensor | None = None) -> Inputs:
         """`numbers` is where the batch already lies on the device, if it does."""
         numbers = upload(packed.numbers, self.device) if numbers is None else numbers
-        return Inputs(packed, numbers, self.shape.heads, self.tuning)
+        return Inputs(packed, numbers, self.shape, self.tuning)
 
     def _through(self, layers: Sequence[Layer], run: Pass, flow: Flow | None = None, recompute: bool = False) -> Flow:
         flow = flow or Flow(torch.empty(0))

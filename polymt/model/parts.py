@@ -13,7 +13,7 @@ from polymt.model.shape import Shape
 EMBEDDING = "embedding"
 
 
-def _normal(size: torch.Size, deviation: float, seed: int) -> Tensor:
+def normal(size: torch.Size, deviation: float, seed: int) -> Tensor:
     return torch.empty(size).normal_(0, deviation, generator=torch.Generator().manual_seed(seed))
 
 
@@ -21,36 +21,50 @@ class _LinearOnCopies(torch.autograd.Function):
     """It multiplies with the half-precision copies, and gives the gradient to the float32 weights."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, weight_copy: Tensor, bias_copy: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight_copy)
-        return functional.linear(x, weight_copy, bias_copy)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *copies: Tensor) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, copies[0])
+        return functional.linear(x, *copies)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        if not ctx.needs_input_grad[1]:
-            return gradient @ weight, None, None, None, None
-        return gradient @ weight, (gradient.T @ x).float(), gradient.sum(0, dtype=torch.float32), None, None
+        (x, weight), (_, trains_weight, trains_bias, *copies) = ctx.saved_tensors, ctx.needs_input_grad
+        to_weight = (gradient.T @ x).float() if trains_weight else None
+        to_bias = gradient.sum(0, dtype=torch.float32) if trains_bias else None
+        return gradient @ weight, to_weight, to_bias, *[None] * len(copies)
 
 
 class Linear(nn.Module):
     """It multiplies in `precision`. Weights, their gradients and the residual stream stay in float32."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, bias: bool = True, lora: tuple[int, float] = (0, 0.0)) -> None:
+        """With a rank and a scale, LoRA adds scale * lora_up @ lora_down to the weight (Hu et al. 2022)."""
         super().__init__()
         self.weight = nn.Parameter(torch.empty(outputs, inputs))
-        self.bias = nn.Parameter(torch.empty(outputs))
+        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+        rank, self.lora_scale = lora
+        if rank:
+            self.lora_down = nn.Parameter(torch.empty(rank, inputs))
+            self.lora_up = nn.Parameter(torch.empty(outputs, rank))
         self.precision = torch.float32
-        self.copies: tuple[Tensor, Tensor] | None = None  # of both, in `precision`; without them each use casts
+        self.copies: tuple[Tensor, ...] | None = None  # of `operands`, in `precision`; without them each use casts
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        return (self.weight,) if self.bias is None else (self.weight, self.bias)
 
     def initial(self, name: str, size: torch.Size, seed: int) -> Tensor:
-        return torch.zeros(size) if name == "bias" else _normal(size, 0.5 * size[1] ** -0.5, seed)
+        return torch.zeros(size) if name in ("bias", "lora_up") else normal(size, 0.5 * size[1] ** -0.5, seed)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.to(self.precision)
         if self.copies is not None:
-            return _LinearOnCopies.apply(x, self.weight, self.bias, *self.copies)
-        return linear(x, self.weight.to(self.precision), self.bias.to(self.precision))
+            result = _LinearOnCopies.apply(x, self.weight, self.bias, *self.copies)
+        else:
+            result = linear(x, *(operand.to(self.precision) for operand in self.operands))
+        if not self.lora_scale:
+            return result
+        narrow = functional.linear(x, self.lora_down.to(self.precision))
+        return torch.addmm(result, narrow, self.lora_up.to(self.precision).T, alpha=self.lora_scale)
 
 
 class Norm(nn.LayerNorm):
@@ -58,8 +72,17 @@ class Norm(nn.LayerNorm):
         return torch.zeros(size) if name == "bias" else torch.ones(size)
 
 
+class ScalingNorm(nn.RMSNorm):
+    def initial(self, name: str, size: torch.Size, seed: int) -> Tensor:
+        return torch.ones(size)
+
+
+def norm_of(shape: Shape) -> nn.Module:
+    return (ScalingNorm if shape.is_t5 else Norm)(shape.width, shape.norm_epsilon)
+
+
 class Embedding(nn.Module):
-    """The one table of token vectors. It reads both inputs, and `Output` scores the vocabulary with it."""
+    """The one table of token vectors. It reads both inputs, and `Output` usually scores with it too."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -67,7 +90,7 @@ class Embedding(nn.Module):
         self.scale = math.sqrt(shape.width) if shape.scale_embedding else 1.0
 
     def initial(self, name: str, size: torch.Size, seed: int) -> Tensor:
-        return _normal(size, size[1] ** -0.5, seed)
+        return normal(size, size[1] ** -0.5, seed)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return functional.embedding(tokens, self.weight) * self.scale

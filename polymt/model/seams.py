@@ -43,6 +43,7 @@ class Layer:
     stack: Literal["encoder", "decoder"] | None = None
     cost: int = 0  # multiply-adds for each token
     drops_out: bool = False
+    is_output: bool = False  # it stands for scoring the vocabulary
     is_block: bool = False  # it is compiled whole, and recomputed under activation checkpointing
     # What it keeps of each token for the backward pass: numbers in float32, and in the precision of the products.
     kept_floats: int = 0

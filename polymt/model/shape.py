@@ -4,9 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
-from polymt.config.schema import ModelSpec
+from polymt.config.schema import Lora, ModelSpec
 from polymt.errors import PolymtError
 from polymt.stream.tasks import task_named
+
+Activation = Literal["gelu", "gelu_new", "relu", "swish"]
+# A norm follows only the first. The others are GPT-2's, M2M100's, Marian's and T5's.
+Positions = Literal["learned", "learned_without_norm", "sinusoidal", "sinusoidal_from_0", "relative"]
 
 
 @dataclass(frozen=True)
@@ -20,15 +24,36 @@ class Shape:
     norm: Literal["pre", "post"]  # transformers' MBart, or its Bart
     max_length: int
     # Only imported models differ in these.
-    activation: Literal["gelu", "relu"] = "gelu"
+    activation: Activation = "gelu"
     scale_embedding: bool = True
-    positions: Literal["learned", "sinusoidal"] = "learned"  # M2M100's are fixed, and no norm follows them
-
+    positions: Positions = "learned"
     # The stage's tasks decide these.
     masked_head: bool = False
     span_head: bool = False
 
     architecture: str = "transformer"
+    # These too differ only in imported models.
+    family: str = ""  # transformers' name for the kind that it was imported from
+    norm_epsilon: float = 1e-5
+    output_bias: bool = False
+    tied: bool = True  # whether the embedding also scores the vocabulary
+    scale_output: bool = False  # by 1 / sqrt(width), before it is scored
+    gated: bool = False  # the feed-forward's activation multiplies a second projection
+    attention_width: int = 0  # of all heads together, where that is not `width`
+    distance_buckets: int = 0  # for relative positions, with the distance beyond which all are alike
+    farthest_distance: int = 0
+    # Only a model that is being trained has these.
+    lora_rank: int = 0
+    lora_scale: float = 0.0
+
+    @property
+    def head_width(self) -> int:
+        return (self.attention_width or self.width) // self.heads
+
+    @property
+    def is_t5(self) -> bool:
+        """Its positions are relative, it has no biases, and its norms only scale."""
+        return self.positions == "relative"
 
     @property
     def translates(self) -> bool:
@@ -48,7 +73,14 @@ class Shape:
                 changes[key] = spec.sizes.get(key, (self.encoder_layers + self.decoder_layers) * (stack in needed_by))
                 if stack in needed_by and not changes[key]:
                     raise PolymtError(f"the task '{needed_by[stack]}' needs the {stack}, and model.{key} is 0")
-        return replace(self, **changes)
+        grown = replace(self, **changes)
+        if grown.kind != self.kind:  # it has left its family, and exports as MBart or Bart, whose epsilon is fixed
+            return replace(grown, family="", norm_epsilon=Shape.norm_epsilon)
+        return grown
+
+    def with_lora(self, lora: Lora | None) -> Self:
+        rank, scale = (lora.rank, lora.scale) if lora else (0, 0.0)
+        return replace(self, lora_rank=rank, lora_scale=scale)
 
     @classmethod
     def of(cls, spec: ModelSpec, vocab_size: int) -> Self:

@@ -13,7 +13,11 @@ from polymt.model.seams import Layer
 from polymt.model.shape import Shape
 from polymt.seeds import derive_seed
 
-_FREEZE_GROUPS = {"embeddings": [EMBEDDING, "*_positions"], "encoder": ["encoder_*"], "decoder": ["decoder_*"]}
+_FREEZE_GROUPS = {
+    "embeddings": [EMBEDDING, "output", "*_positions"],
+    "encoder": ["encoder_*"],
+    "decoder": ["decoder_*"],
+}
 
 
 def _outline(shape: Shape, layers: Sequence[Layer] | None = None) -> Model:
@@ -43,17 +47,23 @@ class InitialWeights:
         return initial(own_name, size, derive_seed(self._seed, name))
 
 
+def is_lora(name: str) -> bool:
+    return ".lora_" in name
+
+
 def frozen_parameters(shape: Shape, patterns: Sequence[str]) -> set[str]:
-    """Patterns match layers' names, such as encoder_0."""
-    if not patterns:
+    """Patterns match layers' names, such as encoder_0. LoRA trains only its own, and T5's distances never change."""
+    if not (patterns or shape.lora_rank or shape.is_t5):
         return set()
     names = list(parameter_sizes(shape))
-    layers, frozen = {name.partition(".")[0] for name in names}, set()
+    layers, named = {name.partition(".")[0] for name in names}, set()
     for pattern in patterns:
         meanings = _FREEZE_GROUPS.get(pattern, [pattern])
         if not (matched := {layer for layer in layers if any(fnmatchcase(layer, each) for each in meanings)}):
             raise PolymtError(f"freeze: there is no layer '{pattern}'; {suggest(pattern, [*_FREEZE_GROUPS, *layers])}")
-        frozen |= matched
-    if frozen == layers:
+        named |= matched
+    frozen = {name for name in names if name.partition(".")[0] in named or ".distances." in name}
+    frozen |= {name for name in names if shape.lora_rank and not is_lora(name)}
+    if len(frozen) == len(names):
         raise PolymtError("freeze leaves nothing to train")
-    return {name for name in names if name.partition(".")[0] in frozen}
+    return frozen

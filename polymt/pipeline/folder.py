@@ -72,8 +72,8 @@ def refuse_changes(config: Config) -> None:
             saved, now = stage.completing(record.settings), stage.settings()
             free = stage.free_after_diverging() if record.diverged else ()
             changes = list(differences(saved | {key: now[key] for key in free}, now))
-            if (stage.steps or 0) < (record.steps or 0):
-                changes.append(f"its budget was {record.steps:,} steps and is now shorter")
+            if (stage.budget or 0) < (record.steps or 0):
+                changes.append(f"its budget was {record.steps:,} and is now shorter")
             if changes:
                 raise _changed(config.run_dir / name, changes)
 
@@ -85,7 +85,7 @@ def unfinished_stages(config: Config) -> list[str]:
         record, stage = StageRecord.read(config.run_dir / name), stage_named(name, config)
         if record is None or record.result is None:
             return False
-        return record.steps == stage.steps and not stage.damage(record.result)
+        return record.steps == stage.budget and not stage.damage(record.result)
 
     return list(itertools.dropwhile(finished, config.stages))
 
@@ -118,9 +118,9 @@ class RunFolder:
         """`previous` are the last run's stages, some of which may now be turned off."""
         names = list(self.config.stages)
         for place, name in enumerate(names):
-            record, steps = StageRecord.read(self.path / name), stage_named(name, self.config).steps
+            record, steps = StageRecord.read(self.path / name), stage_named(name, self.config).budget
             if record and record.steps != steps:
-                warn(f"{name}: the budget grew from {record.steps:,} to {steps:,} steps; the schedule stretches")
+                warn(f"{name}: the budget grew from {record.steps:,} to {steps:,}; the schedule stretches")
                 dropped = [each for each in itertools.dropwhile(name.__ne__, previous) if each not in names]
                 for later in reversed(names[place + 1 :] + dropped):
                     self._set_aside(later, f"it started from the shorter '{name}'")
@@ -144,7 +144,7 @@ class RunFolder:
         self.refuse_other_inputs(stage, inputs)
         record = StageRecord.read(stage.folder)
         if record is None:
-            return StageRecord(stage.settings(), inputs, stage.steps)
+            return StageRecord(stage.settings(), inputs, stage.budget)
         if record.diverged:
             return replace(record, settings=stage.settings())
         if record.result is not None and (damage := stage.damage(record.result)):

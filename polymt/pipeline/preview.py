@@ -7,10 +7,9 @@ from polymt.corpus.manifest import Corpus, HeldOutSet
 from polymt.errors import PolymtError
 from polymt.model.shape import Shape
 from polymt.stages import stage_named
-from polymt.stages.seam import Plan
+from polymt.stages.seam import Mixture, Plan
 from polymt.store.history import History
 from polymt.store.saved import SavedModel
-from polymt.stream.mixture import Stream
 from polymt.text.tokenizer import Tokenizer
 
 
@@ -21,7 +20,7 @@ def preview(
     corpora: Sequence[Corpus],
     languages: Collection[str],
     held_out: dict[str, list[HeldOutSet]],
-) -> Mapping[str, list[Stream]]:
+) -> Mapping[str, Mixture]:
     """Each train stage's mixture. The sizes of synthetic corpora are estimates."""
     shape, history = (model.shape, model.history) if model else (Shape.of(config.model, vocab_size=1), History())
     plan = Plan(tokenizer, languages, list(corpora), held_out, shape, history)

@@ -20,6 +20,7 @@ from polymt.stages.record import Result
 from polymt.stages.seam import StageKind, Start
 from polymt.stopping import stop_at_once
 from polymt.train.log import MetricsLog
+from polymt.train.tensorboard import tensorboard_mirror
 from polymt.train.wandb_relay import wandb_mirror
 
 PREPARE = "data"  # what `only` calls the work before the first stage
@@ -60,8 +61,8 @@ def run_config(config: Config, only: str | None = None) -> None:
         folder.refuse_other_inputs(first, first.inputs(start))  # before the saved config is replaced
         folder.save_config(data.folder)
         if only != PREPARE:
-            with wandb_mirror(config, folder.id) as mirror:
-                _run_stages(folder, start, only, workers, MetricsLog(folder.path, mirror))
+            with wandb_mirror(config, folder.id) as to_wandb, tensorboard_mirror(config) as to_tensorboard:
+                _run_stages(folder, start, only, workers, MetricsLog(folder.path, to_wandb, to_tensorboard))
 
 
 def _run_stage(stage: StageKind, start: Start, workers: Workers, log: MetricsLog) -> Result:

@@ -128,11 +128,11 @@ def _memory_of_part(
     else:
         activations = min(in_flight, count) * rows * sum(kept) + (half and zero == 3) * 2 * parameters
 
-    compiled = zero < 3 and (device == "cuda" if settings.compile == "auto" else settings.compile)
+    compiled = zero < 3 and not shape.is_t5 and (device == "cuda" if settings.compile == "auto" else settings.compile)
     logits = min(rows, chunk_rows(int(rows) * compiled, shape.vocab_size, device)) * shape.vocab_size
     logit_bytes = 4 if compiled or (device == "cpu" and not half) else 8 if device == "cpu" else 16
-    logits *= logit_bytes * (2 if settings.consistency else 1) * (layers[-1].name == EMBEDDING)
-    table = 4 * shape.vocab_size * shape.width * any(layer.name == EMBEDDING for layer in layers)
+    logits *= logit_bytes * (2 if settings.consistency else 1) * layers[-1].is_output
+    table = 4 * shape.vocab_size * shape.width * any(layer.name == EMBEDDING or layer.is_output for layer in layers)
     buffers = 4 * bucket_elements(parameters) * (cluster.workers > 1) * 3
     buffers += 4 * min(_LIVE_PARAMETERS, parameters) * (zero == 3)
     state = _state_bytes(shape, layers, settings, zero, split.ranks, half)
@@ -141,6 +141,7 @@ def _memory_of_part(
 
 def memory_per_worker(shape: Shape, settings: TrainStage, cluster: Cluster, split: Split, device: str) -> Memory:
     """It leaves out what Python, torch and CUDA take for themselves."""
+    shape = shape.with_lora(settings.lora)
     parts = cut_into_parts(layers_of(shape), cluster.pipeline_stages)
     each = [
         _memory_of_part(shape, own, len(parts) - n, settings, cluster, split, device) for n, own in enumerate(parts)

@@ -6,7 +6,7 @@ from polymt.cluster.workers import Workers
 from polymt.config.schema import ExportStage
 from polymt.console import say
 from polymt.convert.card import model_card
-from polymt.convert.single_stack import write_single_stack
+from polymt.convert.families import family_for
 from polymt.convert.to_ctranslate2 import write_ctranslate2
 from polymt.convert.to_transformers import write_transformers
 from polymt.errors import PolymtError, require
@@ -38,6 +38,8 @@ def check_exportable(shape: Shape, format_: str) -> None:
     require(PACKAGES[format_])
     if format_ == "ctranslate2" and not shape.translates:
         raise PolymtError(f"this model is {shape.kind}, and so exports only as hf")
+    if format_ == "hf":
+        family_for(shape)
 
 
 def export(model: SavedModel, folder: Path, format_: str, quantization: str) -> None:
@@ -46,7 +48,7 @@ def export(model: SavedModel, folder: Path, format_: str, quantization: str) -> 
     with written_aside(folder) as aside:
         aside.mkdir()
         if format_ == "hf":
-            (write_transformers if model.shape.translates else write_single_stack)(model, aside)
+            write_transformers(model, aside)
         else:
             write_ctranslate2(model, aside, quantization)
         write_bytes(aside / "README.md", model_card(model, format_, quantization, _scores_of(model)).encode())

@@ -17,7 +17,7 @@ Result = dict[str, Any]
 class StageRecord:
     settings: dict[str, Any]
     inputs: Fingerprints
-    steps: int | None
+    steps: float | None  # or epochs, where the settings say so
     result: Result | None = None  # None until the stage has finished
     diverged: bool = False  # then some of its settings may change
 

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from polymt.cluster.workers import Workers
-from polymt.config.schema import Config
+from polymt.config.schema import Config, TrainStage
 from polymt.console import warn
 from polymt.corpus.manifest import Corpus, HeldOutSet, PreparedData, fingerprint_of
 from polymt.model.shape import Shape
@@ -28,6 +28,11 @@ class Start:
     model: SavedModel | None = None
 
 
+class Mixture(NamedTuple):
+    stage: TrainStage  # with its budget in tokens or steps
+    streams: list[Stream]
+
+
 @dataclass(frozen=True)
 class Plan:
     """What the stages before will have left, worked out before any has run. Synthetic corpora are estimates."""
@@ -38,7 +43,7 @@ class Plan:
     held_out: Mapping[str, list[HeldOutSet]]  # by split
     shape: Shape
     history: History
-    mixtures: Mapping[str, list[Stream]] = field(default_factory=dict)  # of the train stages so far
+    mixtures: Mapping[str, Mixture] = field(default_factory=dict)  # of the train stages so far
 
 
 class StageKind(ABC):
@@ -54,8 +59,8 @@ class StageKind(ABC):
         self.stage: Any = config.stages[name]  # a subclass declares its type
 
     @property
-    def steps(self) -> int | None:
-        """Its budget, which alone among its settings may grow."""
+    def budget(self) -> float | None:
+        """In steps or epochs. It alone among its settings may grow."""
         return None
 
     def settings(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from polymt.cluster.workers import Workers
 from polymt.config.languages import is_text_to_text
-from polymt.config.schema import TrainStage
+from polymt.config.schema import BUDGETS, TrainStage
 from polymt.console import say, warn
 from polymt.corpus.manifest import HeldOutSet, fingerprint_of
 from polymt.errors import Damaged, Diverged, OutOfMemory, PolymtError, WorkersLost
@@ -14,12 +14,13 @@ from polymt.files import fingerprint, write_json
 from polymt.layout import MIXTURE, checkpoint_folders
 from polymt.model.parts import EMBEDDING
 from polymt.model.shape import Shape
-from polymt.model.weights import frozen_parameters
+from polymt.model.weights import frozen_parameters, parameter_sizes
 from polymt.planning.memory import require_memory
 from polymt.stages.record import Result, StageRecord
-from polymt.stages.seam import Plan, StageKind, Start
+from polymt.stages.seam import Mixture, Plan, StageKind, Start
+from polymt.store.average import average
 from polymt.store.saved import SavedModel
-from polymt.stream.mixture import Stream, names_matching, plan_mixture
+from polymt.stream.mixture import Stream, in_steps, names_matching, plan_mixture
 from polymt.stream.windows import StreamPlan
 from polymt.text.tokenizer import Tokenizer
 from polymt.train import checkpoint
@@ -44,8 +45,9 @@ _AGAINST_DIVERGING = ("lr", "warmup", "decay", "clip_norm", "beta1", "beta2", "e
 def train_job(name: str, stage: TrainStage, start: Start) -> TrainJob:
     config, tokenizer = start.config, start.data.tokenizer
     shape = start.model.shape if start.model else Shape.of(config.model, len(tokenizer))
-    shape = shape.for_tasks(stage.tasks, config.model)
+    shape = shape.for_tasks(stage.tasks, config.model).with_lora(stage.lora)
     longest = (config.model.max_length or shape.max_length) - tokenizer.overhead
+    stage = in_steps(stage, start.corpora, tokenizer.languages, longest)
     streams = plan_mixture(stage, start.corpora, tokenizer.languages, longest)
     return TrainJob(
         name=name,
@@ -81,7 +83,11 @@ def _warn_of_surprises(job: TrainJob, tokenizer: Tokenizer) -> None:
         warn(f"{name}: its budget and weights repeat some text {epochs:.1f} times, though unimax is {stage.unimax:g}")
     learnt = {language for direction in (job.init.history.supervised if job.init else ()) for language in direction}
     new = sorted(tokenizer.scheme.related.keys() - learnt)
-    if new and f"{EMBEDDING}.weight" in frozen_parameters(job.shape, stage.freeze):
+    if (
+        new
+        and not tokenizer.scheme.uses_prompts
+        and f"{EMBEDDING}.weight" in frozen_parameters(job.shape, stage.freeze)
+    ):
         warn(f"{name}: the embeddings are frozen, so the new tags and pieces of {', '.join(new)} cannot be learnt")
 
 
@@ -90,14 +96,13 @@ class Train(StageKind):
     reads_corpora = trains = True
 
     @property
-    def steps(self) -> int:
-        return self.stage.total_steps
+    def budget(self) -> float:
+        return self.stage.epochs or self.stage.total_steps
 
     def settings(self) -> dict[str, Any]:
         model = self.config.model
-        own = {
-            key: value for key, value in super().settings().items() if key not in {*_FREE_TO_CHANGE, "tokens", "steps"}
-        }
+        own = {key: value for key, value in super().settings().items() if key not in {*_FREE_TO_CHANGE, *BUDGETS}}
+        own["epochs"] = self.stage.epochs and "the budget"  # which may grow, but not change its unit
         return own | {"model": {"architecture": model.architecture, "dropout": model.dropout} | model.sizes}
 
     def completing(self, saved: dict[str, Any]) -> dict[str, Any]:
@@ -126,13 +131,20 @@ class Train(StageKind):
             raise PolymtError("span_corruption needs sentinels, which only a tokenizer that polymt trained has")
         shape = before.shape.for_tasks(stage.tasks, model)
         longest = (model.max_length or shape.max_length) - Tokenizer.overhead
+        if stage.lora and not (model.init or before.mixtures):
+            raise PolymtError("`lora` adapts a trained model: set model.init, or put a train stage before this one")
+        if stage.lora and parameter_sizes(shape).keys() - parameter_sizes(before.shape).keys():
+            raise PolymtError("`lora` cannot train the new stack or head that these tasks need")
+        stage = in_steps(stage, before.corpora, before.languages, longest)
         streams = plan_mixture(stage, before.corpora, before.languages, longest)
-        frozen_parameters(shape, stage.freeze)
+        frozen_parameters(shape.with_lora(stage.lora), stage.freeze)
         _check_validation(stage, streams, before.held_out["valid"])
         if stage.warmup > stage.total_steps:
             warn(f"{self.name}: its {stage.total_steps:,} steps end before its `warmup`, so it never reaches `lr`")
         history = before.history.plus((), (), tasks=stage.tasks)
-        return replace(before, shape=shape, history=history, mixtures={**before.mixtures, self.name: streams})
+        return replace(
+            before, shape=shape, history=history, mixtures={**before.mixtures, self.name: Mixture(stage, streams)}
+        )
 
     def check_whole_plan(self, plan: Plan) -> None:
         for pattern in self.stage.weights:  # `train.weights` may name a synthetic corpus that only later stages have
@@ -142,9 +154,12 @@ class Train(StageKind):
     def run(self, start: Start, workers: Workers, log: MetricsLog) -> Result:
         job = train_job(self.name, self.stage, start)
         if workers.device == "cpu" and not self.config.cluster.address:
-            require_memory(job.shape, self.stage, self.config.cluster)
+            require_memory(job.shape, job.stage, self.config.cluster)
         _warn_of_surprises(job, start.data.tokenizer)
-        say(f"{self.name}: training for {self.steps:,} steps of {self.stage.batch_tokens:,} tokens", style="bold")
+        say(
+            f"{self.name}: training for {job.stage.total_steps:,} steps of {self.stage.batch_tokens:,} tokens",
+            style="bold",
+        )
         shares = [
             {"task": s.task, "languages": s.label, "corpus": s.corpus.name, "share": s.share} for s in job.plan.streams
         ]
@@ -203,5 +218,5 @@ class Train(StageKind):
     def _trained_model(self) -> SavedModel:
         saved, stage = checkpoint.scheduled_checkpoints(self.folder), self.stage
         if stage.result == "average":
-            return checkpoint.average([one.model for one in saved[-stage.keep_checkpoints :]], self.folder / "average")
+            return average([one.model for one in saved[-stage.keep_checkpoints :]], self.folder / "average")
         return ((stage.result == "best" and checkpoint.best_of(saved)) or saved[-1]).model

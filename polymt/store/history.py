@@ -16,19 +16,29 @@ class History:
     corpora: tuple[str, ...] = ()  # a line about each, for the model card
     imported: str | None = None  # the name of the model that it started from, whose training is not known
     tasks: tuple[str, ...] = ()
+    knows_import: bool = False  # whether `supervised` has all the imported model's directions after all
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "History":
         supervised, synthetic = ([(a, b) for a, b in saved[kind]] for kind in ("supervised", "synthetic"))
-        return cls(imported=saved["imported"]).plus(supervised, synthetic, saved["corpora"], saved.get("tasks", ()))
+        origin = cls(imported=saved["imported"], knows_import=saved.get("knows_import", False))
+        return origin.plus(supervised, synthetic, saved["corpora"], saved.get("tasks", ()))
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"supervised": sorted(self.supervised), "synthetic": sorted(self.synthetic)}
 
+    @property
+    def is_whole(self) -> bool:
+        return self.knows_import or not self.imported
+
+    def only_source(self, target: str) -> str | None:
+        sources = {source for source, to in self.supervised if to == target}
+        return sources.pop() if len(sources) == 1 else None
+
     def kind(self, direction: Direction) -> str:
         if direction in self.supervised:
             return "supervised"
-        return "synthetic" if direction in self.synthetic else "unknown" if self.imported else "zero-shot"
+        return "synthetic" if direction in self.synthetic else "zero-shot" if self.is_whole else "unknown"
 
     def plus(
         self,
@@ -47,7 +57,7 @@ class History:
 
     def has_written(self, language: str) -> bool:
         """Whether it has been trained to translate into the language, or may have been."""
-        return bool(self.imported) or any(target == language for _, target in self.supervised | self.synthetic)
+        return not self.is_whole or any(target == language for _, target in self.supervised | self.synthetic)
 
     def among(self, languages: Collection[str]) -> "History":
         known = set(permutations(languages, 2))

@@ -12,7 +12,7 @@ from polymt.store.tensors import TensorFiles, write_tensors
 from polymt.text.pieces import BYTES, UNK
 from polymt.text.tokenizer import Tokenizer
 
-_TABLE = f"{EMBEDDING}.weight"
+BY_PIECE = (f"{EMBEDDING}.weight", "output.weight", "output.bias")  # the weights that have a row for each
 _NOISE = 0.3  # of the table's spread: pieces that start from the same old ones must be told apart
 
 
@@ -25,7 +25,8 @@ def _resized(table: Tensor, old: Tokenizer, new: Tokenizer) -> Tensor:
     for id_, name in enumerate(new.pieces()):
         if name not in old_ids:
             parts = [UNK] if name in BYTES or id_ == new.mask else [token.id for token in spell(name)]
-            rows[id_] = table[parts].mean(0) + _NOISE * spread * torch.randn(len(spread), generator=generator)
+            parts = [part if part < len(old) else UNK for part in parts]
+            rows[id_] = table[parts].mean(0) + _NOISE * spread * torch.randn(spread.shape, generator=generator)
     return rows
 
 
@@ -36,8 +37,8 @@ def write_fitted(model: SavedModel, tokenizer: Tokenizer, folder: Path) -> None:
     files: TensorFiles = {}
     for name, keys in read.names_by_file().items():
         tensors = {key: read(key) for key in keys}
-        if _TABLE in tensors and tokenizer.fingerprint != model.tokenizer.fingerprint:
-            tensors[_TABLE] = _resized(tensors[_TABLE], model.tokenizer, tokenizer)
+        if tokenizer.fingerprint != model.tokenizer.fingerprint:
+            tensors |= {key: _resized(tensors[key], model.tokenizer, tokenizer) for key in BY_PIECE if key in tensors}
         files |= write_tensors(folder / name, tensors)
     shape = replace(model.shape, vocab_size=len(tokenizer))
     SavedModel(folder, shape, model.history.among(tokenizer.tags), files).describe(tokenizer.folder)

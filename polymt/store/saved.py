@@ -8,14 +8,16 @@ from typing import Self
 
 import torch
 
+from polymt.errors import PolymtError
 from polymt.files import fingerprint, read_versioned, write_json
 from polymt.model.network import Model
 from polymt.model.shape import Shape
 from polymt.store.history import History
-from polymt.store.tensors import TensorFile, TensorFiles, TensorReader
+from polymt.store.lora import Adapter, MergedWeights
+from polymt.store.tensors import TensorFile, TensorFiles, TensorReader, Weights
 from polymt.text.tokenizer import Tokenizer
 
-FORMAT = 2  # 1 had no slices, and no architecture in its shape
+FORMAT = 2  # 1 had no slices, no adapter, and fewer traits in its shape
 DESCRIPTION = "model.json"
 
 
@@ -25,12 +27,16 @@ class SavedModel:
     shape: Shape
     history: History
     files: TensorFiles = field(repr=False)
+    adapter: Adapter | None = None
 
     @classmethod
     def open(cls, folder: Path) -> Self:
         saved = read_versioned(folder / DESCRIPTION, FORMAT)
         history = History.from_json(saved["trained_on"])
-        return cls(folder, Shape(**saved["shape"]), history, {k: TensorFile(**v) for k, v in saved["files"].items()})
+        files = {name: TensorFile(**file) for name, file in saved["files"].items()}
+        return cls(
+            folder, Shape(**saved["shape"]), history, files, saved.get("adapter") and Adapter(**saved["adapter"])
+        )
 
     def describe(self, tokenizer: Path) -> None:
         """Complete a folder whose weights have been written."""
@@ -40,6 +46,7 @@ class SavedModel:
             "shape": asdict(self.shape),
             "trained_on": self.history.to_json(),
             "files": {name: asdict(file) for name, file in self.files.items()},
+            "adapter": self.adapter and asdict(self.adapter),
         }
         write_json(self.folder / DESCRIPTION, description)
 
@@ -48,12 +55,23 @@ class SavedModel:
         return Tokenizer(self.folder / "tokenizer")
 
     @property
-    def weights(self) -> TensorReader:
+    def own_tensors(self) -> TensorReader:
         return TensorReader(self.folder, self.files)
 
     @property
+    def weights(self) -> Weights:
+        if self.adapter is None:
+            return self.own_tensors
+        folder = (self.folder / self.adapter.base).resolve()
+        base = SavedModel.open(folder) if (folder / DESCRIPTION).is_file() else None
+        if base is None or base.fingerprint != self.adapter.base_fingerprint:
+            raise PolymtError(f"{self.folder} holds only LoRA's weights, and the model that they adapt is not {folder}")
+        return MergedWeights(base.weights, self.own_tensors, self.adapter.scale)
+
+    @property
     def fingerprint(self) -> str:
-        return fingerprint([file.checksum for _, file in sorted(self.files.items())])
+        base = [self.adapter.base_fingerprint] if self.adapter else []
+        return fingerprint([file.checksum for _, file in sorted(self.files.items())] + base)
 
     def can_write(self, language: str) -> bool:
         """Whether it has been trained to translate into the language, or may have been before it was imported."""

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -52,6 +52,18 @@ def write_tensors(
     flush_to_disk(path)
     places = {name: [part.start, *part.whole_size] for name, part in slices.items()}
     return {path.name: TensorFile(checksum(path), list(tensors), places)}
+
+
+class Weights(Protocol):
+    def __call__(self, name: str) -> Tensor: ...
+
+    def entries(self, name: str, start: int, stop: int) -> Tensor: ...
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def names_by_file(self) -> dict[str, list[str]]: ...
+
+    def verify(self) -> None: ...
 
 
 class TensorReader:

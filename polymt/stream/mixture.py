@@ -106,6 +106,17 @@ def _monolingual_streams(task: str, corpora: Sequence[Corpus], languages: list[s
             yield Stream(corpus, task, (), language, sum(corpus.count(corpus.languages.index(language))))
 
 
+def in_steps(stage: TrainStage, corpora: Sequence[Corpus], languages: Collection[str], longest: int) -> TrainStage:
+    """With a budget in epochs counted out. An epoch gives the heaviest task as many tokens as its data has."""
+    if stage.epochs is None:
+        return stage
+    heaviest = max(stage.tasks, key=lambda task: (stage.tasks[task], task == "translate"))
+    streams = plan_mixture(stage.model_copy(update={"steps": 1}), corpora, languages, longest)
+    tokens = sum(stream.tokens for stream in streams if stream.task == heaviest)
+    tokens_in_all = stage.epochs * tokens * sum(stage.tasks.values()) / stage.tasks[heaviest]
+    return stage.model_copy(update={"steps": max(round(tokens_in_all / stage.batch_tokens), 1), "epochs": None})
+
+
 def plan_mixture(
     stage: TrainStage, corpora: Sequence[Corpus], languages: Collection[str], longest: int
 ) -> list[Stream]:

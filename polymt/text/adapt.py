@@ -11,12 +11,12 @@ from pathlib import Path
 import regex
 import tokenizers
 
-from polymt.config.languages import language_written
+from polymt.config.languages import language_written, nearest_known
 from polymt.console import say
 from polymt.files import written_aside
 from polymt.text.identify import identify, label_of
 from polymt.text.pieces import BYTES, SPACE, Pieces, merges_into
-from polymt.text.tokenizer import Tokenizer
+from polymt.text.tokenizer import Tokenizer, prompt_for
 
 _UNJOINED_SHARE, _MISSING_SHARE = 0.2, 0.01  # of a language's letters; fewer cost little
 _MAX_MERGES, _MIN_COUNT = 4000, 5  # for each language
@@ -69,7 +69,7 @@ def _poor_letters(table: Pieces, lines: Sequence[str]) -> set[str]:
 
 def _with_new_pieces(table: Pieces, lines: Sequence[str]) -> Pieces:
     """Only pieces with a poorly covered letter are added, so text without such letters is cut as before."""
-    if not (poor := _poor_letters(table, lines)):
+    if table.is_wordpiece or not (poor := _poor_letters(table, lines)):
         return table
     old, learner = table.encoder(), tokenizers.Tokenizer(tokenizers.models.BPE())
     learner.normalizer, learner.pre_tokenizer, learner.decoder = old.normalizer, old.pre_tokenizer, old.decoder
@@ -91,16 +91,22 @@ def _with_new_pieces(table: Pieces, lines: Sequence[str]) -> Pieces:
     return grown.only(known | _needed(grown, lines))
 
 
-def _trimmed(table: Pieces, lines: Sequence[str], dropped_tags: Iterable[str]) -> Pieces:
-    letters = {name for name in table.names if len(name) == 1 and (table.is_byte_level or name.isascii())}
-    return table.only((_needed(table, lines) | letters | {SPACE, *BYTES, *table.added}).difference(dropped_tags))
+def _trimmed(table: Pieces, lines: Sequence[str], dropped_tags: Iterable[str], also: set[str]) -> Pieces:
+    letters = {
+        name for name in table.names if len(name.removeprefix("##")) == 1 and (table.is_byte_level or name.isascii())
+    }
+    return table.only((_needed(table, lines) | also | letters | {SPACE, *BYTES, *table.added}).difference(dropped_tags))
 
 
 def adapt(base: Tokenizer, sample: Mapping[str, Sequence[str]], trim: bool, folder: Path) -> Tokenizer:
     """`sample` has normalized lines for each of the new text's languages."""
-    original = base.table()
+    original, target = base.table(), base.target_table()
     tags = {language: base.pieces()[id_] for language, id_ in base.tags.items()}
-    related = {code: _related_language(code, lines, tags) for code, lines in sample.items() if code not in tags}
+    same = {code: tag for code in sample if (tag := nearest_known(code, base.tags)) != code and tag not in sample}
+    for code, tag in same.items():  # the trained tag goes by the data's code from now on
+        tags[code] = tags.pop(tag) if tag in tags else base.pieces()[base.tags[tag]]
+        say(f"{code} takes the model's tag for {tag}")
+    related = {code: _related_language(code, lines, base.tags) for code, lines in sample.items() if code not in tags}
     tags |= {language: f"<2{language}>" for language in sorted(related)}
     table = original.with_special(["<mask>"] * (base.mask is None) + [tags[code] for code in sorted(related)])
     table = table.with_byte_fallback()
@@ -108,11 +114,15 @@ def adapt(base: Tokenizer, sample: Mapping[str, Sequence[str]], trim: bool, fold
         before, table = len(table.names), _with_new_pieces(table, sample[language][:_LINES_TO_LEARN_FROM])
         say(f"{language} gets a tag, which starts from {related[language]}'s, and {len(table.names) - before:,} pieces")
     if trim:
+        targets = [line for code in base.scheme.target_side for line in sample.get(code, ())]
+        also = _needed(target, targets) if target else set()
         dropped = {tags.pop(language) for language in list(tags) if language not in sample} - set(table.names[:4])
-        table = _trimmed(table, [line for lines in sample.values() for line in lines], dropped)
+        prompts = [prompt_for(a, b) for a in sample for b in sample] * base.scheme.uses_prompts
+        table = _trimmed(table, [*prompts, *(line for lines in sample.values() for line in lines)], dropped, also)
         say(f"Trimmed the vocabulary from {len(base):,} to {len(table.names):,} pieces")
     if table.names == original.names and tags.keys() == base.tags.keys():
         with written_aside(folder) as aside:
             shutil.copytree(base.folder, aside)
         return Tokenizer(folder)
-    return Tokenizer.from_table(table, tags, replace(base.scheme, base=base.fingerprint, related=related), folder)
+    scheme = replace(base.scheme, base=base.fingerprint, related=related, absent=0)  # the absent pieces get rows too
+    return Tokenizer.from_table(table, tags, scheme, folder, target)

@@ -53,6 +53,8 @@ class _Tokenizers:
         table = self.table()
         self._model, self.names, special = table.encoder(), table.names, table.special
         self.spellings = [x.translate(_BYTE_LEVEL_SIGNS) for x in self.names] if table.is_byte_level else self.names
+        if table.is_wordpiece:
+            self.spellings = [name[2:] if name.startswith("##") else SPACE + name for name in self.names]
         self.special = {id_ for id_, name in enumerate(self.names) if name in special}
 
     def encode(self, lines: list[str]) -> list[list[int]]:
@@ -65,7 +67,7 @@ class _Tokenizers:
         return Pieces.from_json(self._content)
 
 
-@lru_cache(maxsize=2)  # a large vocabulary takes seconds
+@lru_cache(maxsize=4)  # a large vocabulary takes seconds
 def _backend(name: str, content: bytes) -> Backend:
     return _SentencePiece(content) if name == MODEL_FILE else _Tokenizers(content)
 

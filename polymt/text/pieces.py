@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -52,7 +52,7 @@ class Pieces:
     def from_json(cls, text: str | bytes) -> Self:
         saved = json.loads(text)
         options = saved["model"]
-        if options["type"] not in ("BPE", "Unigram") or options.get("end_of_word_suffix"):
+        if options["type"] not in ("BPE", "Unigram", "WordPiece") or options.get("end_of_word_suffix"):
             raise PolymtError(f"its tokenizer is a kind of {options['type']} that polymt does not know")
         vocab, merges = options.pop("vocab"), [tuple(merge) for merge in options.pop("merges", [])]
         scores = dict(vocab) if options["type"] == "Unigram" else None
@@ -66,14 +66,15 @@ class Pieces:
 
     @classmethod
     def from_sentencepiece(cls, model: bytes, ids: Mapping[str, int] | None = None) -> Self:
-        """`ids` numbers the pieces where the model's own order is not the one in use."""
+        """`ids` numbers the pieces where the model's own order is not the one in use. Those it lacks come last."""
         from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
         proto = ModelProto.FromString(model)
         kinds, trained = ModelProto.SentencePiece, proto.trainer_spec
         ids = ids or {entry.piece: id_ for id_, entry in enumerate(proto.pieces)}
-        text = {e.piece: e.score for e in proto.pieces if e.type == kinds.NORMAL and e.piece in ids}
+        text = {entry.piece: entry.score for entry in proto.pieces if entry.type == kinds.NORMAL}
         names = {id_: name for name, id_ in ids.items()}
+        names |= dict(enumerate((piece for piece in text if piece not in ids), max(names) + 1))
         special = {e.piece for e in proto.pieces if e.type in (kinds.CONTROL, kinds.UNKNOWN) and e.piece in ids}
         added = dict.fromkeys(sorted(special | {names[id_] for id_ in (BOS, PAD, EOS, UNK)}), _ADDED)
         if charsmap := proto.normalizer_spec.precompiled_charsmap:
@@ -108,13 +109,23 @@ class Pieces:
     def is_byte_level(self) -> bool:
         return "ByteLevel" in json.dumps(self.steps["pre_tokenizer"])
 
+    @property
+    def is_wordpiece(self) -> bool:
+        return self.options["type"] == "WordPiece"
+
+    def beginning_with(self, first: Sequence[str]) -> Self:
+        """`first` are the names of BOS, PAD, EOS and UNK. Those that it lacks are added."""
+        table = self.with_special(first)
+        options = self.options | ({"unk_id": UNK} if self.scores is not None else {})
+        return replace(table, names=[*first, *(name for name in table.names if name not in first)], options=options)
+
     def with_special(self, names: Iterable[str]) -> Self:
         """Those that it lacks go at the end."""
         added, known = dict.fromkeys(names, _ADDED), set(self.names)
         return replace(self, names=self.names + [x for x in added if x not in known], added=self.added | added)
 
     def with_byte_fallback(self) -> Self:
-        if self.is_byte_level or self.options.get("byte_fallback"):
+        if self.is_byte_level or self.is_wordpiece or self.options.get("byte_fallback"):
             return self
         known, options, steps = set(self.names), {"byte_fallback": True}, {"decoder": _DECODER}
         names = self.names + [name for name in BYTES if name not in known]
@@ -129,7 +140,8 @@ class Pieces:
         """Encoding with special tokens puts `</s>` after the text."""
         model = dict(self.options)
         if self.scores is None:
-            model |= {"vocab": {name: id_ for id_, name in enumerate(self.names)}, "merges": self.merges}
+            model["vocab"] = {name: id_ for id_, name in enumerate(self.names)}
+            model |= {} if self.is_wordpiece else {"merges": self.merges}
         else:
             model["vocab"] = [(name, self.scores.get(name, UNLIKELY)) for name in self.names]
         added = [{"id": n, "content": x, **self.added[x]} for n, x in enumerate(self.names) if x in self.added]

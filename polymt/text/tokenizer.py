@@ -11,15 +11,16 @@ import numpy as np
 import regex
 import sentencepiece
 
+from polymt.config.languages import english_name, is_text_to_text
 from polymt.config.recipe import TokenizerSpec
 from polymt.errors import Damaged, PolymtError
 from polymt.files import checksum, read_versioned, write_json, written_aside
-from polymt.text.backends import JSON_FILE, MODEL_FILE, backend_of
+from polymt.text.backends import JSON_FILE, MODEL_FILE, Backend, backend_of
 from polymt.text.lines import normalize
 from polymt.text.pieces import BOS, BYTES, EOS, PAD, SPACE, UNK, Pieces
 
-FORMAT = 1
-SCHEME_FILE = "scheme.json"
+FORMAT = 2  # 1 had no prompts, no pieces that the model lacks, and no second set for targets
+SCHEME_FILE, TARGET_FILE = "scheme.json", "target-tokenizer.json"
 
 _SENTINELS = [f"<extra_id_{n}>" for n in range(100)]
 _SYNTHETIC_TAG = "<bt>"
@@ -40,7 +41,10 @@ class Frame:
 
 @dataclass(frozen=True)
 class Scheme:
-    """The special ids, and where the `source` and `target` language's tags and the `end` go."""
+    """The special ids, and what goes around the `text` and opens the decoder's input.
+
+    That is the `source` or `target` language's tag, the `end`, a `prompt` that names both, or any piece by its name.
+    """
 
     tags: dict[str, int]
     mask: int | None
@@ -48,6 +52,19 @@ class Scheme:
     decoder: str = "end target"
     base: str | None = None  # the fingerprint of the tokenizer that this one was adapted from
     related: dict[str, str] = field(default_factory=dict)  # for each language that `base` lacks, one that it has
+    absent: int = 0  # the last pieces, which take part in cutting a text, but are <unk> to the model
+    target_side: list[str] = field(default_factory=list)  # the languages that TARGET_FILE cuts
+
+    @property
+    def uses_prompts(self) -> bool:
+        return "prompt" in self.encoder.split()
+
+
+def prompt_for(source: str, target: str) -> str:
+    """As T5 was trained."""
+    if is_text_to_text(target):
+        return {"summary": "summarize:"}.get(name := target.rpartition("-x-")[2], f"{name}:")
+    return f"translate {english_name(source)} to {english_name(target)}:"
 
 
 class Tokenizer:
@@ -64,12 +81,14 @@ class Tokenizer:
         self.scheme, self._backend = Scheme(**saved), backend_of(self.file)
         self.tags, self.mask = self.scheme.tags, self.scheme.mask
         self.overhead = max(self.overhead, len(self.scheme.encoder.split()) - 1)
+        if self.scheme.uses_prompts:
+            self.overhead = 1 + max(len(self.frame(code, code).before_source) for code in self.tags)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizer, (self.folder,)
 
     def __len__(self) -> int:
-        return len(self._backend.names)
+        return len(self._backend.names) - self.scheme.absent
 
     @property
     def languages(self) -> list[str]:
@@ -77,7 +96,7 @@ class Tokenizer:
 
     @property
     def needs_source(self) -> bool:
-        return "source" in self.scheme.encoder
+        return "source" in self.scheme.encoder or self.scheme.uses_prompts
 
     def derives_from(self, other: "Tokenizer") -> bool:
         return other.fingerprint in (self.fingerprint, self.scheme.base)
@@ -85,15 +104,29 @@ class Tokenizer:
     def frame(self, source: str | None, target: str) -> Frame:
         if source is None and self.needs_source:
             raise PolymtError("this model must be told the input's language: give --from, or `source` in Python")
-        ids = {"source": self.tags[source or target], "target": self.tags[target], "end": EOS}
+        ids = {"source": [self.tags[source or target]], "target": [self.tags[target]], "end": [EOS]}
+        if self.scheme.uses_prompts:
+            (ids["prompt"],) = self.encode([prompt_for(source or target, target)])
         parts = (*self.scheme.encoder.split("text"), self.scheme.decoder)
-        return Frame(*(tuple(ids[word] for word in part.split()) for part in parts))
+        return Frame(
+            *(tuple(n for word in part.split() for n in ids.get(word) or [self.id_of(word)]) for part in parts)
+        )
 
-    def encode(self, lines: Iterable[str]) -> list[list[int]]:
-        return self.encode_normalized([normalize(line) for line in lines])
+    def encode(self, lines: Iterable[str], language: str | None = None) -> list[list[int]]:
+        return self.encode_normalized([normalize(line) for line in lines], language)
 
-    def encode_normalized(self, lines: list[str]) -> list[list[int]]:
-        return self._backend.encode(lines)
+    def encode_normalized(self, lines: list[str], language: str | None = None) -> list[list[int]]:
+        """Only Marian's pieces depend on the `language`."""
+        encoded = (self._target_backend if language in self.scheme.target_side else self._backend).encode(lines)
+        count = len(self)
+        return [[id_ if id_ < count else UNK for id_ in ids] for ids in encoded] if self.scheme.absent else encoded
+
+    @cached_property
+    def _target_backend(self) -> Backend:
+        return backend_of(self.folder / TARGET_FILE)
+
+    def id_of(self, piece: str) -> int:
+        return self.pieces().index(piece)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode([list(ids)])[0]
@@ -102,10 +135,22 @@ class Tokenizer:
         return self._backend.decode(texts)
 
     def pieces(self) -> list[str]:
-        return self._backend.names
+        return self._pieces
+
+    @cached_property
+    def _pieces(self) -> list[str]:
+        return self._backend.names[: len(self)]
+
+    @cached_property
+    def _spellings(self) -> list[str]:
+        return self._backend.spellings[: len(self)]
 
     def table(self) -> Pieces:
+        """With the absent pieces."""
         return self._backend.table()
+
+    def target_table(self) -> Pieces | None:
+        return self._target_backend.table() if self.scheme.target_side else None
 
     @cached_property
     def _special_ids(self) -> dict[str, int]:
@@ -113,7 +158,7 @@ class Tokenizer:
 
     @cached_property
     def sentinels(self) -> list[int]:
-        """An imported tokenizer has none, nor a `synthetic_tag`."""
+        """Of imported tokenizers, only T5's have any, and none has a `synthetic_tag`."""
         return [self._special_ids[name] for name in _SENTINELS if name in self._special_ids]
 
     @property
@@ -126,11 +171,11 @@ class Tokenizer:
 
     @cached_property
     def starts_word(self) -> np.ndarray:
-        return np.array([bool(_WORD_START.match(piece)) for piece in self._backend.spellings])
+        return np.array([bool(_WORD_START.match(piece)) for piece in self._spellings])
 
     @cached_property
     def follows_space(self) -> np.ndarray:
-        return np.array([piece.startswith(SPACE) for piece in self._backend.spellings])
+        return np.array([piece.startswith(SPACE) for piece in self._spellings])
 
     @cached_property
     def is_byte(self) -> np.ndarray:
@@ -139,24 +184,39 @@ class Tokenizer:
     @cached_property
     def never_generated(self) -> list[int]:
         """Ids that are not text, and those that would break a line in two."""
-        breaking = {id_ for id_, piece in enumerate(self._backend.spellings) if _LINE_BREAK.search(piece)}
+        breaking = {id_ for id_, piece in enumerate(self._spellings) if _LINE_BREAK.search(piece)}
         return sorted((self._backend.special | breaking) - {EOS})
 
     @classmethod
-    def _saved(cls, file: str, content: bytes, scheme: Scheme, folder: Path) -> Self:
+    def _saved(cls, file: str, content: bytes, scheme: Scheme, folder: Path, target: Pieces | None = None) -> Self:
         with written_aside(folder) as aside:
             aside.mkdir()
+            if target:
+                (aside / TARGET_FILE).write_bytes(target.to_json().encode())
             (aside / file).write_bytes(content)
             identity = {"format": FORMAT, "file": file, "checksum": checksum(aside / file)}
             write_json(aside / SCHEME_FILE, identity | asdict(scheme))
         return cls(folder)
 
     @classmethod
-    def from_table(cls, table: Pieces, tags: dict[str, str], scheme: Scheme, folder: Path) -> Self:
-        """`tags` names each language's piece. The ids in `scheme` are replaced by the table's."""
+    def from_table(
+        cls, table: Pieces, tags: dict[str, str], scheme: Scheme, folder: Path, target: Pieces | None = None
+    ) -> Self:
+        """`tags` names each language's piece. The ids in `scheme` are replaced by the table's.
+
+        `target` has the scores by which the `target_side` is cut into the same pieces.
+        """
         ids = {name: id_ for id_, name in enumerate(table.names)}
-        scheme = replace(scheme, tags={language: ids[tag] for language, tag in tags.items()}, mask=ids.get("<mask>"))
-        return cls._saved(JSON_FILE, table.to_json().encode(), scheme, folder)
+        scheme = replace(
+            scheme,
+            tags={language: ids[tag] for language, tag in tags.items()},
+            mask=ids.get("<mask>", ids.get("[MASK]")),
+        )
+        if target and target.scores and table.scores:
+            target = replace(
+                table, scores=target.scores, steps=table.steps | {"normalizer": target.steps["normalizer"]}
+            )
+        return cls._saved(JSON_FILE, table.to_json().encode(), scheme, folder, target)
 
     @classmethod
     def train(cls, lines: Sequence[str], languages: Iterable[str], spec: TokenizerSpec, folder: Path) -> Self:

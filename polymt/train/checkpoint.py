@@ -4,17 +4,17 @@ It records nothing about the layout that wrote it, so any layout can continue fr
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
 from polymt.config.schema import TrainStage
 from polymt.console import warn
 from polymt.errors import Damaged, PolymtError
-from polymt.files import fingerprint, read_versioned, remove, write_json, written_aside
+from polymt.files import fingerprint, read_versioned, remove, write_json
 from polymt.layout import checkpoint_folder, checkpoint_folders
 from polymt.store.saved import SavedModel
-from polymt.store.tensors import TensorFile, TensorFiles, TensorReader, write_tensors
+from polymt.store.tensors import TensorFile, TensorFiles, TensorReader
 from polymt.train.schedule import Optimization
 
 FORMAT = 2  # 1 had no slices, and was committed only after its validation
@@ -140,18 +140,3 @@ def prune(stage_folder: Path, keep: int) -> None:
     for folder in folders[: -1 if len(kept) > 1 else -2]:  # there is always one to fall back on
         if folder not in kept:
             remove(folder)
-
-
-def average(models: Sequence[SavedModel], folder: Path) -> SavedModel:
-    """Write the mean of the models' weights, one file at a time."""
-    for model in models:
-        model.verify()
-    readers, last = [model.weights for model in models], models[-1]
-    with written_aside(folder) as aside:
-        aside.mkdir()
-        files: TensorFiles = {}
-        for name, keys in readers[-1].names_by_file().items():
-            means = {key: sum((read(key) for read in readers[1:]), readers[0](key)) / len(readers) for key in keys}
-            files |= write_tensors(aside / name, means)
-        replace(last, folder=aside, files=files).describe(last.tokenizer.folder)
-    return SavedModel.open(folder)

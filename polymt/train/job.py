@@ -1,5 +1,6 @@
 """A train stage, described fully enough to be sent to a worker."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -7,28 +8,30 @@ from torch import Tensor
 from polymt.config.schema import TrainStage
 from polymt.corpus.manifest import HeldOutSet
 from polymt.model.shape import Shape
-from polymt.model.weights import InitialWeights, parameter_sizes
+from polymt.model.weights import InitialWeights
 from polymt.store.history import History
 from polymt.store.saved import SavedModel
+from polymt.store.tensors import Weights
 from polymt.stream.windows import StreamPlan
 from polymt.train.checkpoint import Checkpoint
 from polymt.train.schedule import Optimization
 
 
 class StartingWeights:
-    """By name. A head or a stack that the starting model lacks is new."""
+    """By name, from the first of the `saved` that has it. A head, a stack or an adapter that all lack is new."""
 
-    def __init__(self, shape: Shape, seed: int, start: SavedModel | None) -> None:
-        self._fresh, self._saved = InitialWeights(shape, seed), start and start.weights
-        self._saved_names = parameter_sizes(start.shape) if start else {}
+    def __init__(self, shape: Shape, seed: int, saved: Sequence[Weights]) -> None:
+        self._fresh, self._saved = InitialWeights(shape, seed), saved
+
+    def _holder(self, name: str) -> Weights | None:
+        return next((each for each in self._saved if name in each), None)
 
     def __call__(self, name: str) -> Tensor:
-        return self._saved(name) if self._saved and name in self._saved_names else self._fresh(name)
+        return (self._holder(name) or self._fresh)(name)
 
     def entries(self, name: str, start: int, stop: int) -> Tensor:
-        if self._saved and name in self._saved_names:
-            return self._saved.entries(name, start, stop)
-        return self._fresh(name).flatten()[start:stop]
+        holder = self._holder(name)
+        return holder.entries(name, start, stop) if holder else self._fresh(name).flatten()[start:stop]
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,8 @@ class TrainJob:
 
     @property
     def weights(self) -> StartingWeights:
-        return StartingWeights(self.shape, self.seed, self.resume.model if self.resume else self.init)
+        resumed = [self.resume.model.own_tensors] if self.resume else []
+        return StartingWeights(self.shape, self.seed, [*resumed, *([self.init.weights] if self.init else [])])
 
     @property
     def history(self) -> History:

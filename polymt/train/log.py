@@ -1,4 +1,4 @@
-"""`metrics.jsonl`, and its copy in wandb."""
+"""`metrics.jsonl`, and its copies elsewhere."""
 
 import json
 import math
@@ -25,8 +25,8 @@ def read_metrics(run_folder: Path) -> list[Row]:
 
 
 class MetricsLog:
-    def __init__(self, run_folder: Path, mirror: Callable[[Row], None] = lambda row: None) -> None:
-        self._path, self._mirror = run_folder / METRICS, mirror
+    def __init__(self, run_folder: Path, *mirrors: Callable[[Row], None]) -> None:
+        self._path, self._mirrors = run_folder / METRICS, mirrors
 
     def rewind(self, stage: str, step: int, validated: bool = True) -> None:
         """Forget the stage's rows after `step`, and its validation unless `validated`: they will be written again."""
@@ -42,7 +42,8 @@ class MetricsLog:
         }
         with self._path.open("a") as file:
             file.write(json.dumps(row) + "\n")
-        self._mirror(row)
+        for mirror in self._mirrors:
+            mirror(row)
 
     def flush_to_disk(self) -> None:
         with self._path.open("a") as file:

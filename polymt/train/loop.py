@@ -129,7 +129,7 @@ class _Loop:
 
 def _check_resumable(job: TrainJob, saved: Checkpoint) -> None:
     changed = {
-        "the model's shape": saved.model.shape != job.shape,
+        "the model's shape": saved.model.shape != job.shape.with_lora(None),
         "the data": saved.data_fingerprint != job.data_fingerprint,
         "the stream's algorithm": saved.stream_version != windows.VERSION,
     }

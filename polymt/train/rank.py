@@ -13,6 +13,7 @@ import torch
 
 from polymt.devices import peak_flops
 from polymt.kernels.tuning import Tuning
+from polymt.model.weights import is_lora
 from polymt.store.saved import SavedModel
 from polymt.store.tensors import Slice, TensorFiles, write_tensors
 from polymt.stream.batch import Batch, Split, Step
@@ -139,7 +140,10 @@ class Rank:
 
     def begin_writing(self, folder: Path) -> None:
         """This rank's share is copied to the host, and written while training may go on."""
-        weights, state = map(_copied_to_host, self.engine.own_share())
+        weights, state = self.engine.own_share()
+        if self._job.stage.lora:
+            weights = {name: part for name, part in weights.items() if is_lora(name)}
+        weights, state = _copied_to_host(weights), _copied_to_host(state)
 
         def write() -> WrittenShare:
             return (

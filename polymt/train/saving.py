@@ -1,5 +1,6 @@
 """Committing a checkpoint once every rank has written its share."""
 
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from copy import deepcopy
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from polymt.files import written_aside
 from polymt.layout import checkpoint_folder
+from polymt.store.lora import Adapter
 from polymt.store.saved import SavedModel
 from polymt.stream import windows
 from polymt.train.checkpoint import Checkpoint, Progress
@@ -34,6 +36,14 @@ class PendingCheckpoint:
         self._written += filter(None, written)
         return len(self._written) == self._ranks
 
+    def _adapter(self) -> Adapter | None:
+        base, lora = self._job.init, self._job.stage.lora
+        if not (base and lora):
+            return None
+        return Adapter(
+            os.path.relpath(base.folder.resolve(), self._final.resolve()), base.fingerprint, lora.rank, lora.scale
+        )
+
     def commit(self, log: MetricsLog, awaits_validation: bool = False) -> Checkpoint:
         """It waits for the ranks, unless they have finished. Then they must have no other work."""
         if len(self._written) < self._ranks:
@@ -44,7 +54,9 @@ class PendingCheckpoint:
         )
         job = self._job
         with self._renaming:
-            model = SavedModel(self._aside, job.shape, job.history, dict(sorted(weights.items())))
+            model = SavedModel(
+                self._aside, job.shape.with_lora(None), job.history, dict(sorted(weights.items())), self._adapter()
+            )
             model.describe(job.plan.tokenizer)
             log.flush_to_disk()
             stream = job.data_fingerprint, windows.VERSION

@@ -41,7 +41,7 @@ def _validation_parts(job: TrainJob, groups: Sequence[Group]) -> Iterator[Batch]
 
     @cache
     def encoded(index: int, language: str) -> Ragged:
-        return Ragged.of(tokenizer.encode(job.valid[index].lines(language)))
+        return Ragged.of(tokenizer.encode(job.valid[index].lines(language), language))
 
     for group, (name, languages) in enumerate(groups):
         task = task_named(name)

@@ -38,7 +38,8 @@ def _tokenizer(family, lines, folder):
     (folder / "sentencepiece.bpe.model").write_bytes(model.getvalue())
     pieces = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
     names = pieces.id_to_piece(list(range(3, len(pieces))))
-    if family == "m2m100":  # its ids are not in SentencePiece's order
+    if family == "m2m100":  # its ids are not in SentencePiece's order, and like the real one it lacks some pieces
+        names = [name for name in names if name not in ("ar", "ä", "▁in")]
         (folder / "vocab.json").write_text(json.dumps({name: id_ for id_, name in enumerate(SPECIAL + names[::-1])}))
         return kind(folder / "vocab.json", str(folder / "sentencepiece.bpe.model"))
     if family == "nllb":
@@ -54,9 +55,7 @@ def random_model(prefix, vocab_size, **changes):
     sizes = {f"{stack}_{key}": size for stack in ("encoder", "decoder") for key, size in both.items()}
     sizes |= {"vocab_size": vocab_size, "d_model": 16, "max_position_embeddings": 64}
     torch.manual_seed(0)
-    model = getattr(transformers, f"{prefix}ForConditionalGeneration")(
-        getattr(transformers, f"{prefix}Config")(**sizes | changes)
-    )
+    model = transformers.AutoModelForSeq2SeqLM.from_config(getattr(transformers, f"{prefix}Config")(**sizes | changes))
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * 0.3)  # so that biases and norms matter too

@@ -1,5 +1,8 @@
 import contextlib
+import http.server
+import os
 import shutil
+import threading
 
 import pytest
 import torch
@@ -7,11 +10,14 @@ import transformers
 from safetensors.torch import load_file
 
 import polymt as api
+from polymt.config.languages import known_language
 from polymt.convert.from_transformers import import_model
 from polymt.decode.steppers import Forced, Request
 from polymt.evaluate.table import saved_scores
 from polymt.stages.export import export
 from polymt.store.find import find_model
+from polymt.text.adapt import adapt
+from polymt.text.pieces import UNK
 from tests.convert.conftest import FAMILIES, random_model
 from tests.support import card_example, from_the_hub, long_test, metrics, polymt, refusal, weights
 
@@ -116,7 +122,7 @@ def test_old_weights_load_without_running_their_code(foreign, tmp_path):
     ("prefix", "changes", "named"),
     [
         ("Pegasus", {}, "it is a PegasusForConditionalGeneration"),
-        ("MBart", {"activation_function": "swish"}, "swish"),
+        ("MBart", {"activation_function": "tanh"}, "tanh"),
         ("MBart", {"decoder_ffn_dim": 8}, "decoder_ffn_dim differ"),
         ("MBart", {"tie_word_embeddings": False}, "not tied"),
         ("MBart", {"vocab_size": 100}, "only 100"),
@@ -149,3 +155,43 @@ def test_real_bart_matches_transformers_and_exports_equal_tensors(tmp_path):
     assert gap < 1e-3
     export(saved, tmp_path / "hf", "hf", "float32")
     torch.testing.assert_close(tensors(tmp_path / "hf"), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "code", "tag"),
+    [
+        ("mbart50", "bn", "bn_IN"),
+        ("mbart50", "sw", "sw_KE"),
+        ("nllb", "ps", "pbt_Arab"),
+        ("nllb", "sat", "sat_Beng"),
+        ("m2m100", "nb", "__no__"),
+    ],
+)
+def test_a_trained_tag_is_reached_by_the_usual_code_and_outlives_trimming(foreign, tmp_path, family, code, tag):
+    base = find_model(foreign(family) / "ours").tokenizer
+    assert base.pieces()[base.tags[known_language(code, base.languages)]] == tag
+    adapted = adapt(base, {"en": LINES, code: LINES}, trim=True, folder=tmp_path / "adapted")
+    assert adapted.pieces()[adapted.tags[code]] == tag and not adapted.scheme.related
+
+
+def test_pieces_that_m2m100_lacks_are_unk_only_after_merging(foreign):
+    theirs = transformers.AutoTokenizer.from_pretrained(foreign("m2m100") / "theirs")
+    ours, lines = find_model(foreign("m2m100") / "ours").tokenizer, ["März in years", "Januar", "Argentina, Dänemark"]
+    assert ours.scheme.absent and UNK in ours.encode(lines)[0]
+    assert ours.encode(lines) == theirs(lines, add_special_tokens=False).input_ids
+
+
+def test_a_refusal_by_the_hub_is_called_that(tmp_path):
+    class Refusing(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_error(403)
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.serve_forever).start()
+        environment = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
+        error = refusal("import", "some/model", tmp_path / "out", env=environment)
+        server.shutdown()
+    assert "the hub answered 403" in error and "connection" not in error

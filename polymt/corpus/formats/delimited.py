@@ -97,6 +97,12 @@ def _head(lines: list[str], delimiter: str, file: TextFile) -> list[Cells]:
     return rows
 
 
+def _usual_width(rows: list[Cells]) -> int:
+    """Of nearly all the rows. Under the wrong delimiter, that is 1."""
+    widths = sorted(len(cells) for _, cells in rows if any(cells))
+    return widths[len(widths) // 10] if widths else 0
+
+
 def read_delimited(stream: IO[bytes], file: TextFile) -> Iterator[Row]:
     lines = file.lines(stream)
     if not (first := list(islice(lines, _LINES_TO_JUDGE_QUOTES))):
@@ -107,6 +113,6 @@ def read_delimited(stream: IO[bytes], file: TextFile) -> Iterator[Row]:
         if layout := layout_by_header(_head(first, delimiter, file), file):
             break
     else:
-        delimiter = delimiters[0]
+        delimiter = max(delimiters, key=lambda each: _usual_width(_head(first, each, file)))
         layout = layout_by_numbers(_head(first, delimiter, file), file, f", divided by {delimiter!r}")
     yield from rows_of_table(_cells(chain(first, lines), delimiter, file), layout, file, f", divided by {delimiter!r}")

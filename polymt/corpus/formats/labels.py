@@ -1,19 +1,21 @@
 """Finding each language among a header's or a record's labels."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 
 import regex
 from babel import Locale, UnknownLocaleError
+from babel.localedata import exists, locale_identifiers
 
 from polymt.config.entries import Column
-from polymt.config.languages import language_if_any, without_region
+from polymt.config.languages import base_language, language_if_any, without_region
 from polymt.corpus.formats.file import TextFile
 from polymt.errors import PolymtError
 
 Places = list[int | None]  # of each of the file's columns, among the labels
 _KEY = regex.compile(r"(?=.*(?:[\d_]|\w[./]\w|[a-z][A-Z]))[\w.,:/#-]+", regex.ASCII)  # 17, s-17, menu.open
+_NO_LANGUAGES = {"src", "msgid", "msgstr", "source", "target", "root"}
 
 
 @cache
@@ -32,6 +34,18 @@ def _own_names(language: str) -> set[str]:
 def _language_named(label: str) -> str | None:
     label = label.strip().lower()
     return language_if_any(_codes_by_english_name().get(label, label))
+
+
+def language_of_label(label: str) -> str | None:
+    """For a file whose languages are not given. Most short words are some language's code, so those must be common."""
+    plain, language = label.strip().lower(), _language_named(label)
+    if (
+        language
+        and plain not in _NO_LANGUAGES
+        and (len(base_language(language)) == 2 or len(plain) > 3 or exists(language))
+    ):
+        return language
+    return next((code for code in locale_identifiers() if len(code) == 2 and plain in _own_names(code)), None)
 
 
 def labels_of_keys(samples: Mapping[str, Sequence[str]]) -> set[str]:
@@ -79,7 +93,15 @@ def warn_of_regions(file: TextFile, column: Column, labels: Collection[str]) -> 
         file.warn_once(f"{' and '.join(sorted(labels))} {'are' if len(labels) > 1 else 'is'} read as {column.language}")
 
 
-def not_found(file: TextFile, places: Places, labels: Iterable[str], keys: Iterable[str], line: int = 1) -> PolymtError:
+class LabelsLacking(PolymtError):
+    def __init__(self, message: str, labels: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.labels = labels  # those over text
+
+
+def not_found(
+    file: TextFile, places: Places, labels: Collection[str], keys: Collection[str], line: int = 1
+) -> PolymtError:
     lacking = [column for column, place in zip(file.columns, places, strict=True) if place is None]
     wanted = " or ".join(str(column.key or column.written) for column in lacking)
     shown = ", ".join(repr(label[:30]) for label in list(labels)[:12]) or "nothing"
@@ -93,4 +115,5 @@ def not_found(file: TextFile, places: Places, labels: Iterable[str], keys: Itera
     else:
         example = ", ".join(f"{column.written}: {'COLUMN' if is_table else 'NAME'}" for column in file.columns[:2])
         advice = f"Say where each language is, by name{' or number from 1' * is_table}: `columns: {{{example}}}`."
-    return PolymtError(f"{file.name}:{line}: found no {wanted} among {shown}.{remark} {advice}")
+    message = f"{file.name}:{line}: found no {wanted} among {shown}.{remark} {advice}"
+    return LabelsLacking(message, [label for label in labels if label not in keys])

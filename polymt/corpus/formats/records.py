@@ -17,7 +17,7 @@ Record = dict[str, Any] | Row  # its fields, or the row that a blank or malforme
 
 _NESTED = "translation"  # where Hugging Face's data sets keep their languages
 _NOT_TEXT = regex.compile(r"[\0\ud800-\udfff]")
-_PARQUET_ROWS, _SAMPLE_RECORDS = 1024, 30
+_PARQUET_ROWS, _SAMPLE_RECORDS, _MOST_LABELS = 1024, 30, 500
 
 
 def pick_fields(records: Iterable[Record], file: TextFile, keys: Iterable[str] = ()) -> Iterator[Row]:
@@ -31,7 +31,7 @@ def pick_fields(records: Iterable[Record], file: TextFile, keys: Iterable[str] =
         chosen = [None if place is None else labels[place] for place in places_among(file, labels, keys)]
         for own, label in zip(taken, chosen, strict=True):
             own.update([] if label is None else [label])
-        seen.update(dict.fromkeys(labels if len(seen) < 20 else ()))
+        seen.update(dict.fromkeys(labels if len(seen) < _MOST_LABELS else ()))
         return chosen
 
     for record in records:

@@ -1,4 +1,4 @@
-"""The Transformer: MBart's with `norm: pre`, and Bart's with `norm: post`."""
+"""The Transformer: MBart's with `norm: pre`, Bart's with `norm: post`, and the variants that are imported."""
 
 from collections.abc import Callable
 from functools import partial
@@ -53,12 +53,14 @@ def _block(shape: Shape, stack: Literal["encoder", "decoder"], number: int) -> L
         partial(EncoderBlock if stack == "encoder" else DecoderBlock, shape),
         _encode if stack == "encoder" else _decode,
         stack,
-        cost=shape.width * (4 * attentions * shape.width + 2 * shape.feed_forward),
+        cost=shape.width * (4 * attentions * shape.heads * shape.head_width + (2 + shape.gated) * shape.feed_forward),
         drops_out=True,
         is_block=True,
         kept_floats=(attentions + 1) * shape.width,  # each branch's input
         # That input normed; attention's query, key, value, output and scratch; and both sides of the activation.
-        kept_numbers=(attentions + 1) * shape.width + 6 * attentions * shape.width + 2 * shape.feed_forward,
+        kept_numbers=(attentions + 1) * shape.width
+        + 6 * attentions * shape.width
+        + 2 * (1 + shape.gated) * shape.feed_forward,
         stored_names=STORED_NAMES,
     )
 
@@ -69,7 +71,7 @@ def _stack(shape: Shape, stack: Literal["encoder", "decoder"], blocks: int) -> l
         Layer(EMBEDDING, partial(Embedding, shape), embed, stack),
         Layer(f"{stack}_positions", partial(Positions, shape), place, stack, drops_out=True, kept_floats=shape.width),
         *(_block(shape, stack, number) for number in range(blocks)),
-        Layer(f"{stack}_final", partial(FinalNorm, shape), _finish, stack, kept_floats=shape.width),
+        Layer(f"{stack}_final", partial(FinalNorm, shape, stack), _finish, stack, kept_floats=shape.width),
     ]
 
 
@@ -83,4 +85,4 @@ class Transformer:
         return TransformerStepper(model, room, predict)
 
     def cache_numbers(self, shape: Shape) -> int:
-        return 2 * shape.width * shape.decoder_layers
+        return 2 * shape.heads * shape.head_width * shape.decoder_layers

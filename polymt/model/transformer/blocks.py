@@ -1,12 +1,16 @@
 """The Transformer's blocks. They take only tensors and tuples of them, so that each compiles whole."""
 
+from collections.abc import Callable
+from functools import partial
+
 from torch import Tensor, nn
 from torch.nn import functional
 
 from polymt.model.dropout import Dropout, dropped, masks
 from polymt.model.inputs import Attention
-from polymt.model.parts import Linear, Norm
+from polymt.model.parts import Linear, norm_of
 from polymt.model.shape import Shape
+from polymt.model.transformer.positions import Distances
 
 STORED_NAMES = {
     "self_attention.norm": "self_norm",
@@ -16,10 +20,21 @@ STORED_NAMES = {
     "cross_attention.query": "cross_q",
     "cross_attention.key_value": "cross_kv",
     "cross_attention.out": "cross_out",
+    "self_attention.distances": "distances",
     "feed_forward.norm": "feed_norm",
     "feed_forward.widen": "feed_in",
     "feed_forward.narrow": "feed_out",
 }
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": functional.gelu,
+    "gelu_new": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+    "swish": functional.silu,
+}
+
+
+def _linear(shape: Shape, inputs: int, outputs: int) -> Linear:
+    return Linear(inputs, outputs, bias=not shape.is_t5, lora=(shape.lora_rank, shape.lora_scale))
 
 
 class _Branch(nn.Module):
@@ -27,8 +42,9 @@ class _Branch(nn.Module):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.norm, self.norm_comes_first = Norm(shape.width), shape.norm == "pre"
-        self.heads, self.head_width = shape.heads, shape.width // shape.heads
+        self.norm, self.norm_comes_first = norm_of(shape), shape.norm == "pre"
+        self.heads, self.head_width = shape.heads, shape.head_width
+        self.inner = self.heads * self.head_width
 
     def input_from(self, x: Tensor) -> Tensor:
         return self.norm(x) if self.norm_comes_first else x
@@ -43,22 +59,24 @@ class _Branch(nn.Module):
 
 
 class SelfAttention(_Branch):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, causal: bool) -> None:
         super().__init__(shape)
-        self.query_key_value = Linear(shape.width, 3 * shape.width)
-        self.out = Linear(shape.width, shape.width)
+        self.query_key_value = _linear(shape, shape.width, 3 * self.inner)
+        self.out = _linear(shape, self.inner, shape.width)
+        self.distances = Distances(shape, causal) if shape.positions == "relative" else None
 
     def forward(self, x: Tensor, own: Attention, mask: Tensor | None) -> Tensor:
         projected = self.in_heads(self.query_key_value(self.input_from(x)))
-        return self.added_to(x, self.out(own.attend(projected)), mask)
+        attended = own.attend(projected, by_distance=None if self.distances is None else self.distances())
+        return self.added_to(x, self.out(attended), mask)
 
 
 class CrossAttention(_Branch):
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
-        self.query = Linear(shape.width, shape.width)
-        self.key_value = Linear(shape.width, 2 * shape.width)
-        self.out = Linear(shape.width, shape.width)
+        self.query = _linear(shape, shape.width, self.inner)
+        self.key_value = _linear(shape, shape.width, 2 * self.inner)
+        self.out = _linear(shape, self.inner, shape.width)
 
     def keys_and_values(self, memory: Tensor) -> Tensor:
         return self.in_heads(self.key_value(memory))
@@ -73,18 +91,22 @@ class CrossAttention(_Branch):
 class FeedForward(_Branch):
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
-        self.widen = Linear(shape.width, shape.feed_forward)
-        self.narrow = Linear(shape.feed_forward, shape.width)
-        self.activation = functional.gelu if shape.activation == "gelu" else functional.relu
+        self.widen = _linear(shape, shape.width, shape.feed_forward * (1 + shape.gated))
+        self.narrow = _linear(shape, shape.feed_forward, shape.width)
+        self.activation, self.is_gated = _ACTIVATIONS[shape.activation], shape.gated
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        return self.added_to(x, self.narrow(self.activation(self.widen(self.input_from(x)))), mask)
+        wide = self.widen(self.input_from(x))
+        if self.is_gated:
+            gate, values = wide.chunk(2, dim=1)
+            return self.added_to(x, self.narrow(self.activation(gate) * values), mask)
+        return self.added_to(x, self.narrow(self.activation(wide)), mask)
 
 
 class EncoderBlock(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.self_attention = SelfAttention(shape)
+        self.self_attention = SelfAttention(shape, causal=False)
         self.feed_forward = FeedForward(shape)
 
     def forward(self, x: Tensor, own: Attention, dropout: Dropout | None = None) -> Tensor:
@@ -96,7 +118,7 @@ class EncoderBlock(nn.Module):
 class DecoderBlock(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.self_attention = SelfAttention(shape)
+        self.self_attention = SelfAttention(shape, causal=True)
         self.cross_attention = CrossAttention(shape) if shape.encoder_layers else None
         self.feed_forward = FeedForward(shape)
 
@@ -112,9 +134,10 @@ class DecoderBlock(nn.Module):
 
 
 class FinalNorm(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, stack: str) -> None:
         super().__init__()
-        self.norm = Norm(shape.width) if shape.norm == "pre" else nn.Identity()
+        self.norm = norm_of(shape) if shape.norm == "pre" else nn.Identity()
+        self.scale = shape.width**-0.5 if shape.scale_output and stack == "decoder" else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(x)
+        return self.norm(x) if self.scale is None else self.norm(x) * self.scale

@@ -35,7 +35,9 @@ class _CachedAttention(NamedTuple):
     new_slots: Tensor | None = None  # in self-attention, where each row's newest key and value go
     watcher: list[Tensor] | None = None
 
-    def attend(self, queries: Tensor, keys_and_values: Tensor | None = None) -> Tensor:
+    def attend(
+        self, queries: Tensor, keys_and_values: Tensor | None = None, by_distance: Tensor | None = None
+    ) -> Tensor:
         queries = queries.to(self.cache.dtype)
         if self.new_slots is not None:
             self.cache.index_copy_(0, self.new_slots, queries[:, 1:])
@@ -43,6 +45,8 @@ class _CachedAttention(NamedTuple):
             keys = self.cache[self.seen.starts[0] :][: self.seen.lengths[0], 0]
             scores = torch.einsum("hw,lhw->hl", queries[0, 0], keys).float() / queries.shape[3] ** 0.5
             self.watcher.append(scores.softmax(1).mean(0))
+        if by_distance is not None:
+            return plain_attend_to_slots(queries[:, 0], self.cache, *self.seen, by_distance).flatten(1)
         return self.kernel(queries[:, 0], self.cache, *self.seen).flatten(1)
 
 
@@ -58,7 +62,7 @@ class TransformerStepper:
         self._watcher: list[Tensor] | None = None
 
         def caches(slots: int) -> list[Tensor]:
-            size = slots, 2, shape.heads, shape.width // shape.heads
+            size = slots, 2, shape.heads, shape.head_width
             dtype = torch.float32 if device.type == "cpu" else model.precision  # the C kernel has only float32
             return [torch.empty(size, dtype=dtype, device=device) for _ in self._blocks]
 

@@ -1,0 +1,39 @@
+"""transformers, and the files that polymt adds to its folders."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from polymt.errors import require
+from polymt.model.shape import Shape
+
+ORIGINAL = "original"  # in an imported tokenizer's folder: its files as transformers writes them
+ORDER = "original-order.json"  # beside it: polymt's id for each of the original model's rows
+RECORD, RECORD_FORMAT = "polymt.json", 2  # in an export: what importing it again needs. 1 had no OWN_TOKENIZER
+OWN_TOKENIZER = "polymt-tokenizer"
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[Any]:
+    require("transformers")
+    import transformers
+
+    log = transformers.utils.logging
+    verbosity, had_bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*sacremoses")  # Marian's tokenizer asks for it, and never uses it
+            yield transformers
+    finally:
+        log.set_verbosity(verbosity)
+        if had_bars:
+            log.enable_progress_bar()
+
+
+def auto_class(transformers: Any, shape: Shape) -> Any:
+    if shape.translates:
+        return transformers.AutoModelForSeq2SeqLM
+    return transformers.AutoModelForMaskedLM if shape.encoder_layers else transformers.AutoModelForCausalLM

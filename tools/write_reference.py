@@ -1,0 +1,88 @@
+"""Write docs/reference.md from the schema, in which a key's meaning is the string below it.
+
+python tools/write_reference.py
+"""
+
+import ast
+import inspect
+import json
+import typing
+from itertools import pairwise
+from pathlib import Path
+
+from pydantic.fields import FieldInfo
+
+from polymt.config import entries, objectives, recipe, schema, site
+from polymt.config.section import Section
+
+PAGE = Path(__file__).parent.parent / "docs/reference.md"
+OPENING = """# Reference
+
+Every key of a config, a recipe and a site file. `tools/write_reference.py` writes this page from the schema.
+
+A config may also have `extends: FILE`, and a recipe `include: [FILE]`. On the command line, `KEY=VALUE` sets any key by
+its path, as in `train.noise.mask=0.3`.
+"""
+SECTIONS = {
+    "A config": schema.Config,
+    "`model`": schema.ModelSpec,
+    "`train`, or any train stage": schema.TrainSettings,
+    "`noise`": objectives.Noise,
+    "`corruption`": objectives.Corruption,
+    "`masking`": objectives.Masking,
+    "`lora`": schema.Lora,
+    "Any train, backtranslate or evaluate stage": schema.DataFilter,
+    "`kind: train`": schema.TrainStage,
+    "`minimum_risk`": objectives.MinimumRisk,
+    "`kind: backtranslate`": schema.BacktranslateStage,
+    "`kind: evaluate`": schema.EvaluateStage,
+    "`kind: export`": schema.ExportStage,
+    "`search`": schema.Search,
+    "`cluster`": schema.Cluster,
+    "`wandb`": schema.Wandb,
+    "A recipe": recipe.Recipe,
+    "Any entry": entries.Entry,
+    "An entry of `corpora`": entries.CorpusEntry,
+    "`clean`": entries.Cleaning,
+    "`tokenizer`": recipe.TokenizerSpec,
+    "A site file": site.Site,
+    "A site file, or one of its `stages`": site.Resources,
+}
+
+
+def meanings(section: type[Section]) -> dict[str, str]:
+    (definition,) = ast.parse(inspect.getsource(section)).body
+    return {
+        field.target.id: below.value.value
+        for field, below in pairwise(definition.body)
+        if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr)
+    }
+
+
+def choices(annotation: object) -> list[str]:
+    if typing.get_origin(annotation) is typing.Literal:
+        return list(typing.get_args(annotation))
+    return [choice for part in typing.get_args(annotation) if not isinstance(part, str) for choice in choices(part)]
+
+
+def default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    shown = json.dumps(field.default).replace('"', "")
+    return "" if field.default in (None, [], {}) else f"`{shown}`"
+
+
+def page() -> str:
+    parts = [OPENING]
+    for title, section in SECTIONS.items():
+        rows = [f"## {title}\n", "| key | default | meaning |", "|---|---|---|"]
+        for key, meaning in meanings(section).items():
+            field = section.model_fields[key]
+            listed = ", ".join(f"`{each}`" for each in choices(field.annotation) if key != "stages")
+            rows.append(f"| `{key}` | {default(field)} | {meaning}{f' One of {listed}.' * (', ' in listed)} |")
+        parts.append("\n".join(rows) + "\n")
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
