@@ -2,7 +2,7 @@
 run_dir: runs/multi30k
 data: ../data_recipes/multi30k.yaml
 # Post-norm learns faster, and is safe here because denoising comes first.
-model: {preset: tiny, norm: post, dropout: 0.1, max_length: 256}
+model: {preset: tiny, norm: post, source_gain: 1, dropout: 0.1, max_length: 256}
 train: {batch_tokens: 2048, lr: 0.003, warmup: 0.1, temperature: 2, log_every: 10, checkpoint_every: 500}
 stages:
   # The first stage warms the rate up and hands it on, so the second needs almost no warm-up.

@@ -26,32 +26,39 @@ def buckets_of(step: Step, count: int) -> list[Batch]:
     return [batch.take(rows) for batch, runs in parts for rows in runs if len(rows)]
 
 
-class Peer:
-    """It gets fused AdamW, each step in `buckets`, and fused attention, except for bf16 on CPUs, where that is slow."""
+def mbart_like(job: TrainJob, device: str) -> torch.nn.Module:
+    """With fused attention, except for bf16 on CPUs, where that is slow."""
+    shape = job.shape
+    config = MBartConfig(
+        vocab_size=shape.vocab_size,
+        d_model=shape.width,
+        encoder_layers=shape.encoder_layers,
+        decoder_layers=shape.decoder_layers,
+        encoder_ffn_dim=shape.feed_forward,
+        decoder_ffn_dim=shape.feed_forward,
+        encoder_attention_heads=shape.heads,
+        decoder_attention_heads=shape.heads,
+        max_position_embeddings=shape.max_length,
+        dropout=job.dropout,
+        scale_embedding=True,
+        bos_token_id=BOS,
+        pad_token_id=PAD,
+        eos_token_id=EOS,
+        decoder_start_token_id=EOS,
+        attn_implementation="eager" if device == "cpu" and job.stage.precision == "bf16" else "sdpa",
+    )
+    torch.manual_seed(job.seed)
+    return MBartForConditionalGeneration(config)
 
-    def __init__(self, job: TrainJob, device: str = "cpu") -> None:
-        shape, self.job, self.buckets, self._device = job.shape, job, 4, torch.device(device)
-        config = MBartConfig(
-            vocab_size=shape.vocab_size,
-            d_model=shape.width,
-            encoder_layers=shape.encoder_layers,
-            decoder_layers=shape.decoder_layers,
-            encoder_ffn_dim=shape.feed_forward,
-            decoder_ffn_dim=shape.feed_forward,
-            encoder_attention_heads=shape.heads,
-            decoder_attention_heads=shape.heads,
-            max_position_embeddings=shape.max_length,
-            dropout=job.dropout,
-            scale_embedding=True,
-            bos_token_id=BOS,
-            pad_token_id=PAD,
-            eos_token_id=EOS,
-            decoder_start_token_id=EOS,
-            attn_implementation="eager" if device == "cpu" and job.stage.precision == "bf16" else "sdpa",
-        )
-        torch.manual_seed(job.seed)
-        self.model = MBartForConditionalGeneration(config).to(device)
-        self._optimizer = OPTIMIZERS["adamw"].build([list(self.model.parameters())], job.stage)
+
+class Peer:
+    """It gets fused AdamW, and each step in `buckets`."""
+
+    def __init__(self, job: TrainJob, device: str = "cpu", model: torch.nn.Module | None = None) -> None:
+        self.job, self.buckets, self._device = job, 4, torch.device(device)
+        self.model = (model or mbart_like(job, device)).to(device)
+        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self._optimizer = OPTIMIZERS["adamw"].build([trained], job.stage)
 
     def train(self, step: Step, number: int) -> float:
         stage, total, dtype = self.job.stage, 0.0, pick_dtype(self.job.stage.precision, self._device)

@@ -1,6 +1,7 @@
 """Commands that take a config, a recipe or a run folder."""
 
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -51,10 +52,11 @@ def train(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Prepare and write the config, and stop.")] = False,
 ) -> None:
     """Train on your own files, with settings that suit them."""
+    began = time.time()
     from polymt.commands.train.command import Wishes, train
 
     with _resumable():
-        train(Wishes(files, mono or [], init, minutes, lora, encoding, device), out, dry_run)
+        train(Wishes(files, mono or [], init, minutes, lora, encoding, device), out, dry_run, began)
 
 
 def demo(

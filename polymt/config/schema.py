@@ -64,6 +64,8 @@ class ModelSpec(Section):
     """In place of the preset's."""
     norm: Literal["auto", "pre", "post"] | None = "pre"
     """Where the layer norm stands. `auto` is `post` for `tiny`, and otherwise `pre`."""
+    source_gain: Annotated[float, Field(gt=0, le=100)] = 6.0
+    """What a new encoder's input is scaled by at first. With 1, a small model can learn to ignore its source."""
     max_length: Annotated[int, Field(ge=8, le=16384)] | None = 256
     """Tokens. Longer pairs are skipped, and counted in a warning. With `init` it only bounds training."""
     dropout: Share = 0.1

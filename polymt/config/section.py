@@ -15,7 +15,7 @@ Count = Annotated[int, Field(gt=0, le=10**15)]
 # the key gets this value, whatever the default has become. A section also has the keys of those that it derives from.
 ADDED_SINCE_FIRST_RELEASE: Defaults = {
     "Cleaning": {"placeholders": False},
-    "ModelSpec": {"architecture": "transformer"},
+    "ModelSpec": {"architecture": "transformer", "source_gain": 1.0},
     "TrainSettings": {"optimizer": "adamw", "lora": None},
     "TrainStage": {"epochs": None},
     "Config": {"tensorboard": False},

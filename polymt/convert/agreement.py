@@ -15,7 +15,7 @@ from polymt.errors import PolymtError
 from polymt.ragged import Ragged
 from polymt.store.saved import SavedModel
 from polymt.text.lines import normalize
-from polymt.text.pieces import BOS, EOS, PAD
+from polymt.text.pieces import BOS, EOS, PAD, UNK
 from polymt.text.tokenizer import Tokenizer
 
 TOLERANCE = 2e-3  # in a logit
@@ -39,7 +39,10 @@ def check_ids(tokenizer: Tokenizer, encode: Callable[[str], list[int]], library:
     rng, text_ids = random.Random(0), tokenizer.text_ids.tolist()
     drawn = tokenizer.decode_all([rng.choices(text_ids, k=8) for _ in range(200)])
     for line in (normalize(line.strip()) for line in _LINES + drawn):
-        if encode(line) != tokenizer.encode([line])[0]:
+        theirs = encode(line)
+        if tokenizer.scheme.target_side and UNK in theirs:
+            continue  # Marian may give one <unk> for a run of letters, of which polymt spells those that it has
+        if theirs != tokenizer.encode([line])[0]:
             raise Disagreement(library, f"the token ids of {line!r} differ")
 
 
@@ -57,9 +60,11 @@ class Reference:
     def probes(self) -> Iterator[Probe]:
         tokenizer = self._saved.tokenizer
         sources = [language for language in tokenizer.languages if not is_text_to_text(language)]
+        known = set(their_order(tokenizer))  # Marian has no tag for a language that it only reads
+        targets = [code for code in tokenizer.languages if tokenizer.tags[code] in known] or tokenizer.languages
         longest = min(self._saved.shape.max_length - tokenizer.overhead, 32)
         for at, ids in enumerate(tokenizer.encode(_LINES)):
-            frame = tokenizer.frame(sources[at % len(sources)], tokenizer.languages[(at + 1) % len(tokenizer.tags)])
+            frame = tokenizer.frame(sources[at % len(sources)], targets[(at + 1) % len(targets)])
             source = [*frame.before_source, *ids[:longest], *frame.after_source]
             yield Probe(source, list(frame.opening), min(MAX_NEW_TOKENS, longest))
 

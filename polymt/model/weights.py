@@ -13,6 +13,7 @@ from polymt.model.seams import Layer
 from polymt.model.shape import Shape
 from polymt.seeds import derive_seed
 
+_SOURCE_NORM = "encoder_positions.norm.weight"
 _FREEZE_GROUPS = {
     "embeddings": [EMBEDDING, "output", "*_positions"],
     "encoder": ["encoder_*"],
@@ -36,15 +37,17 @@ def count_parameters(shape: Shape, layers: Sequence[Layer] | None = None) -> int
 class InitialWeights:
     """Each is a function of the seed and its name alone, so every layout starts from the same model."""
 
-    def __init__(self, shape: Shape, seed: int) -> None:
+    def __init__(self, shape: Shape, seed: int, source_gain: float = 1.0) -> None:
         self._model, self._seed = _outline(shape), seed
+        # Early steps add much the same vector to every token in each block. A larger input keeps the tokens apart.
+        self._gains = {_SOURCE_NORM: source_gain} if shape.translates else {}
         self._paths = {self._model.stored_name(path): path for path, _ in self._model.named_parameters()}
 
     def __call__(self, name: str) -> Tensor:
         owner, _, own_name = self._paths[name].rpartition(".")
         size, initial = self._model.get_parameter(self._paths[name]).shape, self._model.get_submodule(owner).initial
         assert callable(initial)
-        return initial(own_name, size, derive_seed(self._seed, name))
+        return initial(own_name, size, derive_seed(self._seed, name)).mul_(self._gains.get(name, 1))
 
 
 def is_lora(name: str) -> bool:

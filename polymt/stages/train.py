@@ -59,6 +59,7 @@ def train_job(name: str, stage: TrainStage, start: Start) -> TrainJob:
         valid=start.data.valid,
         data_fingerprint=fingerprint([tokenizer.fingerprint, fingerprint_of(start.corpora)]),
         init=start.model,
+        source_gain=config.model.source_gain,
     )
 
 
@@ -103,7 +104,7 @@ class Train(StageKind):
         model = self.config.model
         own = {key: value for key, value in super().settings().items() if key not in {*_FREE_TO_CHANGE, *BUDGETS}}
         own["epochs"] = self.stage.epochs and "the budget"  # which may grow, but not change its unit
-        return own | {"model": {"architecture": model.architecture, "dropout": model.dropout} | model.sizes}
+        return own | {"model": model.model_dump(include={"architecture", "dropout", "source_gain"}) | model.sizes}
 
     def completing(self, saved: dict[str, Any]) -> dict[str, Any]:
         return super().completing(saved) | {"model": self.config.model.completing(saved.get("model", {}))}

@@ -76,7 +76,7 @@ class Pieces:
         names = {id_: name for name, id_ in ids.items()}
         names |= dict(enumerate((piece for piece in text if piece not in ids), max(names) + 1))
         special = {e.piece for e in proto.pieces if e.type in (kinds.CONTROL, kinds.UNKNOWN) and e.piece in ids}
-        added = dict.fromkeys(sorted(special | {names[id_] for id_ in (BOS, PAD, EOS, UNK)}), _ADDED)
+        added = dict.fromkeys(sorted(special | {"<s>", "<pad>", "</s>", "<unk>"}.intersection(ids)), _ADDED)
         if charsmap := proto.normalizer_spec.precompiled_charsmap:
             first = {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(charsmap).decode()}
         else:
@@ -93,7 +93,7 @@ class Pieces:
         if trained.model_type == trained.UNIGRAM:
             return cls([], text, [], added, {"type": "Unigram", "unk_id": UNK} | options, steps)._numbered(names)
         merges = merges_into(sorted(text, key=lambda piece: -text[piece]), text)
-        options |= {"type": "BPE", "unk_token": names[UNK], "fuse_unk": True}
+        options |= {"type": "BPE", "unk_token": trained.unk_piece, "fuse_unk": True}
         return cls([], None, merges, added, options, steps)._numbered(names)
 
     def _numbered(self, names: Mapping[int, str]) -> Self:

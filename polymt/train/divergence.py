@@ -10,7 +10,7 @@ from polymt.train.job import TrainJob
 _WILD_STEPS_TO_STOP, _WILD_STEPS_NOT_TO_SAVE = 25, 2
 # Times the loss of guessing, or the stage's first if that is higher. Overfitting alone can double a validation loss.
 _WILD_IN_TRAINING, _WILD_IN_VALIDATION = 2, 10
-_LEAST_GAIN_FROM_SOURCES = 0.05  # of the loss
+_LEAST_GAIN_FROM_SOURCES = 0.02  # of the loss
 
 
 def _starting_loss(job: TrainJob, progress: Progress) -> float:

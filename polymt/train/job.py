@@ -20,8 +20,8 @@ from polymt.train.schedule import Optimization
 class StartingWeights:
     """By name, from the first of the `saved` that has it. A head, a stack or an adapter that all lack is new."""
 
-    def __init__(self, shape: Shape, seed: int, saved: Sequence[Weights]) -> None:
-        self._fresh, self._saved = InitialWeights(shape, seed), saved
+    def __init__(self, fresh: InitialWeights, saved: Sequence[Weights]) -> None:
+        self._fresh, self._saved = fresh, saved
 
     def _holder(self, name: str) -> Weights | None:
         return next((each for each in self._saved if name in each), None)
@@ -45,6 +45,7 @@ class TrainJob:
     valid: list[HeldOutSet]
     data_fingerprint: str
     init: SavedModel | None = None
+    source_gain: float = 1.0
     resume: Checkpoint | None = None
     halvings: int = 0  # of an automatic micro-batch, one for each time that memory ran out
 
@@ -69,7 +70,8 @@ class TrainJob:
     @property
     def weights(self) -> StartingWeights:
         resumed = [self.resume.model.own_tensors] if self.resume else []
-        return StartingWeights(self.shape, self.seed, [*resumed, *([self.init.weights] if self.init else [])])
+        fresh = InitialWeights(self.shape, self.seed, self.source_gain)
+        return StartingWeights(fresh, [*resumed, *([self.init.weights] if self.init else [])])
 
     @property
     def history(self) -> History:

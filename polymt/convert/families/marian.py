@@ -1,5 +1,6 @@
 """Marian, as in OPUS-MT: Bart's layers, with fixed positions and separate pieces for source and target."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from polymt.convert.families.bart import Bart
 from polymt.convert.families.seam import Languages, tags_by_language, unused_tags
 from polymt.errors import PolymtError
 from polymt.model.shape import Shape
-from polymt.text.pieces import Pieces
+from polymt.text.pieces import UNLIKELY, Pieces
 from polymt.text.tokenizer import Scheme
 
 _TAG = regex.compile(r">>([\w-]+)<<")
@@ -18,6 +19,12 @@ _TAG = regex.compile(r">>([\w-]+)<<")
 
 def _languages_named(names: str | None) -> list[str]:
     return [language for code in (names or "").split("+") if (language := language_if_any(code))]
+
+
+def _avoiding(table: Pieces, vocabulary: Iterable[str]) -> Pieces:
+    """The other side's pieces are used only for letters that this side lacks, and then as few as can be."""
+    last_resort = {name: (UNLIKELY + 1) * len(name) - 1 for name in vocabulary}
+    return table if table.scores is None else replace(table, scores=last_resort | table.scores)
 
 
 class Marian(Bart):
@@ -35,12 +42,13 @@ class Marian(Bart):
     def table_of(self, tokenizer: Any) -> Pieces:
         """Pieces that only the target's SentencePiece model knows come last."""
         source = Pieces.from_sentencepiece(tokenizer.spm_source.serialized_model_proto(), tokenizer.encoder)
-        known = set(source.names)
+        source, known = _avoiding(source, tokenizer.encoder), set(source.names)
         more = [name for name in self._target_table(tokenizer).names if name not in known]
         return replace(source, names=source.names + more).with_special(filter(_TAG.fullmatch, source.names))
 
     def _target_table(self, tokenizer: Any) -> Pieces:
-        return Pieces.from_sentencepiece(tokenizer.spm_target.serialized_model_proto(), tokenizer.encoder)
+        target = Pieces.from_sentencepiece(tokenizer.spm_target.serialized_model_proto(), tokenizer.encoder)
+        return _avoiding(target, tokenizer.encoder)
 
     def languages_of(self, tokenizer: Any, table: Pieces, config: Any) -> Languages:
         """A model with several targets has a tag for each. A group of sources, such as `mul`, is not spelled out."""

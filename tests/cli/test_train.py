@@ -1,0 +1,112 @@
+"""`polymt train`."""
+
+import csv
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from polymt.commands.train import rules
+from polymt.commands.train.schedule import divide_time, training_stages
+from polymt.commands.train.survey import Survey
+from polymt.config.load import load_config
+from polymt.corpus.manifest import PreparedData
+from polymt.files import write_lines
+from polymt.text.lines import read_lines
+from tests.support import examples_of, metrics, polymt, refusal
+
+SHORT = ["stages.main.steps=6", "stages.main.checkpoint_every=3", "stages.after.lines=4", "--minutes", "1"]
+
+
+@pytest.fixture
+def text(toy_recipe):
+    return lambda name, count=500: list(read_lines(toy_recipe.parent / name))[:count]
+
+
+@pytest.fixture
+def files(text, tmp_path):
+    for code in ("en", "de"):
+        write_lines(tmp_path / f"a.{code}", text(f"en-de.{code}"))
+    return [f"en={tmp_path / 'a.en'}", f"de={tmp_path / 'a.de'}"]
+
+
+def planned(*arguments, run):
+    polymt("train", *arguments, "--out", run, "--minutes", "1", "--dry-run")
+    return load_config(run / "config.yaml")
+
+
+def test_two_files_become_a_model_and_an_ordinary_config(files, tmp_path):
+    run = tmp_path / "run"
+    done = polymt("train", *files, *SHORT, "--out", run)
+    assert "Chosen for 500 pairs" in done.stdout and "copying the source" in done.stdout
+    assert "of no use for de-en, en-de. The data is too small" in done.stdout and "--init: facebook/" in done.stdout
+    assert polymt("translate", run, "--to", "de", stdin=b"May\n").stdout.count("\n") == 1
+
+    data = PreparedData.load(run / "data")
+    trained = {side for pair in examples_of(data.corpora[0], data.tokenizer) for side in pair}
+    valid, test = (set(sets[0].lines("en")) for sets in (data.valid, data.test))
+    assert len(valid) == len(test) == 20 and not valid & test and not trained & (valid | test)
+
+    assert "main: already finished" in polymt("train", *files, *SHORT, "--out", run).stderr
+    assert "other arguments (minutes)" in refusal("train", *files, "--minutes", "2", "--out", run)
+    polymt("run", run / "config.yaml", f"run_dir={tmp_path / 'again'}")
+    assert metrics(tmp_path / "again") == metrics(run)
+
+
+def test_a_starting_model_is_scored_before_and_after(files, trained_run, tmp_path):
+    arguments = [*files, *SHORT, "stages.before.lines=4", "--init", trained_run, "--lora", "--out", tmp_path / "run"]
+    table = polymt("train", *arguments).stdout.rpartition("on the test lines")[2]
+    assert "before" in table and "of no use" not in table
+    assert load_config(tmp_path / "run/config.yaml").train.lora.rank == 16
+
+
+def test_a_table_gives_its_languages_and_may_have_gaps(text, tmp_path):
+    rows = [[n, en, de, ""] for n, (en, de) in enumerate(zip(text("en-de.en"), text("en-de.de"), strict=True))]
+    rows += [[0, en, "", fr] for en, fr in zip(text("en-fr.en", 200), text("en-fr.fr", 200), strict=True)]
+    with (tmp_path / "Phrases.CSV").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file).writerows([["My phrases"], [], ["id", "English", "German", "fr"], *rows])
+    config = planned(tmp_path / "Phrases.CSV", run=tmp_path / "run")
+    assert sorted(each.languages for each in config.data.sets["corpora"]) == [["de", "en"], ["en", "fr"]]
+
+
+def test_a_memory_gives_its_languages(text, tmp_path):
+    unit = '<tu><tuv xml:lang="EN-US"><seg>{}</seg></tuv><tuv xml:lang="de-DE"><seg>{}</seg></tuv></tu>'
+    body = "".join(unit.format(*pair) for pair in zip(text("en-de.en"), text("en-de.de"), strict=True))
+    (tmp_path / "a.tmx").write_text(f"<tmx><body>{body.replace('&', '&amp;')}</body></tmx>")
+    assert planned(tmp_path / "a.tmx", run=tmp_path / "run").data.languages == ["de", "en"]
+
+
+def test_monolingual_text_is_back_translated_if_there_is_time(toy_recipe, text, tmp_path):
+    write_lines(tmp_path / "more.de", text("mono.de"))
+    files = [f"{code}={toy_recipe.parent / f'en-de.{code}'}" for code in ("en", "de")]
+    run = tmp_path / "run"
+    polymt("train", *files, "--mono", f"de={tmp_path / 'more.de'}", "--out", run, "--dry-run", "--minutes", "300")
+    assert list(load_config(run / "config.yaml").stages) == ["main", "synthetic", "mixed", "after"]
+    polymt("check", run / "config.yaml")
+
+
+def test_bad_arguments_are_named_and_a_corrected_command_goes_on(files, tmp_path):
+    out = ["--out", tmp_path / "run"]
+    write_lines(tmp_path / "short.de", ["Mai"])
+    assert "no translation beside it" in refusal("train", files[0], *out)
+    assert "is not a file" in refusal("train", files[0], "de=nowhere", *out)
+    assert "Name its language" in refusal("train", tmp_path / "a.en", *out)
+    assert "--init" in refusal("train", *files, "--lora", *out)
+    assert "--minutes" in refusal("train", *files, "--minutes", "nan", *out)
+    assert "short.de" in refusal("train", files[0], f"de={tmp_path / 'short.de'}", *out)
+    assert "unknown key" in refusal("train", *files, "train.lrr=1", *out)
+    assert "did not make it" in refusal("train", *files, "--out", tmp_path)
+    assert planned(*files, "train.lr=0.001", run=tmp_path / "run").stages["main"].lr == 0.001
+    assert json.loads((tmp_path / "run/train.json").read_text())["format"] == 1
+
+
+@given(st.floats(2, 9), st.floats(5, 12), st.booleans(), st.booleans())
+def test_the_budget_is_within_the_time_and_what_the_text_can_use(digits_of_pairs, digits_of_time, has_mono, has_init):
+    pairs, affordable = int(10**digits_of_pairs), 10**digits_of_time
+    survey = Survey({}, {("de", "en"): pairs}, 15, 30 * pairs, 1e6 * has_mono, 80)
+    schedule = divide_time(affordable, survey, 30 * pairs, 15, 200, [100, 100], has_init)
+    stages = training_stages(schedule, {}, rules.batch_tokens(schedule.tokens, 0))
+    tokens = sum(stage.get("tokens", 0) for stage in stages.values())
+    assert 0 < tokens < affordable and schedule.epochs <= 200
+    assert not schedule.is_short_of_time or tokens > affordable / 2
