@@ -1,4 +1,4 @@
-# mBART25's pretraining (Liu et al. 2020) for 256 GPUs. It has never been run; docs/clusters.md has its calculated plan.
+# mBART25's pretraining (Liu et al. 2020) for 256 GPUs. It has never been run; `polymt check` calculates its plan.
 run_dir: runs/mbart25
 data: ../data_recipes/cc25.yaml
 model: {preset: large, norm: pre, max_length: 512, dropout: 0.1}

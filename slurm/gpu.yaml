@@ -1,4 +1,4 @@
-# A site file: copy it, and fill in your cluster's names. docs/slurm.md lists every key.
+# A site file: copy it, and fill in your cluster's names. docs/reference.md lists every key.
 partition: gpu
 # account: my-project
 nodes: 2

@@ -1,5 +1,6 @@
 """Prepare if needed, then run or resume the stages."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -41,7 +42,7 @@ def run(
     return checked.run_dir
 
 
-def run_config(config: Config, only: str | None = None) -> None:
+def run_config(config: Config, only: str | None = None, deadline: float = math.inf) -> None:
     if only not in (None, PREPARE, *config.stages):
         raise PolymtError(f"there is no stage '{only}'; {suggest(str(only), [PREPARE, *config.stages])}")
     with stop_at_once(), exclusive(config.run_dir), workers_for(config.cluster) as workers:
@@ -56,7 +57,7 @@ def run_config(config: Config, only: str | None = None) -> None:
             data.tokenizer.languages,
             {"valid": data.valid, "test": data.test},
         )
-        start = Start(config, data, data.corpora, model and fitted_copy(model, data.tokenizer, config))
+        start = Start(config, data, data.corpora, model and fitted_copy(model, data.tokenizer, config), deadline)
         first = stage_named(next(iter(config.stages)), config)
         folder.refuse_other_inputs(first, first.inputs(start))  # before the saved config is replaced
         folder.save_config(data.folder)

@@ -1,5 +1,6 @@
 """What a kind of stage tells the run: what it depends on, how it is checked and run, and what it leaves."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -26,6 +27,7 @@ class Start:
     data: PreparedData
     corpora: list[Corpus]
     model: SavedModel | None = None
+    deadline: float = math.inf  # for training, by `time.time`
 
 
 class Mixture(NamedTuple):

@@ -59,6 +59,7 @@ def train_job(name: str, stage: TrainStage, start: Start) -> TrainJob:
         valid=start.data.valid,
         data_fingerprint=fingerprint([tokenizer.fingerprint, fingerprint_of(start.corpora)]),
         init=start.model,
+        deadline=start.deadline,
         source_gain=config.model.source_gain,
     )
 

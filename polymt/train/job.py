@@ -1,5 +1,6 @@
 """A train stage, described fully enough to be sent to a worker."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -46,6 +47,7 @@ class TrainJob:
     data_fingerprint: str
     init: SavedModel | None = None
     source_gain: float = 1.0
+    deadline: float = math.inf  # by `time.time`. The stage then ends, with what it has
     resume: Checkpoint | None = None
     halvings: int = 0  # of an automatic micro-batch, one for each time that memory ran out
 

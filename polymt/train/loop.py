@@ -45,7 +45,8 @@ def train(job: TrainJob, folder: Path, launch: Launch, log: MetricsLog) -> None:
                 loop.validate(unvalidated)
             loop.run(stopping)
     if progress.step < job.stage.total_steps:
-        console.say(f"{job.name}: stopped early at step {progress.step}: {progress.since_best} validations set no best")
+        reason = "the time is up" if _goes_on(job, progress) else f"{progress.since_best} validations set no best"
+        console.say(f"{job.name}: stopped early at step {progress.step}: {reason}")
     checkpoint.prune(folder, job.stage.keep_checkpoints)
 
 
@@ -63,17 +64,17 @@ class _Loop:
         self._steps_per_range = 1
 
     def run(self, stopping: Callable[[], bool]) -> None:
-        job, progress, total, every = (
-            self._job,
-            self._progress,
-            self._job.stage.total_steps,
-            self._job.stage.checkpoint_every,
-        )
+        job, progress = self._job, self._progress
+        total, every = job.stage.total_steps, job.stage.checkpoint_every
+
+        def is_late() -> bool:
+            return time.time() > job.deadline
+
         with console.progress(job.name, total, progress.step) as advance:
             while _goes_on(job, progress) and not stopping():
                 until = min(total, (progress.step // every + 1) * every)
                 meter, note = Meter(job), ""
-                for reports in self._ranges(until, stopping):
+                for reports in self._ranges(until, lambda: stopping() or is_late()):
                     _account(job, progress, reports)
                     meter.add(reports)
                     if progress.step % job.stage.log_every == 0 or progress.step == total:
@@ -82,7 +83,10 @@ class _Loop:
                     advance(len(reports[0].grad_norms), note=note)
                     if self._pending and self._pending.note([report.written for report in reports]):
                         self._commit()
-                self._save(scheduled=progress.step == until)
+                is_last = is_late()
+                self._save(scheduled=progress.step == until or is_last)
+                if is_last:
+                    break
         self._commit()
 
     def _ranges(self, until: int, stopping: Callable[[], bool]) -> Iterator[list[Report]]:

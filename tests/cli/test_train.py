@@ -16,7 +16,7 @@ from polymt.files import write_lines
 from polymt.text.lines import read_lines
 from tests.support import examples_of, metrics, polymt, refusal
 
-SHORT = ["stages.main.steps=6", "stages.main.checkpoint_every=3", "stages.after.lines=4", "--minutes", "1"]
+SHORT = ["stages.main.steps=6", "stages.main.checkpoint_every=3", "stages.after.lines=4", "--minutes", "5"]
 
 
 @pytest.fixture
@@ -52,6 +52,12 @@ def test_two_files_become_a_model_and_an_ordinary_config(files, tmp_path):
     assert "other arguments (minutes)" in refusal("train", *files, "--minutes", "2", "--out", run)
     polymt("run", run / "config.yaml", f"run_dir={tmp_path / 'again'}")
     assert metrics(tmp_path / "again") == metrics(run)
+
+
+def test_training_ends_with_a_validated_model_when_the_time_is_up(files, tmp_path):
+    arguments = [*files, "stages.main.steps=100000", "stages.after.lines=2", "--minutes", "0.01"]
+    assert "the time is up" in polymt("train", *arguments, "--out", tmp_path / "run").stderr
+    assert metrics(tmp_path / "run", "valid_loss") and (tmp_path / "run/after/scores.json").exists()
 
 
 def test_a_starting_model_is_scored_before_and_after(files, trained_run, tmp_path):

@@ -21,8 +21,8 @@ from polymt.stages.seam import Start
 from polymt.stages.train import train_job
 from polymt.store.saved import SavedModel
 
-_SHARE_PLANNED = 0.9  # of the time that is left, since a machine's speed varies
-_SECONDS_TO_START_AND_END, _SECONDS_TO_COMPILE = 6, 120
+_SHARE_PLANNED, _MARGIN_FOR_ENDING = 0.97, 1.5  # since a machine's speed varies
+_SECONDS_TO_START_AND_END, _SECONDS_TO_COMPILE = 8, 120
 _MOST_TESTED_DIRECTIONS = 24
 _PATIENCE = {"loss": 3, "chrf": 5}  # chrF++ on a few lines is noisy
 
@@ -32,6 +32,7 @@ class Choice:
     config: Config
     schedule: Schedule
     pieces: int
+    end_of_training: float  # the latest that leaves time for the rest, by `time.time`
 
 
 def _trained_directions(text: Survey, init: SavedModel | None) -> list[Direction]:
@@ -90,7 +91,7 @@ def choose(
         return config_from_values(whole, overrides).check(Config)
 
     # A first guess, which is good enough to prepare the data and to time the model.
-    config = configured(Schedule(int(10 * text.distinct_tokens), 10, False, "loss", 1, None, 0))
+    config = configured(Schedule(int(10 * text.distinct_tokens), 10, False, "loss", 1, None, 0, 0))
     run_config(config, only=PREPARE)
     data, start = PreparedData.load(run / "data"), init and SavedModel.open(run / INITIAL_MODEL)
     job = train_job(MAIN, config.train_stages[MAIN], Start(config, data, data.corpora, start))
@@ -108,4 +109,5 @@ def choose(
         test_lines=lines_of(data.test, _tested_directions(text, trained)),
         has_init=bool(init),
     )
-    return Choice(configured(schedule), schedule, len(data.tokenizer))
+    ending = _SECONDS_TO_START_AND_END + _MARGIN_FOR_ENDING * schedule.cost_of_ending / speed
+    return Choice(configured(schedule), schedule, len(data.tokenizer), deadline - ending)

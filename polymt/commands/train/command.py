@@ -14,7 +14,7 @@ from polymt.commands.train.schedule import MAIN
 from polymt.commands.train.survey import Survey, survey
 from polymt.commands.train.verdict import print_verdict
 from polymt.config.load import check_values, read_config
-from polymt.config.schema import Cluster, Config
+from polymt.config.schema import BUDGETS, Cluster, Config
 from polymt.console import print_table, say
 from polymt.errors import PolymtError
 from polymt.files import expanded, read_versioned, remove, write_json
@@ -52,20 +52,23 @@ def train(wishes: Wishes, out: Path, dry_run: bool, began: float) -> None:
     asked = {key: value for key, value in asdict(wishes).items() if key not in ("files", "mono")}
     asked |= {"files": parallel, "mono": mono}
 
-    record = _record_of(run, asked, overrides)
+    record, deadline = _record_of(run, asked, overrides), math.inf
     if record is None:
         with exclusive(run):
             write_json(run / _RECORD, {"format": RUN_FORMAT, "asked": None})
             for made in ("data", _HELD_OUT, INITIAL_MODEL):
                 remove(run / made)
             text = survey(parallel, mono, run / _HELD_OUT)
+        choice = _write_config(wishes, text, run, overrides, began)
         record = {"format": RUN_FORMAT, "asked": asked, "overrides": overrides}
-        record["is_short_of_time"] = _write_config(wishes, text, run, overrides, began)
+        record["is_short_of_time"] = choice.schedule.is_short_of_time
+        has_own_budget = any(override.partition("=")[0].rpartition(".")[2] in BUDGETS for override in overrides)
+        deadline = choice.end_of_training if wishes.minutes or not has_own_budget else math.inf
         write_json(run / _RECORD, record)
     if dry_run:
         return say(f"To start it: polymt run {shlex.quote(str(out / CONFIG))}")
     config = checked_config(read_config(run / CONFIG, overrides))
-    run_config(config)
+    run_config(config, deadline=deadline)
     print_verdict(run, record["is_short_of_time"], has_init=bool(wishes.init))
 
 
@@ -87,8 +90,7 @@ def _record_of(run: Path, asked: dict[str, Any], overrides: list[str]) -> dict[s
     return None
 
 
-def _write_config(wishes: Wishes, text: Survey, run: Path, overrides: list[str], began: float) -> bool:
-    """Whether the time, and not the text, set the budget."""
+def _write_config(wishes: Wishes, text: Survey, run: Path, overrides: list[str], began: float) -> Choice:
     machine = Machine.here(check_values(Cluster, "--device", {"device": wishes.device}).device)
     minutes = wishes.minutes or (_MINUTES_ON_GPUS if machine.gpus else _MINUTES_ON_CPUS)
     deadline = began + 60 * minutes
@@ -98,7 +100,7 @@ def _write_config(wishes: Wishes, text: Survey, run: Path, overrides: list[str],
     title = f"Chosen for {sum(text.pairs.values()):,} pairs, {machine} and at most {minutes:g} minutes"
     print_table(f"{title}; all of it is in {run / CONFIG}", ["setting", "value"], _told(choice), text_columns=2)
     print(flush=True)
-    return choice.schedule.is_short_of_time
+    return choice
 
 
 def _described(config: Config) -> str:

@@ -26,6 +26,7 @@ class Schedule:
     validations: int
     test_lines: int | None
     synthetic_lines: int
+    cost_of_ending: float  # of the last validation and test, in tokens of training
 
 
 def lines_of(sets: Sequence[HeldOutSet], directions: Sequence[Direction]) -> list[int]:
@@ -45,7 +46,7 @@ def divide_time(
 ) -> Schedule:
     cost_of_test_line = _COST_OF_BEAM * line_tokens * (1 + has_init)
     most_lines = max(int(_SHARE_FOR_TESTS * affordable / cost_of_test_line / len(test_lines)), _FEWEST_TEST_LINES)
-    left = affordable - cost_of_test_line * sum(min(lines, most_lines) for lines in test_lines)
+    cost_of_tests = cost_of_test_line * sum(min(lines, most_lines) for lines in test_lines)
 
     # A small model's translations go on improving long after its loss has turned, so they decide where time allows.
     for_validation, of_loss = _SHARE_FOR_VALIDATION * affordable, _COST_OF_LOSS * line_tokens * valid_lines
@@ -53,7 +54,7 @@ def divide_time(
     is_scored = not has_init and for_validation >= _MOST_VALIDATIONS / 2 * of_both
     metric, cost = ("chrf", of_both) if is_scored else ("loss", of_loss)
     validations = min(max(int(for_validation / cost), _FEWEST_VALIDATIONS), _MOST_VALIDATIONS)
-    left = max(left - validations * cost, 1)
+    left = max(affordable - cost_of_tests - validations * cost, 1)
 
     synthetic_lines, wanted = 0, rules.most_epochs(epoch_tokens, has_init) * epoch_tokens
     if rules.should_back_translate(text, left / epoch_tokens, has_init):
@@ -63,7 +64,8 @@ def divide_time(
         wanted *= 2
     tokens = max(int(min(left, wanted)), 1)
     lines = most_lines if most_lines < max(test_lines) else None
-    return Schedule(tokens, tokens / epoch_tokens, left < wanted, metric, validations, lines, synthetic_lines)
+    ending = cost + cost_of_tests / (1 + has_init)
+    return Schedule(tokens, tokens / epoch_tokens, left < wanted, metric, validations, lines, synthetic_lines, ending)
 
 
 def training_stages(schedule: Schedule, settings: dict[str, Any], batch_tokens: int) -> dict[str, Any]:
