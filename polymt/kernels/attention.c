@@ -115,10 +115,15 @@ INLINED float dot(const float *a, const float *b, int width) {
     return sum;
 }
 
-INLINED void one_query(const float *query, const float **pairs, int keys, int heads, int width, float *output) {
+INLINED void one_query(const float *query, const float **pairs, int keys, const float *by_distance, int farthest, int heads,
+                       int width, float *output) {
     int room = rounded_up(keys);
     float scale = 1 / sqrtf(width), all_weights[heads][room];
     EACH(key, keys) EACH(head, heads) all_weights[head][key] = dot(query + head * width, pairs[key] + head * width, width);
+    if (by_distance) EACH(key, keys) {
+        int row = farthest - (keys - 1 - key);
+        EACH(head, heads) all_weights[head][key] += by_distance[(row > 0 ? row : 0) * heads + head] / scale;
+    }
     EACH(head, heads) {
         float *weights = all_weights[head], *own = output + head * width;
         for (int key = keys; key < room; key++) weights[key] = -INFINITY;
@@ -149,13 +154,15 @@ INLINED void one_query(const float *query, const float **pairs, int keys, int he
 
 // For decoding. A query's keys and values lie in the rows of `table` that `slots` lists from its start on.
 void attend_to_slots(const float *queries, int query_stride, const float *table, const int32_t *slots, const int64_t *starts,
-                     const int64_t *lengths, int rows, int heads, int width, float *output, int threads) {
+                     const int64_t *lengths, const float *by_distance, int farthest, int rows, int heads, int width,
+                     float *output, int threads) {
 #pragma omp parallel for num_threads(threads)
     for (int64_t row = 0; row < rows; row++) {
         int keys = lengths[row];
         const float *pairs[keys];
         EACH(key, keys) pairs[key] = table + (int64_t)slots[starts[row] + key] * 2 * heads * width;
-#define WITH(width) one_query(queries + row * query_stride, pairs, keys, heads, width, output + row * heads * width)
+#define WITH(width) \
+    one_query(queries + row * query_stride, pairs, keys, by_distance, farthest, heads, width, output + row * heads * width)
         width == 32 ? WITH(32) : width == 64 ? WITH(64) : WITH(width);  // constants unroll the loops
     }
 }

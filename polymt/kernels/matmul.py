@@ -1,5 +1,6 @@
 """Linear layers on the fastest float32 kernel that this CPU has."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -8,6 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from polymt.stream.packing import ROW_MULTIPLE
+
+_USUAL_ROWS = 128
+_FEW_SHAPES = 4  # oneDNN compiles a kernel for each number of rows
 
 
 @cache
@@ -75,3 +79,16 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if rows % ROW_MULTIPLE:
         return linear(functional.pad(x, (0, 0, 0, -rows % ROW_MULTIPLE)), weight, bias)[:rows]
     return (_OneDnnLinear.apply if torch.is_grad_enabled() else times_transposed)(x, weight, bias)
+
+
+def packed_product(weight: Tensor) -> Callable[[Tensor], Tensor] | None:
+    """x @ weight.T on a CPU, for a large weight that stays as it is. MKL would rearrange it at every call."""
+    if not (weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()):
+        return None
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _USUAL_ROWS)
+
+    def product(x: Tensor) -> Tensor:
+        padded = functional.pad(x, (0, 0, 0, -len(x) % _FEW_SHAPES))
+        return torch.ops.mkldnn._linear_pointwise(padded, packed, None, "none", [], "")[: len(x)]
+
+    return product

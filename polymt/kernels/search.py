@@ -38,11 +38,16 @@ def _empty_output(queries: Tensor, *_: Any) -> Tensor:
     return queries.new_empty(queries.shape)
 
 
-def _attend_to_slots(queries: Tensor, table: Tensor, slots: Tensor, starts: Tensor, lengths: Tensor) -> Tensor:
+def _attend_to_slots(
+    queries: Tensor, table: Tensor, slots: Tensor, starts: Tensor, lengths: Tensor, by_distance: Tensor | None = None
+) -> Tensor:
     output, places = _empty_output(queries), (slots, starts.contiguous(), lengths.contiguous())
     if queries.is_cpu:
         assert queries.dtype == table.dtype == torch.float32
-        cpu.call("attend_to_slots", queries, queries.stride(0), table, *places, *queries.shape, output)
+        distances = (None, 0) if by_distance is None else (by_distance.contiguous(), len(by_distance) // 2)
+        cpu.call("attend_to_slots", queries, queries.stride(0), table, *places, *distances, *queries.shape, output)
+    elif by_distance is not None:
+        output.copy_(plain_attend_to_slots(queries, table, *places, by_distance))
     else:
         from polymt.kernels import triton_search
 

@@ -88,6 +88,7 @@ class Output(nn.Module):
         self._vocab_size = shape.vocab_size
         self.precision, self.tuning, self.int8 = torch.float32, PLAIN, False
         self.copy: Tensor | None = None  # what `cast_weight` gave; without it each use casts
+        self.packed: Callable[[Tensor], Tensor] | None = None  # in search, a faster product with that copy
 
     def initial(self, name: str, size: torch.Size, seed: int) -> Tensor:
         return torch.zeros(size) if name == "bias" else normal(size, size[1] ** -0.5, seed)
@@ -110,7 +111,10 @@ class Output(nn.Module):
             return self._whole_in_int8
         table = self._for_products() if shortlist is None else self._for_products()[shortlist]
         bias = self.bias if self.bias is None or shortlist is None else self.bias[shortlist]
-        return Int8Linear(table, bias) if self.int8 else partial(_logits, table, bias, self._vocab_size)
+        if self.int8:
+            return Int8Linear(table, bias)
+        packed = self.packed if shortlist is None and self.tuning.kernels else None
+        return partial(_logits, packed or partial(_product, table), bias, self._vocab_size)
 
     @cached_property
     def _whole_in_int8(self) -> Int8Linear:
@@ -135,6 +139,10 @@ class Output(nn.Module):
         return Loss(total + extra, by_label.index_add(0, copied, extra_by_label))
 
 
-def _logits(table: Tensor, bias: Tensor | None, vocab_size: int, hidden: Tensor) -> Tensor:
-    logits = linear(hidden.to(table.dtype), table)[:, :vocab_size]
+def _product(table: Tensor, hidden: Tensor) -> Tensor:
+    return linear(hidden.to(table.dtype), table)
+
+
+def _logits(product: Callable[[Tensor], Tensor], bias: Tensor | None, vocab_size: int, hidden: Tensor) -> Tensor:
+    logits = product(hidden)[:, :vocab_size]
     return logits if bias is None else logits.add_(bias)

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from polymt.devices import upload
 from polymt.kernels.int8 import Int8Linear
+from polymt.kernels.matmul import packed_product
 from polymt.kernels.tuning import PLAIN, Tuning, prepare_compiler
 from polymt.model.architectures import ARCHITECTURES
 from polymt.model.dropout import Dropout
@@ -129,6 +130,7 @@ class Model(nn.Module):
         for module in self._linears():
             module.to(self.precision)
         self.output.copy = self.output.cast_weight()
+        self.output.packed = packed_product(self.output.copy)
 
     def quantized(self) -> "Model":
         """A copy for search on CPUs, which multiplies in int8 and shares its other weights with this one."""

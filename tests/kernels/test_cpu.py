@@ -11,7 +11,7 @@ from torch.nn import functional
 from polymt.kernels import cpu
 from polymt.kernels.attention import LONGEST_ON_CPU, PackedAttention
 from polymt.kernels.int8 import Int8Linear
-from polymt.kernels.search import attend_to_slots, best_tokens
+from polymt.kernels.search import attend_to_slots, best_tokens, plain_attend_to_slots
 from tests.kernels.references import FILLER_ROWS, check_attention, check_ranking, check_slots, sequences
 
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -48,6 +48,11 @@ def test_a_number_that_is_not_finite_shows_in_its_own_sequence_and_no_other(brok
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=5), WIDTH)
 def test_queries_attend_to_their_own_slots(lengths, width):
     check_slots(attend_to_slots, lengths, width)
+    torch.manual_seed(0)
+    queries, table, by_distance = torch.randn(len(lengths), 3, width), torch.randn(40, 2, 3, width), torch.randn(25, 3)
+    seen = torch.arange(40, dtype=torch.int32), torch.zeros(len(lengths), dtype=torch.int64), torch.tensor(lengths)
+    found, expected = (each(queries, table, *seen, by_distance) for each in (attend_to_slots, plain_attend_to_slots))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 @needs_compiler

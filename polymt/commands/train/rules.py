@@ -32,8 +32,8 @@ class Size:
 
 
 SIZES = (
-    Size(2, 128, 256, 4, 0.005, 6000, 0, 0),
-    Size(4, 128, 256, 4, 0.004, 8000, 4e5, 2e14),
+    Size(2, 128, 256, 4, 0.0045, 8000, 0, 0),
+    Size(4, 128, 256, 4, 0.004, 10_000, 4e5, 2e14),
     Size(3, 256, 1024, 4, 0.002, 16_000, 2e6, 2e15),
     Size(6, 512, 2048, 8, 0.0007, 32_000, 1e7, 2e17),
     Size(6, 1024, 4096, 16, 0.0005, 64_000, 2e8, 1e19),
@@ -56,7 +56,7 @@ def model_size(text: Survey, operations: float) -> Size:
 
 def vocabulary_size(text: Survey, size: Size) -> int:
     """Each piece must be seen often enough to be learnt, and each letter needs one."""
-    for_the_text = _between(text.distinct_tokens, [(1e4, 800), (6e4, 1500), (1e6, 5000), (1e7, 16_000), (1e9, 64_000)])
+    for_the_text = _between(text.distinct_tokens, [(1e4, 800), (7e4, 2400), (1e6, 7000), (1e7, 16_000), (1e9, 64_000)])
     return int(round(max(min(for_the_text, size.most_pieces), 1.5 * text.letters + _BYTES_AND_TAGS), -2))
 
 
@@ -69,14 +69,14 @@ def most_epochs(epoch_tokens: int, has_init: bool) -> float:
 
 def batch_tokens(tokens: float, gpus: int) -> int:
     """A short run needs many small steps."""
-    exponent = _between(tokens, [(2e5, 9), (1e6, 10), (4e6, 10), (2e7, 11), (1e8, 12), (1e9, 14), (1e11, 17)])
-    return max(1 << round(exponent), 1024 * gpus)
+    exponent = _between(tokens, [(5e5, 9), (2e6, 9.5), (5e6, 10), (2e7, 11), (1e8, 12), (1e9, 14), (1e11, 17)])
+    return max(256 * round(2**exponent / 256), 1024 * gpus)
 
 
 def from_scratch(size: Size, epochs: float) -> dict[str, Any]:
     """The more often the text is repeated, the more dropout and denoising it needs."""
-    dropout = round(_between(epochs, [(2.5, 0), (8, 0.1), (20, 0.12), (80, 0.25)]), 2)
-    denoising = round(_between(epochs, [(2.5, 0), (8, 0.2), (20, 0.5), (80, 0.7)]), 2)
+    dropout = round(_between(epochs, [(1, 0), (3, 0.05), (9, 0.13), (30, 0.25), (80, 0.3)]), 2)
+    denoising = round(_between(epochs, [(10, 0), (40, 0.3), (100, 0.4)]), 2)
     tasks = {"translate": 1, "denoise": denoising} if denoising else {"translate": 1}
     return {"dropout": dropout, "tasks": tasks, "lr": size.lr, "warmup": 0.15}
 

@@ -45,9 +45,7 @@ class _CachedAttention(NamedTuple):
             keys = self.cache[self.seen.starts[0] :][: self.seen.lengths[0], 0]
             scores = torch.einsum("hw,lhw->hl", queries[0, 0], keys).float() / queries.shape[3] ** 0.5
             self.watcher.append(scores.softmax(1).mean(0))
-        if by_distance is not None:
-            return plain_attend_to_slots(queries[:, 0], self.cache, *self.seen, by_distance).flatten(1)
-        return self.kernel(queries[:, 0], self.cache, *self.seen).flatten(1)
+        return self.kernel(queries[:, 0], self.cache, *self.seen, by_distance).flatten(1)
 
 
 class TransformerStepper:
