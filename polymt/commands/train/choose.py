@@ -21,7 +21,8 @@ from polymt.stages.seam import Start
 from polymt.stages.train import train_job
 from polymt.store.saved import SavedModel
 
-_SHARE_PLANNED, _MARGIN_FOR_ENDING = 0.97, 1.5  # since a machine's speed varies
+# A machine's speed varies. The last steps have the lowest rate, so to lose them costs less than to finish early.
+_SHARE_PLANNED, _MARGIN_FOR_ENDING = 1.05, 1.5
 _SECONDS_TO_START_AND_END, _SECONDS_TO_COMPILE = 8, 120
 _MOST_TESTED_DIRECTIONS = 24
 _PATIENCE = {"loss": 3, "chrf": 5}  # chrF++ on a few lines is noisy

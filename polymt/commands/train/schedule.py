@@ -11,7 +11,7 @@ from polymt.corpus.manifest import HeldOutSet
 
 BEFORE, MAIN, AFTER = "before", "main", "after"
 # What a token costs, in tokens of training.
-_COST_OF_LOSS, _COST_OF_GREEDY, _COST_OF_BEAM = 0.6, 1.2, 3.5
+_COST_OF_LOSS, _COST_OF_GREEDY, _COST_OF_BEAM = 0.5, 1.0, 2.2
 _SHARE_FOR_TESTS, _SHARE_FOR_VALIDATION, _SHARE_FOR_BACK_TRANSLATION = 0.15, 0.05, 0.15
 _FEWEST_VALIDATIONS, _MOST_VALIDATIONS, _FEWEST_TEST_LINES = 3, 12, 20
 _FEWEST_STEPS = 10
@@ -53,7 +53,8 @@ def divide_time(
     of_both = of_loss + _COST_OF_GREEDY * line_tokens * valid_lines
     is_scored = not has_init and for_validation >= _MOST_VALIDATIONS / 2 * of_both
     metric, cost = ("chrf", of_both) if is_scored else ("loss", of_loss)
-    validations = min(max(int(for_validation / cost), _FEWEST_VALIDATIONS), _MOST_VALIDATIONS)
+    useful = min(affordable / epoch_tokens, _MOST_VALIDATIONS)  # within one epoch, nothing is learnt by heart
+    validations = max(int(min(for_validation / cost, useful)), _FEWEST_VALIDATIONS)
     left = max(affordable - cost_of_tests - validations * cost, 1)
 
     synthetic_lines, wanted = 0, rules.most_epochs(epoch_tokens, has_init) * epoch_tokens

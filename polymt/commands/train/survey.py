@@ -21,7 +21,7 @@ from polymt.files import write_lines
 
 _FEWEST_PAIRS, _SAMPLE_ROWS = 40, 6000
 _HELD_OUT_SHARE, _FEWEST_HELD_OUT = 0.04, 10
-_MOST_HELD_OUT = {"valid": (400, 3000), "test": (1000, 12_000)}  # lines, and lines times directions
+_MOST_HELD_OUT = {"valid": (400, 3000), "test": (500, 12_000)}  # lines, and lines times directions
 _LETTERS_PER_TOKEN = 4
 _WHOLE_ROWS = 0.9  # with fewer, each pair of languages is a corpus, since a row with an empty side is dropped
 
