@@ -16,7 +16,7 @@ from polymt.config.load import load_config
 from polymt.config.schema import EvaluateStage, TrainStage
 from polymt.console import progress
 from polymt.convert.from_transformers import import_model
-from polymt.convert.names import RECORD, RECORD_FORMAT
+from polymt.convert.library import RECORD, RECORD_FORMAT
 from polymt.convert.to_transformers import write_tokenizer
 from polymt.corpus.manifest import PreparedData
 from polymt.devices import keep_freed_memory
