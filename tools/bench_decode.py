@@ -27,12 +27,14 @@ from peer import padded
 from turns import seconds_in_turns, speed_ratio
 
 from polymt import Translator
-from polymt.backtranslate.stage import back_translate, synthetic_corpora
+from polymt.backtranslate.stage import back_translate
 from polymt.config.schema import BacktranslateStage, EvaluateStage
 from polymt.convert.to_ctranslate2 import forced_pieces
+from polymt.corpus.made import load_made
 from polymt.corpus.manifest import HeldOutSet, PreparedData
 from polymt.corpus.reader import CorpusReader
 from polymt.decode.shortlist import shortlist_of
+from polymt.decode.teacher import Teacher
 from polymt.evaluate.job import Evaluation, Route
 from polymt.evaluate.stage import evaluate
 from polymt.evaluate.table import saved_scores
@@ -180,14 +182,15 @@ def main() -> None:
             texts = {"directions": [f"{target}-{source}"], "lines": len(lines), "corpora": monolingual}
             stage = BacktranslateStage(kind="backtranslate", search={"beam": 4}, **texts)
             folder = Path(tempfile.mkdtemp(dir=root)) / "made"
-            back_translate(stage, folder, peers.model, data.corpora, 1, "cpu", map)
+            teacher = Teacher(peers.model, data.tokenizer, peers.model.shape.max_length - 2, "cpu")
+            back_translate(stage, folder, teacher, data.corpora, 1, map)
             return folder
 
         scored, settings = scoring(), systems["ctranslate2"].args[1:]
         systems = {"polymt": scoring, "ctranslate2": partial(same_translations, scored, *settings)}
         report("evaluation", len(lines) * len(saved_scores(scored)), systems, options.rounds)
         monolingual = [corpus.name for corpus in data.corpora if corpus.kind == "monolingual"]
-        (made,) = synthetic_corpora(making())
+        (made,) = load_made(making())
         real = data.tokenizer.decode_all(CorpusReader(made, ()).read(0, made.examples)[1].tolist())
         alone = partial(peers.ctranslate2, real, *settings)
         report("back-translation", len(lines), {"polymt": making, "ctranslate2": alone}, options.rounds)

@@ -26,9 +26,9 @@ import polymt
 from polymt.config.load import load_config
 from polymt.config.schema import Cluster
 from polymt.convert.agreement import check_transformers
+from polymt.convert.named import named_model
 from polymt.corpus.manifest import PreparedData
 from polymt.layout import CONFIG, INITIAL_MODEL
-from polymt.pipeline.initial import named_model
 from polymt.planning.memory import split_for
 from polymt.stages.seam import Start
 from polymt.stages.train import train_job

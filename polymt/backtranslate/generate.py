@@ -1,7 +1,8 @@
 """One chunk of back-translation, as a worker does it."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -9,22 +10,22 @@ import numpy as np
 from polymt.backtranslate.plan import Chunk, route
 from polymt.backtranslate.quality import FLAWS, flaw_of, with_noise
 from polymt.config.schema import BacktranslateStage
+from polymt.corpus.manifest import Corpus
 from polymt.corpus.mapping import Mapped
 from polymt.corpus.reader import CorpusReader
-from polymt.decode.searcher import Searcher, shared_searcher
+from polymt.corpus.shards import Examples
+from polymt.decode.teacher import Teacher
 from polymt.ragged import Ragged, starts_of
 from polymt.seeds import generator
-from polymt.store.saved import SavedModel
 from polymt.text.pieces import EOS, UNK
+from polymt.text.tokenizer import Tokenizer
 
 DROP_RULES = ("too_long", "cut_off", *FLAWS)
-_LINES_WORTH_COMPILING = 2_000_000
 
 
 @dataclass(frozen=True)
 class BacktranslateJob:
-    model: SavedModel
-    device: str
+    teacher: Teacher
     stage: BacktranslateStage
     pivot: str | None
     foreign_ids: dict[str, np.ndarray]  # what the model may not write, in a language that it has never translated into
@@ -37,67 +38,61 @@ def one_sentence_each(documents: Ragged, passes: np.ndarray) -> Ragged:
     return sentences.take(starts_of(counts) + (documents.lengths + passes) % counts)
 
 
-def _translate(searcher: Searcher, texts: Ragged, source: str, to: str, job: BacktranslateJob, chunk: Chunk) -> Ragged:
-    """A text that is empty, or whose translation fails, comes out empty."""
-    rows = np.flatnonzero(texts.lengths)
-    outputs = [""] * len(texts)
+def _translate(texts: Ragged, source: str, to: str, job: BacktranslateJob, chunk: Chunk) -> Ragged:
     key, banned = (*job.key, chunk.name, to), job.foreign_ids.get(to, np.zeros(0)).tolist()
-    found = searcher.translate(texts.take(rows), source, to, job.stage.search, key, banned=banned)
-    for row, (hypothesis, *_) in zip(rows, found, strict=True):
-        outputs[row] = "" if hypothesis.cut_off else searcher.tokenizer.decode(hypothesis.tokens)
-    # Tokenized anew, because a model may spell a word in pieces that real input never has.
-    longest = searcher.longest - job.stage.tag
-    return Ragged.of([ids if len(ids) <= longest else [] for ids in searcher.tokenizer.encode(outputs, to)])
+    teacher = replace(job.teacher, longest=job.teacher.longest - job.stage.tag)
+    return teacher.translate(texts, source, to, job.stage.search, key, banned)
 
 
-def _sources(
-    searcher: Searcher, real: dict[str, Ragged], languages: np.ndarray, job: BacktranslateJob, chunk: Chunk
-) -> Ragged:
+def _sources(real: dict[str, Ragged], languages: np.ndarray, job: BacktranslateJob, chunk: Chunk) -> Ragged:
     """Each line in its language. Lines that take the same step are translated together, which is faster."""
     target, texts = chunk.target, real[chunk.target].tolist()
     steps: dict[tuple[int, str, str], list[int]] = {}
     for row, language in enumerate(languages.tolist()):
-        way = route(target, language, job.model.history, job.pivot, named=bool(job.stage.pivot))
+        way = route(target, language, job.teacher.model.history, job.pivot, named=bool(job.stage.pivot))
         for leg, step in enumerate(pairwise([target, *way])):
             steps.setdefault((leg, *step), []).append(row)
     for (_, before, after), rows in sorted(steps.items()):
         if after in real:  # a bitext's own pivot side is better than any translation into it
             made = real[after].take(np.array(rows))
         else:
-            made = _translate(searcher, Ragged.of([texts[row] for row in rows]), before, after, job, chunk)
+            made = _translate(Ragged.of([texts[row] for row in rows]), before, after, job, chunk)
         for row, text in zip(rows, made.tolist(), strict=True):
             texts[row] = text
     return Ragged.of(texts)
 
 
-def _flaws(
-    searcher: Searcher, source: Ragged, target: Ragged, languages: np.ndarray, filter_: bool
+def flaws_of(
+    tokenizer: Tokenizer, outputs: Ragged, originals: Ragged, languages: Iterable[str], filter_: bool
 ) -> list[str | None]:
-    tokenizer = searcher.tokenizer
+    """Each output should be its original, in its language."""
     known = frozenset(tokenizer.languages)
     return [
         "cut_off" if not made else flaw_of(made, real, language, known) if filter_ else None
         for made, real, language in zip(
-            tokenizer.decode_all(source.tolist()), tokenizer.decode_all(target.tolist()), languages, strict=True
+            tokenizer.decode_all(outputs.tolist()), tokenizer.decode_all(originals.tolist()), languages, strict=True
         )
     ]
 
 
+def real_lines(corpus: Corpus, language: str, start: int, stop: int, key: tuple[int | str, ...]) -> Examples:
+    """Each of the corpus's columns. Monolingual text gives one sentence of each document in a pass."""
+    columns = CorpusReader(corpus, (*key, corpus.name, language)).read(start, stop)
+    if corpus.kind != "monolingual":
+        return columns
+    first_pass = generator(*key).integers(1 << 20)  # so that each round begins elsewhere
+    return [one_sentence_each(columns[0], first_pass + np.arange(start, stop) // corpus.examples)]
+
+
 def back_translate_chunk(job: BacktranslateJob, chunk: Chunk) -> Mapped:
-    searcher = shared_searcher(job.model, job.device, compiled=job.stage.lines >= _LINES_WORTH_COMPILING)
-    rng, tokenizer = generator(*job.key, chunk.name), searcher.tokenizer
-    columns = CorpusReader(chunk.corpus, (*job.key, chunk.corpus.name, chunk.target)).read(chunk.start, chunk.stop)
-    if chunk.corpus.kind == "monolingual":
-        first_pass = generator(*job.key).integers(1 << 20)  # so that each round begins elsewhere
-        columns = [
-            one_sentence_each(columns[0], first_pass + np.arange(chunk.start, chunk.stop) // chunk.corpus.examples)
-        ]
-    fits = np.max([column.lengths for column in columns], axis=0) <= searcher.longest
+    rng, tokenizer = generator(*job.key, chunk.name), job.teacher.tokenizer
+    columns = real_lines(chunk.corpus, chunk.target, chunk.start, chunk.stop, job.key)
+    fits = np.max([column.lengths for column in columns], axis=0) <= job.teacher.longest
     real = {language: column.take(fits) for language, column in zip(chunk.corpus.languages, columns, strict=True)}
     languages = rng.choice(chunk.sources, fits.sum())
 
-    source, target = _sources(searcher, real, languages, job, chunk), real[chunk.target]
-    flaws = _flaws(searcher, source, target, languages, job.stage.filter)
+    source, target = _sources(real, languages, job, chunk), real[chunk.target]
+    flaws = flaws_of(tokenizer, source, target, languages, job.stage.filter)
     kept = rng.permutation(np.flatnonzero([flaw is None for flaw in flaws]))
     source = source.take(kept)
     if job.stage.noise:

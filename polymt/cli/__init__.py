@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from polymt.cli import jobs, models
+from polymt.cli import jobs, models, using
 from polymt.cli.help import PlainCommand
 from polymt.console import say
 from polymt.errors import PolymtError
@@ -24,7 +24,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
     epilog="Example: polymt train en=a.en sw=a.sw --out runs/mine",
 )
-for command in (*jobs.COMMANDS, *models.COMMANDS):
+for command in (*jobs.COMMANDS, *using.COMMANDS, *models.COMMANDS):
     app.command(command.__name__.rstrip("_"), cls=PlainCommand)(command)
 app.command(hidden=True)(jobs.slurm_task)
 

@@ -112,10 +112,13 @@ def fetch(config: Path, overrides: Overrides = None) -> None:
     with _resumable():
         if isinstance(checked.data, Recipe):
             fetch(checked.data.every_set, checked.data.checksums)
-        if checked.model.init:
-            from polymt.pipeline.initial import starting_model
+        if checked.model.init or checked.teachers:
+            from polymt.convert.named import named_model
+            from polymt.pipeline.initial import models_to_download, starting_model
 
             starting_model(checked)
+            for name in models_to_download(checked):
+                named_model(name)
         for checkpoint in {getattr(stage, "comet", None) for stage in checked.stages.values()} - {None}:
             from polymt.evaluate.comet import fetch_tokenizer
 
@@ -137,7 +140,7 @@ def prepare(
     with _resumable():
         checked = load_recipe(recipe, overrides or (), encoding)
         if checked.tokenizer.adapt:
-            from polymt.pipeline.initial import named_model
+            from polymt.convert.named import named_model
 
             checked = checked.adapting(named_model(checked.tokenizer.adapt).folder)
         prepare_folder(checked, out, workers)

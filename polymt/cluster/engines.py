@@ -27,6 +27,7 @@ from polymt.model.parts import EMBEDDING
 from polymt.model.seams import Pass
 from polymt.model.weights import frozen_parameters, parameter_sizes
 from polymt.optimizers import OPTIMIZERS
+from polymt.optimizers.seam import Group, Layout, Place
 from polymt.planning.memory import bucket_elements
 from polymt.planning.parts import cut_into_parts
 from polymt.store.tensors import Slice
@@ -53,7 +54,7 @@ class _DeepSpeedEngine:
         kind, trained = OPTIMIZERS[job.stage.optimizer], learner.trained
         sizes = {name: internals.whole_size(parameter) for name, parameter in trained.items()}
         self._groups = kind.groups(sizes)
-        self._optimizer = kind.build([[trained[name] for name in group.weights] for group in self._groups], job.stage)
+        self._optimizer = kind.build(self._groups, trained, job.stage)
         bucket = bucket_elements(sum(size.numel() for size in sizes.values()))
         config = {
             "train_micro_batch_size_per_gpu": 1,  # required, though batches here are counted in tokens
@@ -61,6 +62,7 @@ class _DeepSpeedEngine:
             "communication_data_type": cluster.communication,
             "timers": {"throughput": {"enabled": False}},  # it would wait for the GPU twice in each micro-batch
             "zero_optimization": {"stage": zero, "overlap_comm": True, "reduce_bucket_size": bucket},
+            "zero_allow_untested_optimizer": True,
         }
         self._engine = deepspeed.initialize(model=module, optimizer=self._optimizer, config=config)[0]
 
@@ -68,10 +70,27 @@ class _DeepSpeedEngine:
         for group, partition in zip(self._groups, internals.partitions(self._engine.optimizer, zero), strict=True):
             self._optimizer.state[partition] = kind.fresh_state(group, partition, job.optimization.updates)
         internals.adopt_state(self._engine.optimizer, zero)
+        kind.note_layout(self._optimizer, Layout(list(map(self._places, self._groups)), self._sum_over_data_ranks))
         if job.resume:
             saved = job.resume.optimizer_state
             for name, own in self._own_state(with_replicas=True):
                 own.values.copy_(saved.entries(name, own.start, own.start + len(own.values)))
+
+    def _sum_over_data_ranks(self, tensor: Tensor) -> None:
+        distributed.all_reduce(tensor, group=self._engine.data_parallel_group)
+
+    def _places(self, group: Group) -> list[Place]:
+        """A weight's entries lie in the flat tensor where its state lies in the flat state."""
+        parameters = [self.learner.trained[name] for name in group.weights]
+        slices = [internals.own_slice(parameter, group.state[0]) for parameter in parameters]
+        holders = torch.tensor([own is not None for own in slices], dtype=torch.float32, device=self.learner.device)
+        self._sum_over_data_ranks(holders)
+        places = []
+        for name, parameter, own, ranks in zip(group.weights, parameters, slices, holders.tolist(), strict=True):
+            offset, start, count = (int(own.values.storage_offset()), own.start, len(own.values)) if own else (0, 0, 0)
+            entries = slice(offset, offset + count), slice(start, start + count)
+            places.append(Place(name, internals.whole_size(parameter), 0, *entries, is_cut=ranks > 1))
+        return places
 
     def _own_state(self, with_replicas: bool) -> Iterator[tuple[str, Slice]]:
         for group in self._groups:

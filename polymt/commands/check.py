@@ -21,7 +21,7 @@ from polymt.devices import gpu_memory, pick_device
 from polymt.model.shape import Shape
 from polymt.model.weights import count_parameters
 from polymt.pipeline.folder import refuse_changes
-from polymt.pipeline.initial import check_tokenizer, needs_download, starting_model, tokenizer_source
+from polymt.pipeline.initial import check_tokenizer, models_to_download, starting_model, tokenizer_source
 from polymt.pipeline.preview import preview
 from polymt.planning.duration import H100_FLOPS, flops_here, training_seconds
 from polymt.planning.memory import MICRO_BATCH_ON_CPUS, memory_per_worker, producers_needed, split_for
@@ -182,8 +182,8 @@ def _print_duration(config: Config, outlook: Outlook, shape: Shape) -> None:
 
 def check(config: Config) -> None:
     refuse_changes(config)
-    if needs_download(config):
-        print(f"The keys are valid. {config.model.init} is no folder here, so it is taken for a Hugging Face model.")
+    if missing := models_to_download(config):
+        print(f"The keys are valid. {missing[0]} is no folder here, so it is taken for a Hugging Face model.")
         print("To check the rest, download it with `polymt fetch`.")
         return
     outlook = outlook_of(config)

@@ -25,7 +25,7 @@ from polymt.layout import EVALUATION_RECORD, RUN_FORMAT, run_holding
 from polymt.parallel import ParallelMap
 from polymt.pipeline.folder import exclusive
 from polymt.stopping import stop_at_once
-from polymt.store.find import find_model
+from polymt.store.find import find_ensemble
 from polymt.store.saved import SavedModel
 
 _MOST_SENTENCES_TO_SCAN = 2_000_000
@@ -62,14 +62,14 @@ def _holds(out: Path, languages: list[str], rows: list[list[str]]) -> bool:
 
 
 def evaluate_files(
-    model_path: Path,
+    model_paths: Sequence[Path],
     files: Sequence[tuple[str, Path]],
     out: Path,
     settings: dict[str, Any],
     cluster: dict[str, Any],
     reading: Reading | None = None,
 ) -> None:
-    model, stage = find_model(model_path), check_values(EvaluateStage, "evaluate", {"kind": "evaluate"} | settings)
+    model, stage = find_ensemble(model_paths), check_values(EvaluateStage, "evaluate", {"kind": "evaluate"} | settings)
     paths = dict(sorted((known_language(code, model.tokenizer.languages), path) for code, path in files))
     if len(paths) < len(files):
         raise PolymtError("--test takes only one file for each language")
@@ -99,4 +99,10 @@ def evaluate_files(
         test = save_held_out(out / "references" / "test", list(paths), [Run(list(map(str, paths.values())), 1, rows)])
         with workers.for_model() as parallel_map:
             overlap = {test.name: _overlap(model, test, parallel_map)}
-            evaluate(str(model_path), Evaluation(stage, out, model, workers.device), [test], overlap, parallel_map)
+            evaluate(
+                " + ".join(map(str, model_paths)),
+                Evaluation(stage, out, model, workers.device),
+                [test],
+                overlap,
+                parallel_map,
+            )

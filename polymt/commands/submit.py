@@ -15,7 +15,7 @@ from polymt.errors import PolymtError, suggest
 from polymt.files import write_bytes, write_json
 from polymt.layout import CONFIG, RUN_FORMAT
 from polymt.pipeline.folder import exclusive, refuse_changes, unfinished_stages
-from polymt.pipeline.initial import needs_download, starting_model, tokenizer_source
+from polymt.pipeline.initial import models_to_download, starting_model, tokenizer_source
 from polymt.pipeline.run import PREPARE
 from polymt.slurm import jobs as slurm
 from polymt.stages import KINDS
@@ -72,8 +72,8 @@ def submit(config: Config, site_file: Path, dry_run: bool) -> None:
             f"{config.run_dir} already has jobs in the queue. To replace them: scancel {' '.join(active)}"
         )
     refuse_changes(config)
-    if needs_download(config):
-        raise PolymtError(f"compute nodes cannot download {config.model.init}. Run `polymt fetch` first.")
+    if missing := models_to_download(config):
+        raise PolymtError(f"compute nodes cannot download {missing[0]}. Run `polymt fetch` first.")
     outlook_of(config)
     scripts = _scripts(config, site, folder)
 

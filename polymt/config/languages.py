@@ -17,7 +17,7 @@ Direction = tuple[str, str]
 # Here the likeliest region is a variety of its own, which corpora set beside the plain code.
 _REGION_ALWAYS_COUNTS = {"pt"}
 # What models call these. NLLB's tag for Santali names a script that its text is not in.
-_SAME_LANGUAGE = {"ps": ["pbt"], "sat": ["sat-Beng"], "nb": ["no"], "no": ["nb"], "ku": ["kmr"], "qu": ["quy"]}
+_SAME_LANGUAGE = {"ps": ["pbt-Arab"], "sat": ["sat-Beng"], "nb": ["no"], "no": ["nb"], "ku": ["kmr"], "qu": ["quy"]}
 _SAME_LANGUAGE |= {"ff": ["fuv"], "kr": ["knc"], "din": ["dik"], "ak": ["tw"], "tw": ["ak"]}
 _TEXT_TO_TEXT = "-x-"  # en-x-summary is a text-to-text target, written in English
 

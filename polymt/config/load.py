@@ -147,11 +147,19 @@ def keeping_name(path: Path) -> str:
     return str(path.parent.resolve() / path.name)
 
 
-def _anchor_model(section: Any, key: str, base: Path) -> None:
+def _anchored_model(name: Any, base: Path) -> Any:
     """A name that is no folder may be one on the Hugging Face hub."""
-    if isinstance(section, dict) and isinstance(section.get(key), str) and section[key]:
-        path = _absolute(section[key], base)
-        section[key] = path if Path(path).exists() or section[key].startswith((".", "~")) else section[key]
+    if isinstance(name, list):
+        return [_anchored_model(each, base) for each in name]
+    if not (isinstance(name, str) and name):
+        return name
+    path = _absolute(name, base)
+    return path if Path(path).exists() or name.startswith((".", "~")) else name
+
+
+def _anchor_model(section: Any, key: str, base: Path) -> None:
+    if isinstance(section, dict) and key in section:
+        section[key] = _anchored_model(section[key], base)
 
 
 def _entries(recipe: dict[str, Any]) -> list[dict[str, Any]]:
@@ -198,6 +206,7 @@ def _anchor_config(settings: Settings, config: dict[str, Any], base: Path) -> No
     """Make paths absolute, and put a recipe file's content in place of its name."""
     _anchor_model(config.get("model"), "init", base)
     for stage in config["stages"].values() if isinstance(config.get("stages"), dict) else ():
+        _anchor_model(stage, "teacher", base)
         for key in ("spbleu", "comet"):
             if isinstance(stage, dict) and isinstance(stage.get(key), str):
                 stage[key] = (

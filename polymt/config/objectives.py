@@ -51,6 +51,24 @@ class Masking(Section):
     """Chooses words, and not tokens."""
 
 
+Rate = Annotated[float, Field(ge=0, le=1)]
+
+
+class Augment(Section):
+    """For `translate`. Each is the share of pairs that are changed."""
+
+    upper_case: Rate = 0.02
+    """Both sides are in capitals."""
+    title_case: Rate = 0.01
+    """Each word of the source begins with a capital."""
+    typos: Rate = 0.1
+    """About every seventh word of the source gets a letter dropped, doubled, swapped or replaced."""
+    no_final_punctuation: Rate = 0.03
+    """Both sides lose it."""
+    copied_tokens: Rate = 0.02
+    """Both sides get the same stand-in or number, at about the same place."""
+
+
 class MinimumRisk(Section):
     metric: Literal["chrf", "bleu"] = "chrf"
     """The reward, for each sentence."""

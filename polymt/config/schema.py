@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Discriminator,
     Field,
     NonNegativeFloat,
@@ -19,13 +20,14 @@ from pydantic import (
 )
 
 from polymt.config.languages import Language
-from polymt.config.objectives import TASKS, Corruption, Masking, MinimumRisk, Noise, Share, is_users_task
+from polymt.config.objectives import TASKS, Augment, Corruption, Masking, MinimumRisk, Noise, Share, is_users_task
 from polymt.config.recipe import Recipe
 from polymt.config.section import Count, Name, Section
 from polymt.errors import suggest
 
 SIZE_KEYS = ("encoder_layers", "decoder_layers", "width", "feed_forward", "heads")
 BUDGETS = ("tokens", "steps", "epochs")
+MINING_THRESHOLD = 1.1
 PRESETS = {
     "tiny": (4, 4, 128, 256, 4),
     "small": (3, 3, 256, 1024, 4),
@@ -113,8 +115,8 @@ class TrainSettings(Section):
     """One step's target tokens, over all workers."""
     micro_batch_tokens: Annotated[Count | Literal["auto"], _OR_AUTO] = "auto"
     """Bounds memory, and changes only random draws. `auto` is 4,096 on CPUs, and on a GPU the most that fits."""
-    optimizer: Literal["adamw"] = "adamw"
-    """What updates the weights."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """What updates the weights: see [Training](training.md#muon)."""
     lr: Annotated[float, Field(gt=0, le=1e30)] = 0.0005
     """The peak learning rate."""
     warmup: NonNegativeFloat = 0.1
@@ -149,6 +151,8 @@ class TrainSettings(Section):
     """For the task `span_corruption`."""
     masking: Masking = Field(default={}, validate_default=True)
     """For the encoder's tasks."""
+    augment: Augment | None = None
+    """`{}` roughens some pairs, so that the model copes with real text: see [Training](training.md#rough-text)."""
     consistency: NonNegativeFloat = 0.0
     """The weight of a loss that makes translating into a sentence agree with copying it. It doubles the cost."""
     freeze: list[str] = []
@@ -255,6 +259,8 @@ class Search(Section):
     """Draws so many samples, without tokens under 2% likely, and takes the best by chrF against all."""
     contrast: Annotated[float, Field(ge=0, le=1)] = 0.0
     """A token loses this times its probability when the pivot or the source's language is asked for. Try 0.1."""
+    vote: bool = False
+    """In a direction without bitext, the direct route and that through the pivot vote on each token."""
     int8: bool = False
     """On CPUs, multiplies in 8 bits: see [Speed](speed.md#search-on-a-cpu)."""
     shortlist: bool = False
@@ -269,6 +275,8 @@ class Search(Section):
     def _sampling_options_need_sampling(self) -> Self:
         if self.sample and self.mbr:
             raise ValueError("`mbr` draws its own samples; leave out `sample`")
+        if self.vote and (self.draws or self.contrast or self.shortlist):
+            raise ValueError("`vote` does not combine with `sample`, `mbr`, `contrast` or `shortlist`")
         if not self.draws and (self.temperature, self.top_k, self.top_p) != (1.0, None, 1.0):
             raise ValueError("temperature, top_k and top_p only apply with `sample` or `mbr`")
         return self
@@ -278,7 +286,12 @@ class SyntheticSearch(Search):
     beam: Annotated[int, Field(ge=1, le=256)] = 1  # wider beams made no better training data
 
 
-class BacktranslateStage(DataFilter):
+class Taught(DataFilter):
+    teacher: Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)] = []
+    """Any MODEL or hub name, whatever its tokenizer, or a list for an ensemble. By default, the latest weights."""
+
+
+class BacktranslateStage(Taught):
     kind: Literal["backtranslate"]
     lines: Count
     """How many real lines get a source made by the model."""
@@ -298,6 +311,28 @@ class BacktranslateStage(DataFilter):
     """Repeats this stage and the train stage after it, as `NAME-2` and so on."""
     replaces: str | None = None
     """An earlier stage, whose corpus and its name this one's takes over."""
+
+
+class DistillStage(Taught):
+    kind: Literal["distill"]
+    lines: Count | None = None
+    """The most real lines that are translated in each direction. By default, all."""
+    search: Search = Field(default={}, validate_default=True)
+    """How the teacher translates."""
+    filter: bool = True
+    """Drops translations that are copied, loop, have an implausible length, or are in another language."""
+
+
+class FilterStage(Taught):
+    kind: Literal["filter"]
+    keep: Annotated[float, Field(gt=0, le=1)] = 0.8
+    """The share of each bitext's pairs that later stages get."""
+
+
+class MineStage(Taught):
+    kind: Literal["mine"]
+    threshold: float = MINING_THRESHOLD
+    """The least margin of a pair. Higher gives fewer pairs, and fewer wrong ones."""
 
 
 class EvaluateStage(DataFilter):
@@ -330,7 +365,7 @@ class ExportStage(Section):
         return self
 
 
-Stage = TrainStage | BacktranslateStage | EvaluateStage | ExportStage
+Stage = TrainStage | BacktranslateStage | DistillStage | FilterStage | MineStage | EvaluateStage | ExportStage
 
 
 def _with_rounds_written_out(stages: dict[str, Stage]) -> dict[str, Stage]:
@@ -463,9 +498,11 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _stages_can_run(self) -> Self:
-        first_name, first = next(iter(self.stages.items()))
-        if not isinstance(first, TrainStage) and not self.model.init:
-            raise ValueError(f"the stage '{first_name}' needs a model: put a train stage before it, or set model.init")
+        for name, first in self.stages.items():
+            if self.model.init or isinstance(first, TrainStage):
+                break
+            if not (isinstance(first, Taught) and first.teacher):
+                raise ValueError(f"the stage '{name}' needs a model: put a train stage before it, or set model.init")
         for name, stage in self.train_stages.items():
             if stage.freeze and self.cluster.pipeline_stages > 1:
                 raise ValueError("`freeze` does not work in a pipeline; use ZeRO instead")
@@ -483,6 +520,10 @@ class Config(Section):
     @property
     def train_stages(self) -> dict[str, TrainStage]:
         return {name: stage for name, stage in self.stages.items() if isinstance(stage, TrainStage)}
+
+    @property
+    def teachers(self) -> list[str]:
+        return [name for stage in self.stages.values() if isinstance(stage, Taught) for name in stage.teacher]
 
     def resolved(self) -> dict[str, Any]:
         """Every setting as plain data. A stage repeats nothing from `train`, so that overrides of it still apply."""

@@ -16,10 +16,11 @@ Count = Annotated[int, Field(gt=0, le=10**15)]
 ADDED_SINCE_FIRST_RELEASE: Defaults = {
     "Cleaning": {"placeholders": False},
     "ModelSpec": {"architecture": "transformer", "source_gain": 1.0},
-    "TrainSettings": {"optimizer": "adamw", "lora": None},
+    "TrainSettings": {"optimizer": "adamw", "lora": None, "augment": None},
     "TrainStage": {"epochs": None},
     "Config": {"tensorboard": False},
-    "Search": {"int8": False, "shortlist": False},
+    "Search": {"int8": False, "shortlist": False, "vote": False},
+    "Taught": {"teacher": []},
     "Cluster": {"communication": "fp32"},
 }
 

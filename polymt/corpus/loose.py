@@ -33,15 +33,20 @@ def _blanked(rows: Iterator[Row], files: Sequence[TextFile]) -> Iterator[Row]:
         warn(f"{name}: {count:,} lines count as blank: {reason}")
 
 
-def read_side_by_side(texts: Sequence[tuple[str, Path]], reading: Reading) -> list[list[str]]:
+def rows_side_by_side(texts: Sequence[tuple[str, Path]], reading: Reading) -> Iterator[list[str]]:
     """Normalized rows, from each language's file. A table or memory may be named for several."""
     files = [_file(language, path, reading) for language, path in texts]
-    return [normalized(row) for row in _blanked(read_rows(files), files)]
+    return map(normalized, _blanked(read_rows(files), files))
+
+
+def read_side_by_side(texts: Sequence[tuple[str, Path]], reading: Reading) -> list[list[str]]:
+    return list(rows_side_by_side(texts, reading))
 
 
 def read_input(paths: Sequence[Path], language: str | None, reading: Reading) -> Iterator[str]:
     """The files one after another, or else stdin. The lines are not normalized yet, apart from their breaks."""
     for file in [_file(language, path, reading) for path in paths] or [_file(language, None, reading)]:
-        rows = read_rows([file]) if paths else rows_of_stream(sys.stdin.buffer, file)
+        # Unbuffered, because Python cannot exit while another thread waits in stdin's buffer.
+        rows = read_rows([file]) if paths else rows_of_stream(getattr(sys.stdin.buffer, "raw", sys.stdin.buffer), file)
         for (text,) in _blanked(rows, [file]):
             yield normalized([text])[0] if "\n" in text else text

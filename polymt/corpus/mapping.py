@@ -14,6 +14,8 @@ from polymt.corpus.shards import Block, Examples
 from polymt.files import flush_to_disk, written_aside
 from polymt.parallel import ParallelMap
 
+CHUNKS = "chunks"  # in a stage's folder, until it has finished
+
 
 class Named(Protocol):
     @property
@@ -48,11 +50,33 @@ def _map_chunk(function: Callable[[Chunk], Mapped], results: MappedChunks, chunk
     results.save(chunk, function(chunk))
 
 
+def _do_missing(
+    chunks: Sequence[Chunk], work: Callable[[Chunk], None], folder: Path, parallel_map: ParallelMap
+) -> None:
+    waiting = [chunk for chunk in chunks if not (folder / chunk.name).exists()]
+    with progress(folder.parent.name, len(chunks), len(chunks) - len(waiting)) as advance:
+        for _ in parallel_map(work, waiting):
+            advance()
+
+
 def map_corpus(
     chunks: Sequence[Chunk], function: Callable[[Chunk], Mapped], results: MappedChunks, parallel_map: ParallelMap
 ) -> None:
     """Chunks that are already among the `results` are not done again."""
-    waiting = [chunk for chunk in chunks if not (results.folder / chunk.name).exists()]
-    with progress(results.folder.parent.name, len(chunks), len(chunks) - len(waiting)) as advance:
-        for _ in parallel_map(partial(_map_chunk, function, results), waiting):
-            advance()
+    _do_missing(chunks, partial(_map_chunk, function, results), results.folder, parallel_map)
+
+
+def _save_array(function: Callable[[Chunk], np.ndarray], folder: Path, chunk: Chunk) -> None:
+    array = function(chunk)
+    with written_aside(folder / chunk.name) as aside:
+        with aside.open("wb") as file:
+            np.save(file, array)
+        flush_to_disk(aside)
+
+
+def map_to_arrays(
+    chunks: Sequence[Chunk], function: Callable[[Chunk], np.ndarray], folder: Path, parallel_map: ParallelMap
+) -> list[np.ndarray]:
+    """The same for numbers about each line, such as ratings or vectors."""
+    _do_missing(chunks, partial(_save_array, function, folder), folder, parallel_map)
+    return [np.load(folder / chunk.name) for chunk in chunks]

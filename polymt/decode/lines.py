@@ -31,7 +31,7 @@ class Translations:
         return [candidates[0][0] for candidates in self.candidates]
 
 
-def _sentences(searcher: Searcher, line: str, source: str | None) -> list[str]:
+def sentences_in(searcher: Searcher, line: str, source: str | None) -> list[str]:
     if source:
         return split_sentences(line, source)
     # A short line's language is easily mistaken, so what may be an ordinal number, as in "3. Mai", ends nothing.
@@ -88,7 +88,7 @@ def translate_lines(
         warnings["had characters that the model's tokenizer lacks"] += UNK in tokens
         warnings["were too long for the model, which saw only their start"] += is_too_long and is_text_to_text(to)
         if not is_text_to_text(to) and (is_too_long or (split and may_have_sentences(line))):
-            parts.append(list(_segments(searcher, _sentences(searcher, line.strip(), source), source)))
+            parts.append(list(_segments(searcher, sentences_in(searcher, line.strip(), source), source)))
         else:
             parts.append([tokens[: searcher.longest]] * bool(tokens))
     texts = Ragged.of([part for line in parts for part in line])

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from polymt.decode.ensemble import Ensemble
 from polymt.decode.moves import NOTHING, Chooser, Hypothesis, Move, Progress, Rules
 from polymt.decode.steppers import Request, Steppers
 from polymt.model.network import Model
@@ -44,14 +45,14 @@ def _collect(results: list[list[Hypothesis]], places: Tensor, progress: Progress
 
 
 def search_batch(
-    model: Model, request: Request, rules: Rules, generator: torch.Generator, shortlist: Tensor | None = None
+    model: Model | Ensemble, request: Request, rules: Rules, generator: torch.Generator, shortlist: Tensor | None = None
 ) -> list[list[Hypothesis]]:
     """Each sentence's finished hypotheses, best first; or each draw's, with a sentence's draws adjacent.
 
     With `shortlist`, ascending ids that begin with the special ones, no other token is scored.
     """
     search, device, draws = rules.search, model.device, rules.search.draws or 1
-    steppers = Steppers(model, request.room(rules.beam * draws), len(request.framings), search.contrast, shortlist)
+    steppers = Steppers(model, request.room(rules.beam * draws), len(request.framings), search, shortlist)
     steppers.read(request)
     stepper, penalties = steppers.combined, rules.penalties(model.shape.vocab_size).to(device)
     penalties = penalties if shortlist is None else penalties[shortlist]

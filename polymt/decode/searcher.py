@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
-from pathlib import Path
+from functools import cached_property
 
 import numpy as np
 import torch
 
 from polymt.config.languages import is_text_to_text
 from polymt.config.schema import Search
+from polymt.decode.ensemble import Ensemble
 from polymt.decode.mbr import by_expected_chrf
 from polymt.decode.moves import Hypothesis, Rules
 from polymt.decode.search import search_batch
@@ -58,16 +58,15 @@ class Searcher:
     def __init__(self, saved: SavedModel, device: str = "auto", compiled: bool = False) -> None:
         """Compiling the step of search on a GPU takes about a minute, so it is for long jobs."""
         self.saved, self.tokenizer, self.device = saved, saved.tokenizer, pick_device(device)
-        self.longest = saved.shape.max_length - self.tokenizer.overhead
+        self.longest = min(member.shape.max_length for member in saved.members) - self.tokenizer.overhead
         self._compiled, self._shortlists = compiled, dict[str, np.ndarray]()
         self._cache_bytes = _CACHE_BYTES_ON_CPU
         if self.device.type == "cuda":
             self._cache_bytes = torch.cuda.get_device_properties(self.device).total_memory // _CACHE_SHARE_OF_GPU
         keep_freed_memory()
 
-    @cached_property
-    def model(self) -> Model:
-        model = self.saved.load(self.device)
+    def _loaded(self, saved: SavedModel) -> Model:
+        model = saved.load(self.device)
         model.tune(PLAIN, pick_dtype("auto", self.device))
         model.cast_for_search()
         with torch.inference_mode():
@@ -76,12 +75,27 @@ class Searcher:
         return model
 
     @cached_property
-    def _int8_model(self) -> Model:
-        return self.model.quantized()
+    def members(self) -> list[Model]:
+        return list(map(self._loaded, self.saved.members))
+
+    def load(self) -> None:
+        """Otherwise that happens at the first use."""
+        _ = self.members
+
+    @property
+    def model(self) -> Model:
+        """Of an ensemble, the first."""
+        return self.members[0]
+
+    @cached_property
+    def _int8_members(self) -> list[Model]:
+        return [member.quantized() for member in self.members]
 
     @cached_property
     def _seating(self) -> Seating | None:
-        if self.device.type == "cpu" or not self.model.tuning.kernels or self.saved.shape.is_t5:
+        if self.device.type == "cpu" or not self.model.tuning.kernels:
+            return None
+        if self.saved.partners or not self.saved.shape.suits_compiling:
             return None
         return Seating(self.model, replace(self.model.tuning, compiled=self._compiled, graphs=True), self._cache_bytes)
 
@@ -102,6 +116,10 @@ class Searcher:
         frames = [self.tokenizer.frame(source, language) for language in [to, *self._rivals(source, to, search)]]
         nothing = Ragged.empty(len(texts))
         framings = [(texts.framed(f.before_source, f.after_source), nothing.framed(f.opening)) for f in frames]
+        if pivot := self._voting_pivot(source, to, search):
+            found = self.translate(texts, source, pivot, search.model_copy(update={"vote": False}), key)
+            pivoted, frame = Ragged.of([best.tokens for best, *_ in found]), self.tokenizer.frame(pivot, to)
+            framings.append((pivoted.framed(frame.before_source, frame.after_source), nothing.framed(frame.opening)))
         request = Request(framings, length_limits(texts.lengths, to, self.longest))
         rules = Rules(search, [*self.tokenizer.never_generated, *banned], scored)
         if search.shortlist and self.device.type == "cpu" and to not in self._shortlists:
@@ -110,6 +128,16 @@ class Searcher:
         return self.search(
             request, texts.lengths, rules, generator, self._shortlists.get(to) if search.shortlist else None
         )
+
+    def _voting_pivot(self, source: str | None, to: str, search: Search) -> str | None:
+        if not search.vote:
+            return None
+        history = self.saved.history
+        if source is None:
+            raise PolymtError("`vote` needs the input's language: give --from, or `source` in Python")
+        # An imported model's bitext is not known, and most of it is likely to be with English.
+        pivot = "en" if history.imported and "en" in self.tokenizer.languages else history.best_pivot()
+        return pivot if history.goes_through(pivot, source, to, named=not history.is_whole) else None
 
     def _rivals(self, source: str | None, to: str, search: Search) -> list[str]:
         """The languages that a model most often answers in by mistake."""
@@ -130,8 +158,9 @@ class Searcher:
         """The plain search takes sentences of similar `sizes` together."""
         if not len(request):
             return []
-        seating, search = self._seating, rules.search
-        model = self._int8_model if search.int8 and self.device.type == "cpu" else self.model
+        seating, search = None if rules.search.vote else self._seating, rules.search
+        members = self._int8_members if search.int8 and self.device.type == "cpu" else self.members
+        model = Ensemble(members) if len(members) > 1 else members[0]
         with torch.inference_mode():
             found = seating.search(request, rules, generator) if seating else None
             found = found or self._in_batches(model, request, sizes, rules, generator, shortlist)
@@ -142,7 +171,7 @@ class Searcher:
 
     def _in_batches(
         self,
-        model: Model,
+        model: Model | Ensemble,
         request: Request,
         sizes: np.ndarray,
         rules: Rules,
@@ -165,8 +194,9 @@ class Searcher:
         self, sizes: np.ndarray, rows_each: int, positions: np.ndarray | None = None, most_rows: int | None = None
     ) -> Iterator[np.ndarray]:
         """`positions` is what each of a sentence's rows may need in a cache. It must grow with the sizes."""
-        tokens, logits, shape = _BATCH_TOKENS[self.device.type], _BATCH_LOGITS[self.device.type], self.saved.shape
-        slots = self._cache_bytes // max(4 * ARCHITECTURES[shape.architecture].cache_numbers(shape), 1)
+        tokens, logits = _BATCH_TOKENS[self.device.type], _BATCH_LOGITS[self.device.type]
+        shapes = [member.shape for member in self.saved.members]
+        slots = self._cache_bytes // max(4 * sum(ARCHITECTURES[s.architecture].cache_numbers(s) for s in shapes), 1)
         order = np.argsort(sizes, kind="stable")
         while len(order):
             rows = most_rows or min(tokens // max(sizes[order[-1]], 8), logits // len(self.tokenizer))
@@ -176,15 +206,16 @@ class Searcher:
             order = order[:-size]
 
 
-@lru_cache(maxsize=1)
-def _cached(folder: Path, fingerprint: str, device: str, compiled: bool) -> Searcher:
-    return Searcher(SavedModel.open(folder), device, compiled)
+_shared: dict[tuple[object, ...], Searcher] = {}
 
 
 def shared_searcher(saved: SavedModel, device: str, compiled: bool = False) -> Searcher:
     """A worker loads the model once for all its chunks."""
-    return _cached(saved.folder, saved.fingerprint, device, compiled)
+    if (key := (saved.folder, saved.fingerprint, device, compiled)) not in _shared:
+        release_shared_searcher()
+        _shared[key] = Searcher(saved, device, compiled)
+    return _shared[key]
 
 
 def release_shared_searcher() -> None:
-    _cached.cache_clear()
+    _shared.clear()

@@ -24,7 +24,7 @@ class Seats:
     def __init__(self, model: Model, room: Room, rules: Rules, framings: int, compiled: bool = False) -> None:
         """The room's last sentence is never given. It stands in for none, in a seat that is empty."""
         self.room, self._beam, self._nobody = room, rules.beam, room.sentences - 1
-        self._steppers = Steppers(model, room, framings, rules.search.contrast)
+        self._steppers = Steppers(model, room, framings, rules.search)
         seats, beam, longest = room.rows // rules.beam, rules.beam, room.positions - room.opening + 1
         with model.device:
             penalties = torch.zeros(model.shape.vocab_size)

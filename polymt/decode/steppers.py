@@ -7,6 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polymt.config.schema import Search
+from polymt.decode.ensemble import Ensemble
+from polymt.decode.vote import VotingStepper
 from polymt.model.network import Model
 from polymt.model.seams import Room, Stepper
 from polymt.ragged import Ragged
@@ -16,7 +19,7 @@ _LEAST_SHARE_LEFT = 1e-4  # of a token's probability after contrast, so that the
 
 @dataclass(frozen=True)
 class Request:
-    """Sentences to search for. The first framing is the wanted one, and any others are contrasted with it."""
+    """Sentences to search for. The first framing is the wanted one, and any others are contrasted with it, or vote."""
 
     framings: Sequence[tuple[Ragged, Ragged]]  # the sources, and the openings, which are all of one length
     limits: np.ndarray  # the most tokens that each may get
@@ -73,10 +76,14 @@ class Steppers:
     """One for each framing, and `combined`, which the search runs on."""
 
     def __init__(
-        self, model: Model, room: Room, framings: int = 1, contrast: float = 0.0, shortlist: Tensor | None = None
+        self, model: Model | Ensemble, room: Room, framings: int, search: Search, shortlist: Tensor | None = None
     ) -> None:
         self.each = [model.start(room, shortlist) for _ in range(framings)]
-        self.combined: Stepper = ContrastiveStepper(self.each, contrast) if framings > 1 else self.each[0]
+        self.combined: Stepper = self.each[0]
+        if framings > 1 and search.vote:
+            self.combined = VotingStepper(self.each, room, search.beam)
+        elif framings > 1:
+            self.combined = ContrastiveStepper(self.each, search.contrast)
 
     def read(self, request: Request) -> None:
         for stepper, framing in zip(self.each, request.framings, strict=True):
@@ -87,10 +94,8 @@ class Forced:
     """A stepper for one sentence whose output is given."""
 
     def __init__(self, model: Model, request: Request, contrast: float = 0.0) -> None:
-        self.steppers, self._opening = (
-            Steppers(model, request.room(1), len(request.framings), contrast),
-            request.opening,
-        )
+        self.steppers = Steppers(model, request.room(1), len(request.framings), Search(contrast=contrast))
+        self._opening = request.opening
         self.steppers.read(request)
         self._device = model.device
 

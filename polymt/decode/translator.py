@@ -1,18 +1,21 @@
 """The public way to translate."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from polymt.config.languages import known_language
-from polymt.config.load import check_values
-from polymt.config.schema import Search
 from polymt.console import warn
-from polymt.decode.lines import Translations, translate_lines
+from polymt.decode.lines import Candidate
+from polymt.decode.measures import encoded, ratings, sentence_vectors
+from polymt.decode.protected.segments import translate_text
 from polymt.decode.searcher import Searcher
+from polymt.decode.way import checked_way, require_translator, warn_if_unwritten
 from polymt.errors import PolymtError
-from polymt.store.find import find_model
+from polymt.store.find import find_ensemble
 
 
 class Translator:
@@ -22,16 +25,15 @@ class Translator:
         self._searcher, self._warned_of = searcher, set[str]()
 
     @classmethod
-    def load(cls, model: str | PathLike[str], *, device: str = "auto") -> Self:
+    def load(cls, model: str | PathLike[str], *more: str | PathLike[str], device: str = "auto") -> Self:
         """`model` is a run folder, a stage's folder, a checkpoint or an imported model.
 
-        `device` is auto, cpu or cuda.
+        With `more`, which must have its tokenizer, it is an ensemble. `device` is auto, cpu or cuda.
         """
-        saved = find_model(Path(model))
-        if not saved.shape.translates:
-            raise PolymtError(f"{model} is {saved.shape.kind}, and cannot translate. `model.init` can build on it.")
+        saved = find_ensemble([Path(each) for each in (model, *more)])
+        require_translator(saved)
         searcher = Searcher(saved, device)
-        searcher.model.eval()  # loads it now, before a run that goes on can delete this checkpoint
+        searcher.load()  # now, before a run that goes on can delete this checkpoint
         return cls(searcher)
 
     @property
@@ -58,55 +60,70 @@ class Translator:
         pivot: str | None = None,
         int8: bool = False,
         shortlist: bool = False,
+        vote: bool = False,
+        glossary: str | PathLike[str] | Mapping[str, str] | None = None,
     ) -> list[str]:
-        """One translation for each line. An empty line stays empty.
+        """One translation for each line.
+
+        A line without letters comes back as it is. So do URLs, addresses, code spans, emoji, placeholders, tags and the
+        spaces around a line. `glossary`, a CSV or TSV file or a mapping, has terms and the translations that they get.
 
         `source` is the lines' language, which mBART, M2M100 and NLLB must be told. A line with several sentences is
         translated one by one; without `split`, only if it is too long for the model. `beam=1` is greedy search. With
         `sample`, each translation is drawn at random, as `seed` decides. `no_repeat_ngram` forbids any run of that
         many tokens to occur twice. `mbr` draws that many samples, and takes the best by chrF against the rest.
         `contrast`, such as 0.1, steers away from the source's language and the model's pivot. With `pivot`, the lines
-        go through that language. On CPUs, `int8` multiplies in 8 bits, and `shortlist` scores only the pieces that
-        the training data has in the language; both are faster, and change some translations.
+        go through that language. With `vote`, the direct route and that through the model's pivot vote. On CPUs, `int8`
+        multiplies in 8 bits, and `shortlist` scores only the pieces that the training data has in the language; both
+        are faster, and change some translations.
         """
         options: dict[str, Any] = {"beam": beam, "length_penalty": length_penalty, "no_repeat_ngram": no_repeat_ngram}
         options |= {"sample": sample, "temperature": temperature, "top_k": top_k, "top_p": top_p}
         options |= {"mbr": mbr, "contrast": contrast, "pivot": pivot, "int8": int8, "shortlist": shortlist}
-        return self._translate(lines, to, None, source=source, seed=seed, split=split, **options).lines
+        options |= {"vote": vote, "glossary": glossary, "source": source, "seed": seed, "split": split}
+        return [candidates[0][0] for candidates in self._translate(lines, to, None, **options)]
 
     def n_best(self, lines: Iterable[str], to: str, n: int, **options: Any) -> list[list[tuple[str, float]]]:
         """For each line, up to `n` translations and their scores, best first. It takes the options of `translate`.
 
         A score is the log-probability over length ** length_penalty, or with `mbr` the mean chrF against the samples.
-        A split line scores the mean of its parts.
+        A split line scores the mean of its parts. A line with protected text or a glossary's term has only the best.
         """
-        return self._translate(lines, to, n, **options).candidates
+        return self._translate(lines, to, n, **options)
 
-    def _translate(
-        self,
-        lines: Iterable[str],
-        to: str,
-        n_best: int | None,
-        source: str | None = None,
-        seed: int = 1,
-        split: bool = True,
-        pivot: str | None = None,
-        **options: Any,
-    ) -> Translations:
-        if isinstance(lines, str):
-            raise PolymtError("translate takes a list of lines; put a single one in a list")
-        search = check_values(Search, "translate", {"beam": max(n_best or 1, 4)} | options)
-        if n_best is not None and not 1 <= n_best <= (search.draws or search.beam):
-            raise PolymtError(f"the {n_best} best translations need a beam, or an mbr, of at least that size")
-        source, to = source and known_language(source, self.languages), known_language(to, self.languages)
-        if self._searcher.tokenizer.scheme.uses_prompts or self._searcher.tokenizer.scheme.target_side:
-            source = source or self._searcher.saved.history.only_source(to)
-        if pivot and (pivot := known_language(pivot, self.languages)) not in (source, to):
-            lines, source = self._translate(lines, pivot, None, source, seed, split, **options).lines, pivot
-        if to not in self._warned_of and not self._searcher.saved.can_write(to):
-            self._warned_of.add(to)
-            warn(f"this model was never trained to translate into {to}, so expect another language, or nonsense")
-        done = translate_lines(self._searcher, list(lines), source, to, search, (seed,), split, n_best)
-        for warning, count in done.warnings.items():
-            warn(f"{count} of {len(done.candidates)} lines {warning}")
-        return done
+    def rate(
+        self, sources: Iterable[str], targets: Iterable[str], to: str, *, source: str | None = None
+    ) -> list[float]:
+        """How well each target translates its source. The best is 0, and a pair with an empty side gets minus infinity.
+
+        It is the log-probability of a token. Given `source`, a model that can write that language rates both ways.
+        """
+        source, to = self._known(source), known_language(to, self.languages)
+        sides = encoded(self._searcher, _listed(sources), source), encoded(self._searcher, _listed(targets), to)
+        if len(sides[0]) != len(sides[1]):
+            raise PolymtError(f"cannot rate {len(sides[0]):,} sources against {len(sides[1]):,} targets")
+        return ratings(self._searcher, *sides, source, to).tolist()
+
+    def embed(self, lines: Iterable[str], *, source: str | None = None) -> np.ndarray:
+        """[lines, the model's width]. Each vector has the length 1, and translations lie close together."""
+        source = self._known(source)
+        return sentence_vectors(self._searcher, encoded(self._searcher, _listed(lines), source), source)
+
+    def _known(self, language: str | None) -> str | None:
+        return known_language(language, self.languages) if language else None
+
+    def _translate(self, lines: Iterable[str], to: str, n_best: int | None, **options: Any) -> list[list[Candidate]]:
+        way = checked_way(self._searcher.saved, to, n_best, **options)
+        if way.to not in self._warned_of:
+            self._warned_of.add(way.to)
+            warn_if_unwritten(self._searcher.saved, way.to)
+        found, warnings = translate_text(self._searcher, way, _listed(lines))
+        for warning, count in warnings.items():
+            warn(f"{count} of {len(found)} lines {warning}")
+        return found
+
+
+def _listed(lines: Iterable[str]) -> list[str]:
+    if isinstance(lines, str):
+        raise PolymtError("this takes a list of lines; put a single one in a list")
+    return list(lines)

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import torch
-
+from polymt.decode.attention import attention_of
 from polymt.decode.searcher import shared_searcher
-from polymt.decode.steppers import Forced, Request
 from polymt.evaluate.job import Evaluation, Route
 from polymt.evaluate.translations import Scored
 from polymt.parallel import ParallelMap
+from polymt.ragged import Ragged
 from polymt.text.lines import read_lines
 
 _EACH = 3
@@ -40,13 +39,9 @@ def _example(job: Evaluation, chosen: tuple[str, Route, float, int]) -> Example:
         tokenizer.encode([texts[x]], code)[0][:most] for x, code in (("source", route.source), ("output", route.target))
     )
     frame = tokenizer.frame(route.source, route.target)
-    framed, model = [*frame.before_source, *source, *frame.after_source], searcher.model
-    with torch.inference_mode():
-        forced = Forced(model, Request.of_one(framed, frame.opening, len(output)))
-        watched = forced.steppers.each[0].watch_attention()
-        forced.logits(output)
-    weights = watched[len(frame.opening) - 1 :]
-    rows = [(tokenizer.pieces()[token], own.tolist()) for token, own in zip(output, weights, strict=False)]
+    framed = [*frame.before_source, *source, *frame.after_source]
+    (weights,) = attention_of(searcher, Ragged.of([source]), Ragged.of([output]), route.source, route.target)
+    rows = [(tokenizer.pieces()[token], own.tolist()) for token, own in zip(output, weights, strict=True)]
     return Example(verdict, route, line + 1, chrf, texts, [tokenizer.pieces()[token] for token in framed], rows)
 
 

@@ -5,17 +5,15 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch.nn import functional
 
 from polymt.corpus.manifest import HeldOutSet
+from polymt.decode.measures import sentence_vectors
 from polymt.decode.searcher import shared_searcher
 from polymt.evaluate.job import Evaluation, Route
 from polymt.evaluate.table import Row
 from polymt.files import remove
 from polymt.parallel import ParallelMap
 from polymt.ragged import Ragged
-from polymt.stream.batch import ENCODER_FRAME
 
 MAX_LINES = 5000  # every line is compared with every other
 
@@ -25,19 +23,9 @@ def _vectors_path(job: Evaluation, test: HeldOutSet, language: str) -> Path:
 
 
 def _embed(job: Evaluation, text: tuple[HeldOutSet, str]) -> None:
-    """The mean of the last layer. Every language is framed for the same target, so that its tag tells none apart."""
     (test, language), searcher = text, shared_searcher(job.model, job.device)
-    tokenizer, history = searcher.tokenizer, job.model.history
-    texts = Ragged.of(tokenizer.encode(test.lines(language)[:MAX_LINES], language)).truncated(searcher.longest)
-    frame = tokenizer.frame(language, history.best_pivot() or tokenizer.languages[0])
-    frame = frame if job.model.shape.translates else ENCODER_FRAME
-    vectors = np.empty((len(texts), job.model.shape.width), np.float32)
-    for rows in searcher.batches(texts.lengths, 1):
-        framed = texts.take(rows).framed(frame.before_source, frame.after_source)
-        with torch.no_grad():
-            states = searcher.model.encode(framed)[: len(framed.tokens)].float().cpu()
-        vectors[rows] = functional.normalize(torch.from_numpy(np.add.reduceat(states.numpy(), framed.starts))).numpy()
-    np.save(_vectors_path(job, test, language), vectors)
+    texts = Ragged.of(searcher.tokenizer.encode(test.lines(language)[:MAX_LINES], language))
+    np.save(_vectors_path(job, test, language), sentence_vectors(searcher, texts, language))
 
 
 def _accuracy(job: Evaluation, route: Route) -> Row:

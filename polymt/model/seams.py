@@ -88,7 +88,7 @@ class ModelStepper(Stepper, Protocol):
         """Take the sentences, framed, in place of any before them."""
 
     def watch_attention(self) -> Sequence[Tensor]:
-        """A list to which each step adds its first row's weights on the source's tokens."""
+        """A list to which each step adds its weights on the sources' tokens: [rows, the longest source]."""
 
 
 class Architecture(Protocol):

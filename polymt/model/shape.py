@@ -56,11 +56,23 @@ class Shape:
         return self.positions == "relative"
 
     @property
+    def suits_compiling(self) -> bool:
+        """Whether its work has fixed shapes, with nothing that is planned on the host."""
+        return self.architecture == "transformer" and not self.is_t5
+
+    @property
+    def is_baseline(self) -> bool:
+        """It has tables in place of layers, and `architecture` is its method."""
+        return not (self.encoder_layers or self.decoder_layers)
+
+    @property
     def translates(self) -> bool:
-        return bool(self.encoder_layers and self.decoder_layers)
+        return self.architecture != "ngram" if self.is_baseline else bool(self.encoder_layers and self.decoder_layers)
 
     @property
     def kind(self) -> str:
+        if self.is_baseline:
+            return f"a baseline ({self.architecture})"
         return "encoder-decoder" if self.translates else "encoder-only" if self.encoder_layers else "decoder-only"
 
     def for_tasks(self, tasks: Iterable[str], spec: ModelSpec) -> Self:

@@ -6,16 +6,20 @@ import torch
 from torch import Tensor, nn
 
 from polymt.config.schema import TrainSettings
-from polymt.optimizers.seam import Group
+from polymt.optimizers.seam import Group, Layout
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class AdamW:
     def groups(self, sizes: Mapping[str, torch.Size]) -> list[Group]:
-        return [Group(list(sizes), state=("exp_avg", "exp_avg_sq"))]
+        return [Group(list(sizes), MOMENTS)]
 
-    def build(self, groups: Sequence[Sequence[nn.Parameter]], settings: TrainSettings) -> torch.optim.Optimizer:
+    def build(
+        self, groups: Sequence[Group], weights: Mapping[str, nn.Parameter], settings: TrainSettings
+    ) -> torch.optim.Optimizer:
         return torch.optim.AdamW(
-            [{"params": list(group)} for group in groups],
+            [{"params": [weights[name] for name in group.weights]} for group in groups],
             betas=(settings.beta1, settings.beta2),
             eps=settings.epsilon,
             weight_decay=settings.weight_decay,
@@ -25,3 +29,6 @@ class AdamW:
     def fresh_state(self, group: Group, like: Tensor, updates: int) -> dict[str, Tensor]:
         step = torch.tensor(float(updates), device=like.device)
         return {"step": step, **{name: torch.zeros_like(like) for name in group.state}}
+
+    def note_layout(self, optimizer: torch.optim.Optimizer, layout: Layout) -> None:
+        pass

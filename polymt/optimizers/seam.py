@@ -1,8 +1,8 @@
 """What an optimizer tells the engines, so that none of them, and no checkpoint, assumes anything about it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +18,34 @@ class Group:
     state: Sequence[str]  # the tensors that are kept for each, of its own size. Checkpoints store them as WEIGHT/NAME
 
 
+class Place(NamedTuple):
+    """Where a rank keeps its entries of a weight. Under ZeRO, a group's lie end to end in one flat tensor."""
+
+    name: str
+    whole_size: torch.Size
+    tensor: int  # which of its group's
+    in_tensor: slice  # of that tensor, flattened. It is empty if the rank has none
+    in_weight: slice  # of the weight, flattened
+    is_cut: bool = False  # whether several ranks have some of it
+
+
+@dataclass(frozen=True)
+class Layout:
+    places: Sequence[Sequence[Place]]  # by group
+    sum_over_ranks: Callable[[Tensor], object] = lambda tensor: None  # in place, over those that share the weights
+
+
 class OptimizerKind(Protocol):
     def groups(self, sizes: Mapping[str, torch.Size]) -> list[Group]:
-        """Each of the weights that are trained belongs to one."""
+        """Each of the weights that are trained belongs to one, and none is empty."""
 
-    def build(self, groups: Sequence[Sequence[nn.Parameter]], settings: TrainSettings) -> torch.optim.Optimizer:
+    def build(
+        self, groups: Sequence[Group], weights: Mapping[str, nn.Parameter], settings: TrainSettings
+    ) -> torch.optim.Optimizer:
         """One parameter group for each. Its step must change nothing while its tensor `found_inf` is 1."""
 
     def fresh_state(self, group: Group, like: Tensor, updates: int) -> dict[str, Tensor]:
         """All that it keeps for `like`: the group's `state` as it starts, and whatever follows from `updates`."""
+
+    def note_layout(self, optimizer: torch.optim.Optimizer, layout: Layout) -> None:
+        """Before the first step. An optimizer that treats each entry alone needs nothing of it."""

@@ -3,51 +3,24 @@
 from dataclasses import asdict
 from pathlib import Path
 
-import filelock
-
 from polymt.config.recipe import Recipe
 from polymt.config.schema import Config
 from polymt.console import warn
-from polymt.convert.from_transformers import import_model, is_hub_name
-from polymt.corpus.download import cache_folder
+from polymt.convert.from_transformers import is_hub_name
+from polymt.convert.named import is_at_hand, named_model
 from polymt.errors import PolymtError
 from polymt.files import read_versioned, write_json, written_aside
 from polymt.layout import INITIAL_MODEL, RUN_FORMAT
-from polymt.store.find import find_model
 from polymt.store.resize import write_fitted
-from polymt.store.saved import DESCRIPTION, SavedModel
+from polymt.store.saved import SavedModel
 from polymt.text.tokenizer import Tokenizer
 
 _ORIGIN = "origin.json"
 
 
-def _import_folder(name: str) -> Path | None:
-    """Where the cache keeps a transformers model once it is imported. None for a model of polymt's."""
-    if is_hub_name(name):
-        return cache_folder(f"hub:{name}") / "model"
-    if (Path(name) / "config.json").is_file() and not (Path(name) / DESCRIPTION).exists():
-        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(Path(name).glob("*.*"))]
-        return cache_folder(f"{name}:{stamps}") / "model"
-    return None
-
-
-def is_at_hand(name: str) -> bool:
-    folder = _import_folder(name)
-    return Path(name).exists() or (folder is not None and folder.exists())
-
-
-def named_model(name: str) -> SavedModel:
-    """A model of polymt's, or else a transformers folder or hub name, which is imported once."""
-    if (folder := _import_folder(name)) is None:
-        return find_model(Path(name))
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder.parent / ".lock"):
-        return SavedModel.open(folder) if folder.exists() else import_model(name, folder)
-
-
-def needs_download(config: Config) -> bool:
-    name = config.model.init
-    return bool(name and is_hub_name(name) and not is_at_hand(name) and not (config.run_dir / INITIAL_MODEL).exists())
+def models_to_download(config: Config) -> list[str]:
+    starting = [config.model.init] if config.model.init and not (config.run_dir / INITIAL_MODEL).exists() else []
+    return [name for name in [*starting, *config.teachers] if is_hub_name(name) and not is_at_hand(name)]
 
 
 def _own_copy(name: str, folder: Path) -> SavedModel:

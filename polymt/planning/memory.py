@@ -128,7 +128,9 @@ def _memory_of_part(
     else:
         activations = min(in_flight, count) * rows * sum(kept) + (half and zero == 3) * 2 * parameters
 
-    compiled = zero < 3 and not shape.is_t5 and (device == "cuda" if settings.compile == "auto" else settings.compile)
+    compiled = (
+        zero < 3 and shape.suits_compiling and (device == "cuda" if settings.compile == "auto" else settings.compile)
+    )
     logits = min(rows, chunk_rows(int(rows) * compiled, shape.vocab_size, device)) * shape.vocab_size
     logit_bytes = 4 if compiled or (device == "cpu" and not half) else 8 if device == "cpu" else 16
     logits *= logit_bytes * (2 if settings.consistency else 1) * layers[-1].is_output

@@ -3,20 +3,19 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from polymt.backtranslate.plan import Chunk, plan_chunks, with_synthetic
-from polymt.backtranslate.stage import back_translate, synthetic_corpora
-from polymt.cluster.workers import Workers
+from polymt.backtranslate.stage import back_translate
 from polymt.config.languages import known_language
 from polymt.config.schema import BacktranslateStage
-from polymt.console import say
+from polymt.corpus.made import expected_synthetic, load_made
 from polymt.corpus.manifest import Corpus
-from polymt.corpus.shards import Shard
+from polymt.decode.teacher import Teacher
 from polymt.errors import PolymtError
+from polymt.parallel import ParallelMap
 from polymt.stages.record import Result
-from polymt.stages.seam import Plan, StageKind, Start
-from polymt.train.log import MetricsLog
+from polymt.stages.seam import Plan, Start
+from polymt.stages.taught import TaughtStage
 
 
 def _expected_corpora(name: str, chunks: Sequence[Chunk]) -> list[Corpus]:
@@ -27,23 +26,12 @@ def _expected_corpora(name: str, chunks: Sequence[Chunk]) -> list[Corpus]:
         for source in chunk.sources:
             sizes[chunk.target][source][0] += each
             sizes[chunk.target][source][1] += each * tokens // examples
-    return [
-        Corpus(
-            Path(),
-            name,
-            "synthetic",
-            [target],
-            [Shard("", sum(n for n, _ in sources.values()), 0, "", 0)],
-            [],
-            dict(sources),
-        )
-        for target, sources in sizes.items()
-    ]
+    return [expected_synthetic(name, target, dict(sources)) for target, sources in sizes.items()]
 
 
-class Backtranslate(StageKind):
+class Backtranslate(TaughtStage):
     stage: BacktranslateStage
-    reads_corpora = True
+    activity = "back-translating"
 
     def plan(self, before: Plan) -> Plan:
         stage = self.stage
@@ -51,21 +39,14 @@ class Backtranslate(StageKind):
             raise PolymtError("`tag` needs the piece <bt>, which only a tokenizer that polymt trained has")
         if stage.pivot:
             known_language(stage.pivot, before.languages)
-        writes = self.config.model.init or {"translate", "denoise"}.intersection(before.history.tasks)
-        if not (writes and before.shape.translates):
-            raise PolymtError("back-translation needs a model that was trained to translate, or to denoise")
-        if any(corpus.name == self.name for corpus in before.corpora):
-            raise PolymtError("a corpus has the same name, and this stage's own would be confused with it")
-        expected = _expected_corpora(self.name, plan_chunks(stage, before.corpora, before.languages))
-        return replace(before, corpora=with_synthetic(before.corpora, stage, expected))
+        self.require_translator(before, ())
+        self.require_free_name(before)
+        chunks = plan_chunks(stage, before.corpora, before.languages)
+        self.teacher_shape(before, {code for chunk in chunks for code in (chunk.target, *chunk.sources)})
+        return replace(before, corpora=with_synthetic(before.corpora, stage, _expected_corpora(self.name, chunks)))
 
-    def run(self, start: Start, workers: Workers, log: MetricsLog) -> Result:
-        assert start.model
-        say(f"{self.name}: back-translating", style="bold")
-        with workers.for_model() as parallel_map:
-            seed, device = self.config.seed, workers.device
-            back_translate(self.stage, self.folder, start.model, start.corpora, seed, device, parallel_map)
-        return {}
+    def make_corpora(self, start: Start, teacher: Teacher, parallel_map: ParallelMap) -> None:
+        back_translate(self.stage, self.folder, teacher, start.corpora, self.config.seed, parallel_map)
 
     def after(self, start: Start, result: Result) -> Start:
-        return replace(start, corpora=with_synthetic(start.corpora, self.stage, synthetic_corpora(self.folder)))
+        return replace(start, corpora=with_synthetic(start.corpora, self.stage, load_made(self.folder)))

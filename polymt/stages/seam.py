@@ -88,7 +88,7 @@ class StageKind(ABC):
         }
         if not self.reads_corpora:
             return inputs
-        inputs["synthetic corpus"] = fingerprint_of(corpus for corpus in start.corpora if corpus.kind == "synthetic")
+        inputs["synthetic corpus"] = fingerprint_of(each for each in start.corpora if each not in start.data.corpora)
         return inputs | {f"corpus '{corpus.name}'": fingerprint_of([corpus]) for corpus in start.data.corpora}
 
     def as_begun(self, start: Start, inputs: Collection[str]) -> Start:

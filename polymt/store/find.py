@@ -1,5 +1,6 @@
 """What a MODEL argument means."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from polymt.errors import PolymtError
@@ -31,3 +32,8 @@ def find_model(path: Path) -> SavedModel:
     if (path / INITIAL_MODEL).exists():
         return SavedModel.open(path / INITIAL_MODEL)
     raise PolymtError(f"{path} has no checkpoint yet")
+
+
+def find_ensemble(paths: Sequence[Path]) -> SavedModel:
+    first, *partners = map(find_model, paths)
+    return first.together_with(partners)

@@ -1,6 +1,7 @@
 """A model's folder: `model.json`, `tokenizer/` and safetensors files of weights by name. Nothing is unpickled."""
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +29,7 @@ class SavedModel:
     history: History
     files: TensorFiles = field(repr=False)
     adapter: Adapter | None = None
+    partners: tuple["SavedModel", ...] = ()  # with them, it searches and rates as an ensemble
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -37,6 +39,22 @@ class SavedModel:
         return cls(
             folder, Shape(**saved["shape"]), history, files, saved.get("adapter") and Adapter(**saved["adapter"])
         )
+
+    def together_with(self, partners: Sequence["SavedModel"]) -> Self:
+        history, members = self.history, list[SavedModel]([self, *partners])
+        for partner in partners:
+            tokenizers = [(each.tokenizer.fingerprint, each.tokenizer.scheme) for each in (self, partner)]
+            if tokenizers[0] != tokenizers[1]:
+                raise PolymtError(f"an ensemble needs one tokenizer, and {self.folder} and {partner.folder} have two")
+            history = history.plus(partner.history.supervised, partner.history.synthetic)
+        for member in members if partners else ():
+            if not (member.shape.encoder_layers and member.shape.decoder_layers):
+                raise PolymtError(f"{member.folder} is {member.shape.kind}, and cannot be in an ensemble")
+        return replace(self, history=history, partners=tuple(partners))
+
+    @property
+    def members(self) -> list["SavedModel"]:
+        return [self, *self.partners]
 
     def describe(self, tokenizer: Path) -> None:
         """Complete a folder whose weights have been written."""
@@ -71,7 +89,8 @@ class SavedModel:
     @property
     def fingerprint(self) -> str:
         base = [self.adapter.base_fingerprint] if self.adapter else []
-        return fingerprint([file.checksum for _, file in sorted(self.files.items())] + base)
+        partners = [partner.fingerprint for partner in self.partners]
+        return fingerprint([file.checksum for _, file in sorted(self.files.items())] + base + partners)
 
     def can_write(self, language: str) -> bool:
         """Whether it has been trained to translate into the language, or may have been before it was imported."""

@@ -56,7 +56,10 @@ class Batch:
         return replace(self, target_tokens=clean_lengths + 1, weights=(clean_lengths + 1) / predicted)
 
     def in_group(self, group: int) -> "Batch":
-        return replace(self, groups=np.full(len(self), group))
+        return self.in_groups(np.full(len(self), group))
+
+    def in_groups(self, groups: np.ndarray) -> "Batch":
+        return replace(self, groups=groups)
 
     @staticmethod
     def concatenate(batches: Sequence["Batch"]) -> "Batch":

@@ -13,6 +13,7 @@ from polymt.config.schema import TrainSettings
 from polymt.errors import PolymtError
 from polymt.ragged import Ragged
 from polymt.stream import masking, noise
+from polymt.stream.augment import augmented
 from polymt.stream.batch import NO_LABEL, Batch
 from polymt.text.pieces import EOS
 from polymt.text.tokenizer import Frame, Tokenizer
@@ -55,6 +56,9 @@ class Context:
 
 
 def translate(source: Ragged, target: Ragged, context: Context) -> Batch:
+    if (shares := context.settings.augment) and not is_text_to_text(context.target):
+        languages = context.source, context.target
+        source, target = augmented((source, target), languages, shares, context.tokenizer, context.longest, context.rng)
     batch = Batch.of(source, target, context.frame)
     if not context.settings.consistency or is_text_to_text(context.target):
         return batch

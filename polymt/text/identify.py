@@ -1,7 +1,7 @@
 """Language identification."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
 
 from py3langid.langid import MODEL_FILE, LanguageIdentifier
@@ -31,8 +31,8 @@ def label_of(language: str) -> str | None:
 
 
 @lru_cache(maxsize=4)
-def _identifier(labels: frozenset[str]) -> LanguageIdentifier:
-    identifier = LanguageIdentifier.from_model_file(MODEL_FILE)
+def _identifier(labels: frozenset[str], gives_probabilities: bool = False) -> LanguageIdentifier:
+    identifier = LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=gives_probabilities)
     identifier.set_languages(labels)
     return identifier
 
@@ -42,6 +42,15 @@ def identify(lines: Iterable[str], among: Iterable[str] | None = None) -> list[s
     labels = frozenset(filter(None, map(label_of, among or ())))
     identifier = _identifier(labels) if len(labels) > 1 else _full_identifier()
     return [identifier.classify(line)[0] for line in lines]
+
+
+def likeliest(text: str, among: Sequence[str]) -> tuple[str, float]:
+    """One of those languages, and its probability. That is 0 where the identifier cannot tell."""
+    by_label = {label: language for language in reversed(among) if (label := label_of(language))}
+    if len(by_label) < 2 or not any(map(str.isalpha, text)):
+        return by_label.get("en", among[0]), 0.0
+    label, probability = _identifier(frozenset(by_label), True).classify(text)
+    return by_label[label], float(probability)
 
 
 def other_language(line: str, language: str, among: Iterable[str] | None = None) -> str | None:

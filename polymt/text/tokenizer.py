@@ -18,15 +18,15 @@ from polymt.files import checksum, read_versioned, write_json, written_aside
 from polymt.text.backends import JSON_FILE, MODEL_FILE, Backend, backend_of
 from polymt.text.lines import normalize
 from polymt.text.pieces import BOS, BYTES, EOS, PAD, SPACE, UNK, Pieces
+from polymt.text.words import UNSPACED
 
 FORMAT = 2  # 1 had no prompts, no pieces that the model lacks, and no second set for targets
 SCHEME_FILE, TARGET_FILE = "scheme.json", "target-tokenizer.json"
 
 _SENTINELS = [f"<extra_id_{n}>" for n in range(100)]
 _SYNTHETIC_TAG = "<bt>"
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 # In scripts without spaces a piece counts as a word. E3 to E9 open the UTF-8 of kana and Han characters.
-_WORD_START = regex.compile(rf"[{SPACE}{_UNSPACED}]|<0xE[3-9]>")
+_WORD_START = regex.compile(rf"[{SPACE}{UNSPACED}]|<0xE[3-9]>")
 _LINE_BREAK = regex.compile(r"[\0\n\r]|^<0x0[0AD]>$")
 
 

@@ -31,6 +31,7 @@ class Progress:
     best: float | None = None  # of the validations so far
     since_best: int = 0
     first_loss: float | None = None
+    last_loss: float | None = None
     wild_in_a_row: int = 0  # steps that `divergence.py` takes for a sign of it
 
     def validated(self, cost: float | None) -> None:

@@ -9,7 +9,7 @@ from polymt.train.job import TrainJob
 
 _WILD_STEPS_TO_STOP, _WILD_STEPS_NOT_TO_SAVE = 25, 2
 # Times the loss of guessing, or the stage's first if that is higher. Overfitting alone can double a validation loss.
-_WILD_IN_TRAINING, _WILD_IN_VALIDATION = 2, 10
+_WILD, _WILD_IF_OVERFITTED = 2, 10
 _LEAST_GAIN_FROM_SOURCES = 0.02  # of the loss
 
 
@@ -18,9 +18,9 @@ def _starting_loss(job: TrainJob, progress: Progress) -> float:
 
 
 def note_step(job: TrainJob, progress: Progress, loss: float, has_bad_gradient: bool) -> None:
-    if progress.first_loss is None and math.isfinite(loss):
-        progress.first_loss = loss
-    is_wild = has_bad_gradient or not loss <= _WILD_IN_TRAINING * _starting_loss(job, progress)
+    if math.isfinite(loss):
+        progress.first_loss, progress.last_loss = progress.first_loss or loss, loss
+    is_wild = has_bad_gradient or not loss <= _WILD * _starting_loss(job, progress)
     progress.wild_in_a_row = progress.wild_in_a_row + 1 if is_wild else 0
     refuse_wild_steps(progress, _WILD_STEPS_TO_STOP)
 
@@ -34,7 +34,9 @@ def refuse_wild_steps(progress: Progress, count: int = _WILD_STEPS_NOT_TO_SAVE) 
 
 
 def refuse_wild_validation(job: TrainJob, progress: Progress, loss: float) -> None:
-    if not loss <= _WILD_IN_VALIDATION * _starting_loss(job, progress):
+    start = _starting_loss(job, progress)
+    may_be_overfitted = (progress.last_loss or 0) < start / 2
+    if not loss <= (_WILD_IF_OVERFITTED if may_be_overfitted else _WILD) * start:
         raise Diverged(f"the validation loss is {loss:.3g} at step {progress.step}")
 
 

@@ -11,6 +11,7 @@ from polymt.kernels.tuning import Tuning
 from polymt.model.network import Model
 from polymt.model.seams import Layer
 from polymt.optimizers import OPTIMIZERS
+from polymt.optimizers.seam import Group, Layout, Place
 from polymt.store.tensors import Slice
 from polymt.train.job import TrainJob
 from polymt.train.learner import Learner
@@ -60,6 +61,11 @@ def even_share(tensors: Mapping[str, Tensor], rank: int, ranks: int) -> Share:
     return share
 
 
+def _whole_places(group: Group, weights: Mapping[str, Tensor]) -> list[Place]:
+    entries = {name: slice(0, weights[name].numel()) for name in group.weights}
+    return [Place(name, weights[name].shape, at, own, own) for at, (name, own) in enumerate(entries.items())]
+
+
 class PlainEngine:
     def __init__(self, job: TrainJob, device: torch.device, tuning: Tuning) -> None:
         self.learner, self._clip_norm = loaded_learner(job, device, tuning), job.stage.clip_norm or float("inf")
@@ -69,7 +75,8 @@ class PlainEngine:
         self._keeps_gradients = tuning.graphs  # they are zeroed where they lie, since a graph writes there
         kind, trained = OPTIMIZERS[job.stage.optimizer], self.learner.trained
         groups = kind.groups({name: parameter.shape for name, parameter in trained.items()})
-        self._optimizer = kind.build([[trained[name] for name in group.weights] for group in groups], job.stage)
+        self._optimizer = kind.build(groups, trained, job.stage)
+        kind.note_layout(self._optimizer, Layout([_whole_places(group, trained) for group in groups]))
         self._state: dict[str, Tensor] = {}  # as checkpoints name it
         for group in groups:
             for name in group.weights:

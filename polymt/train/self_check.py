@@ -19,7 +19,7 @@ _VOCABULARY_FOR_KERNELS = 1009
 
 def wanted_tuning(job: TrainJob, device: torch.device, may_compile: bool = True, may_replay: bool = False) -> Tuning:
     kernels, asked = has_kernels(device), job.stage.compile
-    may_compile &= not job.shape.is_t5  # its attention is planned on the host
+    may_compile &= job.shape.suits_compiling
     compiled = kernels and may_compile and (device.type == "cuda" if asked == "auto" else asked)
     return Tuning(kernels, compiled, graphs=compiled and may_replay)
 

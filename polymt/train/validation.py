@@ -37,7 +37,7 @@ def validation_groups(job: TrainJob) -> list[Group]:
 
 def _validation_parts(job: TrainJob, groups: Sequence[Group]) -> Iterator[Batch]:
     plan, tokenizer = job.plan, Tokenizer(job.plan.tokenizer)
-    settings = job.stage.model_copy(update={"consistency": 0})
+    settings = job.stage.model_copy(update={"consistency": 0, "augment": None})
 
     @cache
     def encoded(index: int, language: str) -> Ragged:

@@ -9,10 +9,12 @@ import polymt as api
 from polymt.backtranslate.generate import one_sentence_each
 from polymt.backtranslate.plan import foreign_ids, plan_chunks, route
 from polymt.backtranslate.quality import flaw_of, with_noise
-from polymt.backtranslate.stage import back_translate, synthetic_corpora
+from polymt.backtranslate.stage import back_translate
 from polymt.config.schema import BacktranslateStage, TrainStage
+from polymt.corpus.made import load_made
 from polymt.corpus.manifest import fingerprint_of
 from polymt.corpus.reader import CorpusReader
+from polymt.decode.teacher import Teacher
 from polymt.ragged import Ragged
 from polymt.seeds import generator
 from polymt.store.find import find_model
@@ -28,7 +30,7 @@ def stage(**settings):
 
 
 def test_synthetic_pairs_have_a_real_target_and_a_source_in_the_other_language(trained_run, toy_data):
-    made = synthetic_corpora(trained_run / "synthetic")
+    made = load_made(trained_run / "synthetic")
     assert {corpus.languages[0]: list(corpus.sources) for corpus in made} == {"de": ["fr"], "fr": ["de"]}
     assert sum(corpus.report["read"] for corpus in made) == 4500
     real = {text for corpus in toy_data.corpora for row in examples_of(corpus, toy_data.tokenizer) for text in row}
@@ -61,10 +63,9 @@ def test_lines_are_divided_among_target_languages_by_temperature(toy_data):
 
 def test_a_restart_redoes_no_chunk_and_samples_the_same(trained_run, toy_data, tmp_path):
     def run(folder, parallel_map):
-        back_translate(
-            stage(lines=200), folder / "bt", find_model(trained_run), toy_data.corpora, 1, "cpu", parallel_map
-        )
-        return fingerprint_of(synthetic_corpora(folder / "bt"))
+        teacher = Teacher(find_model(trained_run), toy_data.tokenizer, 46, "cpu")
+        back_translate(stage(lines=200), folder / "bt", teacher, toy_data.corpora, 1, parallel_map)
+        return fingerprint_of(load_made(folder / "bt"))
 
     def failing_once(function, chunks):
         for chunk in chunks:
@@ -118,7 +119,7 @@ def test_each_round_replaces_the_last_at_the_set_share(trained_run, toy_data, tm
     job = small_job(toy_data.folder, tmp_path) | {"stages": stages, "model": {"init": str(trained_run)}}
     run = api.run(job)
     assert list(dict.fromkeys(row["stage"] for row in metrics(run))) == ["main", "main-2"]
-    first, second = (synthetic_corpora(run / name) for name in ("made", "made-2"))
+    first, second = (load_made(run / name) for name in ("made", "made-2"))
     assert fingerprint_of(first) != fingerprint_of(second)
     shares = [row["share"] for row in json.loads((run / "main-2/mixture.json").read_text()) if row["corpus"] == "made"]
     assert (len(shares), sum(shares)) == (len(second), pytest.approx(0.25))
@@ -129,7 +130,7 @@ def test_each_round_replaces_the_last_at_the_set_share(trained_run, toy_data, tm
 
 
 def test_by_default_synthetic_text_gets_most_of_the_tokens_but_is_not_repeated_for_it(trained_run, toy_data):
-    made = synthetic_corpora(trained_run / "synthetic")
+    made = load_made(trained_run / "synthetic")
 
     def synthetic_streams(tokens, **settings):
         training = TrainStage(kind="train", steps=1, batch_tokens=tokens, **settings)
@@ -156,7 +157,7 @@ def test_a_language_without_bitext_is_written_in_its_own_pieces_and_bad_output_f
     with pytest.raises(api.PolymtError, match=r"only \d+ lines were usable; dropped"):
         api.run(job, ["stages.made.search.temperature=5"])
     shutil.rmtree(tmp_path / "made")
-    (corpus,) = synthetic_corpora(api.run(job, ["stages.made.filter=false"]) / "made")
+    (corpus,) = load_made(api.run(job, ["stages.made.filter=false"]) / "made")
     assert corpus.sources.keys() == {"fr"} and corpus.report["dropped"].keys() <= {"cut_off"}
     foreign = set(foreign_ids("fr", toy_data.corpora, len(toy_data.tokenizer)))
     french, english = toy_data.tokenizer.encode(["janvier", "January"])

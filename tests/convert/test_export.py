@@ -2,6 +2,7 @@ import contextlib
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -76,7 +77,8 @@ def test_the_trainer_fine_tunes_an_export(exported, toy_data, tmp_path):
 
 def test_an_export_comes_back_as_it_left(exported, trained_run, tmp_path):
     again, saved = import_model(str(exported / "hf"), tmp_path / "again"), find_model(trained_run)
-    assert (again.shape, again.history, again.tokenizer.scheme) == (saved.shape, saved.history, saved.tokenizer.scheme)
+    assert again.shape == replace(saved.shape, family="mbart")
+    assert (again.history, again.tokenizer.scheme) == (saved.history, saved.tokenizer.scheme)
     torch.testing.assert_close(weights(tmp_path / "again"), weights(trained_run), rtol=0, atol=0)
 
 
@@ -89,8 +91,8 @@ def test_a_post_norm_model_exports_as_a_stage(toy_folder, tmp_path):
 
 @pytest.mark.parametrize("target", [("hf", "float32"), ("ctranslate2", "float32"), ("ctranslate2", "int8")])
 def test_a_wrong_export_is_caught_and_leaves_nothing(target, trained_run, tmp_path, monkeypatch):
-    config_of = to_transformers.config_of
-    monkeypatch.setattr(to_transformers, "config_of", lambda shape: config_of(shape) | {"activation_function": "relu"})
+    family_for = to_transformers.family_for
+    monkeypatch.setattr(to_transformers, "family_for", lambda shape: family_for(replace(shape, activation="relu")))
     monkeypatch.setattr(to_ctranslate2, "math", type("NoScale", (), {"sqrt": lambda _: 1.0}))
     with pytest.raises(api.PolymtError, match="the check failed"):
         export(find_model(trained_run), tmp_path / "out", *target)

@@ -31,7 +31,7 @@ SEEDS = st.integers(0, 999)
 
 def vectors_of(batch):
     packed = pack(batch)
-    return Inputs(packed, torch.from_numpy(packed.numbers), 2, PLAIN)
+    return Inputs(packed, torch.from_numpy(packed.numbers), Shape(9, 1, 1, 8, 8, 2, "pre", 48), PLAIN)
 
 
 @pytest.fixture(scope="module")

@@ -16,11 +16,11 @@ from polymt.commands.train.verdict import print_verdict
 from polymt.config.load import check_values, read_config
 from polymt.config.schema import BUDGETS, Cluster, Config
 from polymt.console import print_table, say
+from polymt.convert.named import named_model
 from polymt.errors import PolymtError
 from polymt.files import expanded, read_versioned, remove, write_json
 from polymt.layout import CONFIG, INITIAL_MODEL, RUN_FORMAT, STAGE_RECORD
 from polymt.pipeline.folder import checked_config, exclusive
-from polymt.pipeline.initial import named_model
 from polymt.pipeline.run import PREPARE, run_config
 
 _RECORD, _HELD_OUT = "train.json", "held-out"

@@ -42,10 +42,16 @@ class _CachedAttention(NamedTuple):
         if self.new_slots is not None:
             self.cache.index_copy_(0, self.new_slots, queries[:, 1:])
         if self.watcher is not None:
-            keys = self.cache[self.seen.starts[0] :][: self.seen.lengths[0], 0]
-            scores = torch.einsum("hw,lhw->hl", queries[0, 0], keys).float() / queries.shape[3] ** 0.5
-            self.watcher.append(scores.softmax(1).mean(0))
+            self.watcher.append(self._weights(queries[:, 0]))
         return self.kernel(queries[:, 0], self.cache, *self.seen, by_distance).flatten(1)
+
+    def _weights(self, queries: Tensor) -> Tensor:
+        """The mean over the heads."""
+        places = torch.arange(int(self.seen.lengths.max()), device=queries.device)
+        is_seen = places < self.seen.lengths[:, None]
+        keys = self.cache[self.seen.starts[:, None] + places * is_seen, 0]
+        scores = torch.einsum("rhw,rlhw->rhl", queries, keys).float() / queries.shape[2] ** 0.5
+        return scores.masked_fill(~is_seen[:, None], -torch.inf).softmax(2).mean(1)
 
 
 class TransformerStepper:

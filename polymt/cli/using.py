@@ -1,0 +1,191 @@
+"""Commands that put a model to work on text."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from polymt.cli.options import (
+    Beam,
+    Contrast,
+    Device,
+    Encoding,
+    Format,
+    GlossaryFile,
+    Int8,
+    Mbr,
+    Model,
+    NoRepeat,
+    Sample,
+    Seed,
+    Shortlist,
+    Temperature,
+    TopK,
+    TopP,
+    Vote,
+    With,
+    Workers,
+    language_and_file,
+    reading_of,
+)
+from polymt.errors import PolymtError
+
+TwoFiles = Annotated[tuple[str, str], typer.Argument(metavar="LANG=FILE LANG=FILE")]
+_PROMPTS_AT_ONCE = 2048
+
+
+def translate(
+    model: Model,
+    to: Annotated[
+        str, typer.Option(metavar="LANG", help="The language, or a text-to-text target such as en-x-summary.")
+    ],
+    files: Annotated[list[Path] | None, typer.Argument(metavar="[FILE]...", help="Without any, stdin.")] = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="PATH", help="A file, or a folder for several [default: stdout].")
+    ] = None,
+    glossary: GlossaryFile = None,
+    source: Annotated[str | None, typer.Option("--from", metavar="LANG", help="The input's language.")] = None,
+    beam: Annotated[int | None, typer.Option(metavar="N", help="1 is greedy search [default: 4, or --n-best].")] = None,
+    length_penalty: Annotated[float, typer.Option(metavar="X", help="Higher favours longer translations.")] = 1.0,
+    sample: Sample = False,
+    temperature: Temperature = 1.0,
+    top_k: TopK = None,
+    top_p: TopP = 1.0,
+    seed: Seed = 1,
+    no_repeat_ngram: NoRepeat = None,
+    mbr: Mbr = None,
+    contrast: Contrast = 0.0,
+    pivot: Annotated[str | None, typer.Option(metavar="LANG", help="Translate by way of this language.")] = None,
+    split: Annotated[bool, typer.Option(help="Translate a line's sentences one by one.")] = True,
+    jsonl: Annotated[bool, typer.Option("--jsonl", help="Print a JSON object, with a score, for each line.")] = False,
+    n_best: Annotated[int | None, typer.Option(min=1, metavar="N", help="As --jsonl, with the N best.")] = None,
+    int8: Int8 = False,
+    shortlist: Shortlist = False,
+    vote: Vote = False,
+    partners: With = None,
+    workers: Workers = 1,
+    format_: Format = None,
+    encoding: Encoding = "utf-8",
+    device: Device = "auto",
+) -> None:
+    """Translate stdin, text files, subtitles, Markdown, HTML, PO or XLIFF."""
+    from polymt.commands.translate import translate_files
+    from polymt.decode.way import checked_way
+    from polymt.store.find import find_ensemble
+
+    options: dict[str, Any] = {"source": source, "split": split, "no_repeat_ngram": no_repeat_ngram, "seed": seed}
+    options |= {"length_penalty": length_penalty, "mbr": mbr, "contrast": contrast, "pivot": pivot, "vote": vote}
+    options |= {"int8": int8, "shortlist": shortlist} | ({} if beam is None else {"beam": beam})
+    options |= {"sample": sample, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+    reading_of("translate", None, encoding)
+    saved, as_json = find_ensemble([model, *(partners or ())]), bool(jsonl or n_best)
+    way = checked_way(saved, to, n_best or (1 if as_json else None), glossary=glossary, encoding=encoding, **options)
+    cluster = {"workers": workers, "device": device}
+    translate_files(saved, way, files or [], out, format_ and format_.lower(), encoding, cluster, as_json, bool(n_best))
+
+
+def generate(
+    model: Model,
+    lang: Annotated[str | None, typer.Option(metavar="LANG", help="Needed if the model has several.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, max=10**9, metavar="N", help="The most to add to each line.")] = 100,
+    beam: Beam = 1,
+    sample: Sample = False,
+    temperature: Temperature = 1.0,
+    top_k: TopK = None,
+    top_p: TopP = 1.0,
+    seed: Seed = 1,
+    no_repeat_ngram: NoRepeat = None,
+    encoding: Encoding = "utf-8",
+    device: Device = "auto",
+) -> None:
+    """Continue each line of stdin with a language model."""
+    from polymt.commands.parts import as_they_come
+    from polymt.config.languages import known_language
+    from polymt.config.load import check_values
+    from polymt.config.schema import Search
+    from polymt.corpus.loose import read_input
+    from polymt.decode.prompts import continue_prompts
+    from polymt.decode.searcher import Searcher
+    from polymt.store.find import find_model
+
+    options = {"beam": beam, "sample": sample, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+    search = check_values(Search, "generate", options | {"no_repeat_ngram": no_repeat_ngram})
+    searcher = Searcher(find_model(model), device)
+    known = searcher.tokenizer.languages
+    if not lang and len(known) > 1:
+        raise PolymtError(f"give the prompts' language with --lang: {', '.join(known)}")
+    language = known_language(lang or known[0], known)
+    continue_prompts(searcher, [], language, search, max_tokens, seed, 1)  # refuses the model before anything is typed
+    done = 0
+    for lines in as_they_come(read_input([], language, reading_of("generate", "text", encoding)), _PROMPTS_AT_ONCE):
+        continued = continue_prompts(searcher, lines, language, search, max_tokens, seed, done + 1)
+        sys.stdout.buffer.write("".join(f"{line}\n" for line in continued).encode())
+        sys.stdout.buffer.flush()
+        done += len(lines)
+
+
+def rate(
+    model: Model,
+    files: TwoFiles,
+    partners: With = None,
+    format_: Format = None,
+    encoding: Encoding = "utf-8",
+    device: Device = "auto",
+) -> None:
+    """Print a number for each pair of aligned lines; higher is better."""
+    from polymt.commands.pairs import print_ratings
+    from polymt.store.find import find_ensemble
+
+    texts, reading = [language_and_file("rate", given) for given in files], reading_of("rate", format_, encoding)
+    print_ratings(find_ensemble([model, *(partners or ())]), texts, reading, device)
+
+
+def mine(
+    model: Model,
+    files: TwoFiles,
+    threshold: Annotated[
+        float | None, typer.Option(metavar="X", help="The least margin; higher gives fewer pairs.")
+    ] = None,
+    format_: Format = None,
+    encoding: Encoding = "utf-8",
+    device: Device = "auto",
+) -> None:
+    """Find translations in two files that are not aligned.
+
+    It prints each pair's margin and texts, divided by tabs, best first.
+    """
+    from polymt.commands.pairs import print_mined
+    from polymt.config.schema import MINING_THRESHOLD
+    from polymt.store.find import find_model
+
+    texts, reading = [language_and_file("mine", given) for given in files], reading_of("mine", format_, encoding)
+    print_mined(find_model(model), texts, reading, device, MINING_THRESHOLD if threshold is None else threshold)
+
+
+def serve(
+    model: Model,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other machines connect.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any that is free.")] = 5000,
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", envvar="POLYMT_API_KEY", help="Requests must have it.")
+    ] = None,
+    beam: Beam = 4,
+    int8: Int8 = False,
+    partners: With = None,
+    device: Device = "auto",
+) -> None:
+    """Answer LibreTranslate's API, with a page to try the model."""
+    from polymt.errors import require
+
+    require("aiohttp", "serve")
+    from polymt.decode.searcher import Searcher
+    from polymt.serve.server import serve
+    from polymt.serve.service import Service
+    from polymt.store.find import find_ensemble
+
+    searcher = Searcher(find_ensemble([model, *(partners or ())]), device)
+    serve(Service(searcher, {"beam": beam, "int8": int8}), host, port, api_key)
+
+
+COMMANDS = (translate, serve, rate, mine, generate)

@@ -1,0 +1,215 @@
+"""Translating files, or stdin: lines as they come, and documents whole."""
+
+import json
+import math
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from fsspec.utils import infer_compression
+
+from polymt import documents
+from polymt.cluster.workers import workers_for
+from polymt.commands.parts import as_they_come, in_parts
+from polymt.config.entries import Reading
+from polymt.config.load import check_values
+from polymt.config.schema import Cluster
+from polymt.console import progress, warn
+from polymt.corpus.loose import read_input
+from polymt.decode.lines import Candidate
+from polymt.decode.protected.segments import SegmentTranslator, translate_text
+from polymt.decode.searcher import shared_searcher
+from polymt.decode.way import Way, warn_if_unwritten
+from polymt.documents.files import Saved
+from polymt.errors import PolymtError
+from polymt.files import written_aside
+from polymt.parallel import ParallelMap
+from polymt.seeds import derive_seed
+from polymt.store.saved import SavedModel
+from polymt.text.marks import Segment
+
+_LINES_AT_ONCE, _SEGMENTS_AT_ONCE = 2048, 512
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class _Work:
+    """What a worker needs. A part comes with the number of lines before it, which seeds its samples."""
+
+    model: SavedModel
+    device: str
+    way: Way
+    as_json: bool
+    lists_best: bool
+
+    def _way_at(self, first: int) -> Way:
+        return replace(self.way, seed=derive_seed(self.way.seed, first)) if first else self.way
+
+    def _record(self, line: str, candidates: list[Candidate]) -> str:
+        listed = [{"translation": text, "score": score if math.isfinite(score) else None} for text, score in candidates]
+        return json.dumps(
+            {"source": line, **listed[0], **({"n_best": listed} if self.lists_best else {})}, ensure_ascii=False
+        )
+
+    def lines(self, part: tuple[int, list[str]]) -> tuple[list[str], Counter[str]]:
+        first, lines = part
+        found, warnings = translate_text(shared_searcher(self.model, self.device), self._way_at(first), lines)
+        return list(map(self._record, lines, found)) if self.as_json else [own[0][0] for own in found], warnings
+
+    def segments(self, part: tuple[int, list[Segment]]) -> tuple[list[Segment], Counter[str]]:
+        first, segments = part
+        translator = SegmentTranslator(shared_searcher(self.model, self.device), self._way_at(first))
+        return [best for (best, _), *_ in translator(segments)], translator.warnings
+
+
+def _numbered(parts: Iterable[list[Item]]) -> Iterator[tuple[int, list[Item]]]:
+    done = 0
+    for part in parts:
+        yield done, part
+        done += len(part)
+
+
+@dataclass(frozen=True)
+class _Input:
+    path: Path | None  # None for stdin
+    format: str | None  # if it is a document
+    out: Path | None
+
+    @property
+    def name(self) -> str:
+        return str(self.path or "stdin")
+
+
+def _outputs(files: Sequence[Path], out: str | None) -> list[Path | None]:
+    if out is None:
+        return [None] * max(len(files), 1)
+    place = Path(out)
+    if len(files) < 2 and not (place.is_dir() or out.endswith("/")):
+        paths = [place]
+    elif not files or place.is_file():
+        raise PolymtError(f"--out must name a {'folder, since there are several files' if files else 'file'}")
+    else:
+        paths = [place / (file.stem if infer_compression(file.name.lower()) else file.name) for file in files]
+    inputs = {file.resolve() for file in files}
+    for path, count in Counter(paths).items():
+        if count > 1 or path.resolve() in inputs:
+            raise PolymtError(
+                f"{path} would be overwritten: it is {'the place of several translations' if count > 1 else 'an input'}"
+            )
+    return list(paths)
+
+
+def _document_format(path: Path | None, named: str | None, has_out: bool) -> str | None:
+    """Without --out, a catalog or a memory gives its lines in one language, as it does to every other command."""
+    found = {"md": "markdown", "webvtt": "vtt"}.get(named, named) if named else path and documents.format_of(path)
+    return found if found in documents.FORMATS and (has_out or found not in ("po", "xliff")) else None
+
+
+@contextmanager
+def _written_to(path: Path | None) -> Iterator[IO[bytes]]:
+    if path is None:
+        yield sys.stdout.buffer
+    elif path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+        with path.open("wb") as file:
+            yield file
+    else:
+        with written_aside(path) as aside, aside.open("wb") as file:
+            yield file
+
+
+@dataclass(frozen=True)
+class _Run:
+    work: _Work
+    reading: Reading
+    parallel_map: ParallelMap
+
+    def _mapped(
+        self,
+        function: Callable[[Any], tuple[list[Item], Counter[str]]],
+        parts: Iterable[list[Any]],
+        name: str,
+        total: int | None,
+    ) -> Iterator[list[Item]]:
+        warnings, done = Counter[str](), 0
+        with progress(name, total) if total != 0 else nullcontext(lambda _: None) as advance:
+            for made, its_warnings in self.parallel_map(function, _numbered(parts)):
+                warnings, done = warnings + its_warnings, done + len(made)
+                advance(len(made))
+                yield made
+        for warning, count in warnings.items():
+            warn(f"{count:,} of {done:,} lines of {name} {warning}")
+
+    def document(self, given: _Input, output: IO[bytes]) -> None:
+        assert given.format
+
+        def translate_all(segments: list[Segment]) -> list[Segment]:
+            parts = [segments[at : at + _SEGMENTS_AT_ONCE] for at in range(0, len(segments), _SEGMENTS_AT_ONCE)]
+            total = len(segments) * (len(parts) > 1)
+            return [segment for made in self._mapped(self.work.segments, parts, given.name, total) for segment in made]
+
+        with given.path.open("rb") if given.path else nullcontext(sys.stdin.buffer) as stream:
+            saved = Saved.read(stream, given.name, self.reading.encoding)
+        job = documents.Job(given.name, self.work.way.source, self.work.way.to, translate_all)
+        # A page names its own encoding, and can spell any character in it.
+        encoding = self.reading.encoding if given.format == "html" else "utf-8"
+        output.write(saved.bytes_of(documents.converter_for(given.format)(saved.text, job), encoding))
+
+    def lines(self, given: _Input, output: IO[bytes]) -> None:
+        lines = read_input([given.path] if given.path else [], self.work.way.source, self.reading)
+        parts = (in_parts if given.path else as_they_come)(lines, _LINES_AT_ONCE)
+        total, line_end = _size_and_line_end(given.path) if given.path and given.out else (0, "\n")
+        for made in self._mapped(self.work.lines, parts, given.name, total):
+            output.write("".join(line + line_end for line in made).encode())
+            output.flush()
+
+
+def _size_and_line_end(path: Path) -> tuple[int | None, str]:
+    """Its lines, for showing progress: 0 if it is too short for that, and None if counting them would use it up."""
+    if not path.is_file():
+        return None, "\n"
+    with path.open("rb") as file:
+        first = file.readline(1 << 20)
+        count = 1 + sum(block.count(b"\n") for block in iter(partial(file.read, 1 << 20), b""))
+    total = None if infer_compression(path.name.lower()) else count * (count > _LINES_AT_ONCE)
+    return total, "\r\n" if first.endswith(b"\r\n") else "\n"
+
+
+def translate_files(
+    model: SavedModel,
+    way: Way,
+    files: Sequence[Path],
+    out: str | None,
+    format_: str | None,
+    encoding: str,
+    cluster: dict[str, Any],
+    as_json: bool,
+    lists_best: bool,
+) -> None:
+    paths: Sequence[Path | None] = files or [None]
+    inputs = [
+        _Input(path, _document_format(path, format_, bool(out)), own)
+        for path, own in zip(paths, _outputs(files, out), strict=True)
+    ]
+    are_documents = [given.format is not None for given in inputs]
+    if any(are_documents) and as_json:
+        raise PolymtError("--jsonl and --n-best are for lines of text, and not for documents")
+    for file in files:
+        file.stat()  # so that a missing one is found before any is translated
+    reading = check_values(
+        Reading, "translate", {"format": None if all(are_documents) else format_, "encoding": encoding}
+    )
+    warn_if_unwritten(model, way.to)
+    with workers_for(check_values(Cluster, "translate", cluster)) as workers, workers.for_model() as parallel_map:
+        work = _Work(model, workers.device, way, as_json, lists_best)
+        if cluster["workers"] == 1:
+            shared_searcher(model, work.device).load()  # before a run that goes on can delete this checkpoint
+            work.lines((0, []))  # so that a wrong option is refused before anything is typed
+        run = _Run(work, reading, parallel_map)
+        for given in inputs:
+            with _written_to(given.out) as output:
+                (run.document if given.format else run.lines)(given, output)

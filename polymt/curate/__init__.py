@@ -1,0 +1,1 @@
+"""Better training pairs, with a model's help: distilling, filtering and mining."""

@@ -1,0 +1,90 @@
+"""Keeping a bitext's best pairs, by a model's ratings."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+
+from polymt.config.languages import Direction
+from polymt.config.schema import FilterStage
+from polymt.console import say
+from polymt.corpus.made import by_shard, save_made, write_corpus
+from polymt.corpus.manifest import Corpus
+from polymt.corpus.mapping import CHUNKS, Mapped, map_to_arrays
+from polymt.corpus.reader import CorpusReader
+from polymt.corpus.shards import Examples
+from polymt.decode.teacher import Teacher
+from polymt.errors import PolymtError
+from polymt.parallel import ParallelMap
+from polymt.stream.mixture import allowed_corpora, allowed_directions
+
+_CHUNK_PAIRS, _SHOWN = 8000, 3
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    corpus: Corpus
+    start: int
+
+    @property
+    def name(self) -> str:
+        return ".".join([self.corpus.name, *self.corpus.languages, str(self.start)])
+
+    def read(self) -> Examples:
+        return CorpusReader(self.corpus, ()).read(self.start, min(self.start + _CHUNK_PAIRS, self.corpus.examples))
+
+
+def bitexts_to_filter(
+    stage: FilterStage, corpora: Sequence[Corpus], languages: Collection[str]
+) -> list[tuple[Corpus, list[Direction]]]:
+    """Each with its pairs of languages that are rated."""
+    directions, found = allowed_directions(stage, languages), []
+    for corpus in allowed_corpora(stage, corpora):
+        pairs = combinations(corpus.languages if corpus.kind == "parallel" else (), 2)
+        if rated := [pair if pair in directions else pair[::-1] for pair in pairs if {pair, pair[::-1]} & directions]:
+            found.append((corpus, rated))
+    if not found:
+        raise PolymtError("there is no bitext to filter")
+    return found
+
+
+def _rate(teacher: Teacher, pairs: Sequence[Direction], chunk: _Chunk) -> np.ndarray:
+    """A row in several languages is as good as its worst pair."""
+    texts = dict(zip(chunk.corpus.languages, chunk.read(), strict=True))
+    return np.min([teacher.rate(texts[a], texts[b], a, b) for a, b in pairs], axis=0).astype(np.float32)
+
+
+def _best_of(chunks: Sequence[_Chunk], is_kept: np.ndarray, numbers: Iterable[int]) -> Iterator[Mapped]:
+    for chunk in (chunks[number] for number in numbers):
+        own = is_kept[chunk.start : chunk.start + _CHUNK_PAIRS]
+        yield [column.take(own) for column in chunk.read()], Counter(rating=int(np.sum(~own)))
+
+
+def _report(name: str, corpus: Corpus, teacher: Teacher, ratings: np.ndarray, dropped: np.ndarray) -> None:
+    """`dropped` has their numbers, best first."""
+    say(f"{name}: kept {corpus.examples - len(dropped):,} of the {corpus.examples:,} pairs of '{corpus.name}'")
+    for number in dropped[:: len(dropped) // _SHOWN + 1].tolist():
+        sides = [
+            teacher.tokenizer.decode(side.tokens.tolist()) for side in CorpusReader(corpus, ()).read(number, number + 1)
+        ]
+        say(f"  dropped at {ratings[number]:.2f}: {' | '.join(side[:100] for side in sides)}")
+
+
+def filter_bitexts(
+    stage: FilterStage, folder: Path, teacher: Teacher, corpora: Sequence[Corpus], parallel_map: ParallelMap
+) -> None:
+    made: list[Corpus] = []
+    for corpus, pairs in bitexts_to_filter(stage, corpora, teacher.tokenizer.languages):
+        chunks = [_Chunk(corpus, start) for start in range(0, corpus.examples, _CHUNK_PAIRS)]
+        ratings = np.concatenate(map_to_arrays(chunks, partial(_rate, teacher, pairs), folder / CHUNKS, parallel_map))
+        dropped = np.argsort(-ratings, kind="stable")[max(round(stage.keep * len(ratings)), 1) :]
+        is_kept = np.ones(len(ratings), bool)
+        is_kept[dropped] = False
+        shards = (_best_of(chunks, is_kept, numbers) for numbers in by_shard(len(chunks), (corpus.name,)))
+        made.append(write_corpus(folder / f"corpus-{len(made)}", corpus.name, "parallel", corpus.languages, shards, {}))
+        _report(folder.name, corpus, teacher, ratings, dropped)
+    save_made(folder, made)

@@ -1,0 +1,1 @@
+"""`polymt serve`: LibreTranslate's API, over one model."""
