@@ -11,7 +11,7 @@ from hypothesis import settings
 from polymt.config.load import to_yaml
 from polymt.corpus.generated import write_corpus
 from polymt.corpus.manifest import PreparedData
-from tests.support import POLYMT, ROOT, SMALL_MODEL, descendants, polymt, saved_as
+from tests.support import POLYMT, ROOT, SMALL_MODEL, descendants, polymt, saved_as, small_job
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -96,6 +96,15 @@ def trained_run(once, toy_folder):
         polymt("run", saved_as(folder / "job.yaml", job))
 
     return once("trained", make) / "run"
+
+
+@pytest.fixture(scope="session")
+def untrained_run(once, toy_folder):
+    def make(folder):
+        job = small_job(toy_folder, folder / "run", train={"lr": 1e-9}, stages={"main": {"steps": 1}})
+        polymt("run", saved_as(folder / "job.yaml", job))
+
+    return once("untrained", make) / "run"
 
 
 RAY_CLUSTER = """

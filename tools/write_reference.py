@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
-from polymt.config import entries, objectives, recipe, schema, site
+from polymt.config import entries, objectives, recipe, rules, schema, site
 from polymt.config.section import Section
 
 PAGE = Path(__file__).parent.parent / "docs/reference.md"
@@ -40,6 +40,7 @@ SECTIONS = {
     "`kind: distill`": schema.DistillStage,
     "`kind: filter`": schema.FilterStage,
     "`kind: mine`": schema.MineStage,
+    "`kind: baseline`": schema.BaselineStage,
     "`kind: evaluate`": schema.EvaluateStage,
     "`kind: export`": schema.ExportStage,
     "`search`": schema.Search,
@@ -50,6 +51,8 @@ SECTIONS = {
     "An entry of `corpora`": entries.CorpusEntry,
     "`clean`": entries.Cleaning,
     "`tokenizer`": recipe.TokenizerSpec,
+    "A file of rules": rules.Rules,
+    "One of its `rules`": rules.Rule,
     "A site file": site.Site,
     "A site file, or one of its `stages`": site.Resources,
 }

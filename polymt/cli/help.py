@@ -24,6 +24,7 @@ EXAMPLES = {
     "serve": ["polymt serve runs/mine --port 5000"],
     "rate": ["polymt rate runs/mine en=crawl.en sw=crawl.sw > ratings.txt"],
     "mine": ["polymt mine runs/mine en=news.en sw=habari.sw > pairs.tsv"],
+    "align": ["polymt align en=a.en sw=a.sw > links.txt"],
     "generate": ["polymt generate runs/lm --lang en --sample < prompts.txt"],
     "evaluate": ["polymt evaluate runs/mine --test en=test.en sw=test.sw --out scores"],
     "compare": ["polymt compare runs/first runs/second"],

@@ -79,7 +79,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> N
     Existing files are left alone.
     """
     examples = Path(__file__).parent.parent / "examples"
-    for example in sorted(examples.glob("*/*.yaml")):
+    for example in sorted(examples.glob("*/**/*.yaml")):
         copy = folder / example.relative_to(examples)
         print(f"{'kept ' if copy.exists() else 'wrote'} {copy}")
         if not copy.exists():

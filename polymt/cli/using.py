@@ -163,6 +163,13 @@ def mine(
     print_mined(find_model(model), texts, reading, device, MINING_THRESHOLD if threshold is None else threshold)
 
 
+def align(files: TwoFiles, format_: Format = None, encoding: Encoding = "utf-8") -> None:
+    """Print which words of aligned lines translate each other, as 0-0 1-2."""
+    from polymt.commands.pairs import print_alignments
+
+    print_alignments([language_and_file("align", given) for given in files], reading_of("align", format_, encoding))
+
+
 def serve(
     model: Model,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other machines connect.")] = "127.0.0.1",
@@ -188,4 +195,4 @@ def serve(
     serve(Service(searcher, {"beam": beam, "int8": int8}), host, port, api_key)
 
 
-COMMANDS = (translate, serve, rate, mine, generate)
+COMMANDS = (translate, serve, rate, mine, align, generate)

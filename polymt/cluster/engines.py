@@ -125,6 +125,8 @@ class _DeepSpeedEngine:
 def _partitioned_learner(job: TrainJob, device: torch.device, tuning: Tuning) -> Learner:
     with deepspeed.zero.Init(dtype=torch.float32, mem_efficient_linear=False):  # partitions each layer as it is made
         model = Model(job.shape)
+    if recurrent := {type(model.get_submodule(layer.name)) for layer in model.layers if layer.is_recurrent}:
+        deepspeed.utils.set_z3_leaf_modules(model, list(recurrent))
     weights = job.weights
     for name, parameter in model.weights().items():
         if own := internals.own_slice(parameter):

@@ -11,6 +11,7 @@ from polymt.cluster.workers import usable_cores
 from polymt.config.recipe import Recipe
 from polymt.config.schema import PRESETS, Cluster, Config, TrainStage
 from polymt.console import print_table, warn
+from polymt.convert.families import require_transformer
 from polymt.corpus.estimate import can_be_sampled, corpus_sizes, estimated_corpus, preparing_cost
 from polymt.corpus.manifest import HeldOutSet
 from polymt.corpus.prepare import existing_data, is_complete
@@ -18,6 +19,7 @@ from polymt.corpus.sources import missing_downloads, require_local_files
 from polymt.corpus.store import find_tokenizer, open_prepared
 from polymt.corpus.vocabulary import check_given_tokenizer
 from polymt.devices import gpu_memory, pick_device
+from polymt.errors import PolymtError
 from polymt.model.shape import Shape
 from polymt.model.weights import count_parameters
 from polymt.pipeline.folder import refuse_changes
@@ -197,6 +199,10 @@ def check(config: Config) -> None:
         f"\nModel: {count_parameters(shape):,} parameters; {shape.encoder_layers}+{shape.decoder_layers} layers of "
         f"width {shape.width}, vocabulary {shape.vocab_size:,}"
     )
+    try:
+        require_transformer(shape)
+    except PolymtError as limit:
+        print(f"Note: {limit}.")
     if config.train_stages:
         _print_memory(config, shape, device)
         _print_duration(config, outlook, shape)

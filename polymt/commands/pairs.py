@@ -1,4 +1,4 @@
-"""Rating and mining the pairs of two files."""
+"""Rating, mining and aligning the pairs of two files."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from polymt.baselines.alignment import MOST_CELLS, align
 from polymt.config.entries import Reading
-from polymt.config.languages import known_language
+from polymt.config.languages import canonical, known_language
 from polymt.console import progress, say
 from polymt.corpus.cleaning import normalized
 from polymt.corpus.loose import read_input, rows_side_by_side
@@ -75,3 +76,18 @@ def print_mined(model: SavedModel, files: Files, reading: Reading, device: str, 
     found = best_pairs(vectors[0], vectors[1], threshold)
     _print(f"{margin:.4f}\t{first[a]}\t{second[b]}" for a, b, margin in zip(*found, strict=True))
     say(f"Found {len(found.margins):,} pairs among {len(first):,} and {len(second):,} distinct lines.")
+
+
+def print_alignments(files: Files, reading: Reading) -> None:
+    """Words are what spaces divide."""
+    sources, targets, cells = [], [], 0
+    for number, (source, target) in enumerate(
+        rows_side_by_side([(canonical(code), path) for code, path in files], reading), 1
+    ):
+        sources.append(source.split())
+        targets.append(target.split())
+        if (cells := cells + len(sources[-1]) * len(targets[-1])) > MOST_CELLS:
+            raise PolymtError(
+                f"{files[0][1]}:{number}: the text up to here is all that can be aligned at once. Divide it."
+            )
+    _print(" ".join(f"{i}-{j}" for i, j in links) for links in align(sources, targets))

@@ -13,6 +13,7 @@ from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.constructor import BaseConstructor, RoundTripConstructor
 
 from polymt.config.recipe import SPLITS, Recipe
+from polymt.config.rules import Rules
 from polymt.config.schema import Config, overlay
 from polymt.config.section import Defaults, Section
 from polymt.config.site import Site
@@ -207,6 +208,8 @@ def _anchor_config(settings: Settings, config: dict[str, Any], base: Path) -> No
     _anchor_model(config.get("model"), "init", base)
     for stage in config["stages"].values() if isinstance(config.get("stages"), dict) else ():
         _anchor_model(stage, "teacher", base)
+        if isinstance(stage, dict) and isinstance(files := stage.get("rules"), str | list):
+            stage["rules"] = [_absolute(str(file), base) for file in ([files] if isinstance(files, str) else files)]
         for key in ("spbleu", "comet"):
             if isinstance(stage, dict) and isinstance(stage.get(key), str):
                 stage[key] = (
@@ -297,6 +300,12 @@ def load_site(path: Path) -> Site:
     settings = Settings(str(path))
     settings.values = settings.read(path, as_text=True)
     return settings.check(Site)
+
+
+def load_rules(path: Path) -> Rules:
+    settings = Settings(str(path))
+    settings.values = settings.read(path, as_text=True)
+    return settings.check(Rules)
 
 
 def check_values(section: type[SomeSection], name: str, values: dict[str, Any]) -> SomeSection:

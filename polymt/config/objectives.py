@@ -8,7 +8,19 @@ from pydantic import Field, NonNegativeFloat
 from polymt.config.section import Section
 
 Share = Annotated[float, Field(ge=0, lt=1)]
-TASKS = ("translate", "denoise", "span_corruption", "lm", "prefix_lm", "mlm", "tlm", "camlm", "span_boundary")
+TASKS = (
+    "translate",
+    "denoise",
+    "span_corruption",
+    "lm",
+    "prefix_lm",
+    "mlm",
+    "tlm",
+    "camlm",
+    "span_boundary",
+    "next_sentence",
+    "btmlm",
+)
 
 
 def is_users_task(name: str) -> bool:
@@ -70,8 +82,8 @@ class Augment(Section):
 
 
 class MinimumRisk(Section):
-    metric: Literal["chrf", "bleu"] = "chrf"
-    """The reward, for each sentence."""
+    metric: Literal["chrf", "bleu", "simile"] = "chrf"
+    """The reward, for each sentence. `simile` is the similarity of mean embeddings, times a penalty for length."""
     samples: Annotated[int, Field(ge=2, le=256)] = 8
     """For each sentence."""
     cross_entropy: NonNegativeFloat = 0.1

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BeforeValidator,
     Discriminator,
     Field,
     NonNegativeFloat,
@@ -22,11 +21,12 @@ from pydantic import (
 from polymt.config.languages import Language
 from polymt.config.objectives import TASKS, Augment, Corruption, Masking, MinimumRisk, Noise, Share, is_users_task
 from polymt.config.recipe import Recipe
-from polymt.config.section import Count, Name, Section
+from polymt.config.section import Count, Name, OneOrMore, Section
 from polymt.errors import suggest
 
 SIZE_KEYS = ("encoder_layers", "decoder_layers", "width", "feed_forward", "heads")
 BUDGETS = ("tokens", "steps", "epochs")
+_ARCHITECTURE_OF = {"attention": "lstm", "kernel_width": "conv", "window": "transformer"}
 MINING_THRESHOLD = 1.1
 PRESETS = {
     "tiny": (4, 4, 128, 256, 4),
@@ -50,8 +50,14 @@ _OR_AUTO = WrapValidator(_or_auto)
 class ModelSpec(Section):
     init: str | None = None
     """A model to start from: any MODEL, a transformers folder or a hub name. The sizes are then its own."""
-    architecture: Literal["transformer"] = "transformer"
-    """The kind of model."""
+    architecture: Literal["transformer", "lstm", "conv"] = "transformer"
+    """The kind of model: see [Classic systems](classic.md)."""
+    attention: Literal["luong", "bahdanau", "none"] = "luong"
+    """For `lstm`: how the decoder sees the source."""
+    kernel_width: Annotated[int, Field(gt=0, le=63)] = 5
+    """For `conv`: the tokens that a convolution covers. It must be odd."""
+    window: Annotated[int, Field(gt=0, le=16384)] | None = None
+    """For `transformer`: in self-attention, a token sees only those within so many places."""
     preset: Literal["tiny", "small", "base", "large"] | None = "base"
     """The sizes: see [Training](training.md#the-model)."""
     encoder_layers: Annotated[int, Field(ge=0, le=256)] | None = None
@@ -82,6 +88,11 @@ class ModelSpec(Section):
             sizes["norm"] = "post" if tuple(map(sizes.get, SIZE_KEYS)) == PRESETS["tiny"] else "pre"
         return sizes
 
+    @property
+    def traits(self) -> dict[str, Any]:
+        """The keys of single architectures, where they are not at their defaults."""
+        return self.model_dump(include={"architecture", *_ARCHITECTURE_OF}, exclude_defaults=True)
+
     @model_validator(mode="before")
     @classmethod
     def _no_defaults_beside_init(cls, given: Any) -> Any:
@@ -94,7 +105,16 @@ class ModelSpec(Section):
             raise ValueError("preset, norm and max_length can be null only beside `init`")
         if self.encoder_layers == self.decoder_layers == 0:
             raise ValueError("encoder_layers and decoder_layers cannot both be 0")
-        if not self.init and self.sizes["width"] % self.sizes["heads"]:
+        for key in () if self.init else _ARCHITECTURE_OF.keys() & self.traits.keys():
+            if _ARCHITECTURE_OF[key] != self.architecture:
+                raise ValueError(f"`{key}` is for `architecture: {_ARCHITECTURE_OF[key]}`")
+        if not self.init and self.architecture == "lstm" and self.sizes["width"] % 2:
+            raise ValueError("an LSTM's width must be even, since each direction has half")
+        if not self.init and self.architecture != "transformer" and self.norm == "post":
+            raise ValueError("`norm: post` is for `architecture: transformer`")
+        if self.kernel_width % 2 == 0:
+            raise ValueError("kernel_width must be odd, so that a token is in its middle")
+        if not self.init and self.architecture == "transformer" and self.sizes["width"] % self.sizes["heads"]:
             raise ValueError(f"{self.sizes['heads']} heads do not divide the width of {self.sizes['width']}")
         return self
 
@@ -228,6 +248,11 @@ class TrainStage(TrainSettings, DataFilter):
         return self
 
     @property
+    def reads_own_output(self) -> str | None:
+        """The setting for which the model writes part of each batch, if there is one."""
+        return "minimum_risk" if self.minimum_risk else "btmlm" if "btmlm" in self.tasks else None
+
+    @property
     def passes(self) -> int:
         """How often an example goes through the model. Copies and samples join it after a step is divided."""
         return 1 + bool(self.consistency) + (self.minimum_risk.samples if self.minimum_risk else 0)
@@ -287,7 +312,7 @@ class SyntheticSearch(Search):
 
 
 class Taught(DataFilter):
-    teacher: Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)] = []
+    teacher: OneOrMore = []
     """Any MODEL or hub name, whatever its tokenizer, or a list for an ensemble. By default, the latest weights."""
 
 
@@ -335,6 +360,22 @@ class MineStage(Taught):
     """The least margin of a pair. Higher gives fewer pairs, and fewer wrong ones."""
 
 
+class BaselineStage(DataFilter):
+    kind: Literal["baseline"]
+    method: Literal["phrases", "words", "rules", "ngram"] = "phrases"
+    """See [Classic systems](classic.md#baselines)."""
+    order: Annotated[int, Field(gt=0, le=10)] = 4
+    """Of the n-gram language model, in `phrases` and `ngram`."""
+    rules: OneOrMore = []
+    """For `method: rules`: a file of rules for each direction."""
+
+    @model_validator(mode="after")
+    def _rules_go_with_their_method(self) -> Self:
+        if bool(self.rules) != (self.method == "rules"):
+            raise ValueError("`method: rules` needs `rules: FILE`, and no other method takes it")
+        return self
+
+
 class EvaluateStage(DataFilter):
     kind: Literal["evaluate"]
     split: Literal["test", "valid"] = "test"
@@ -365,7 +406,16 @@ class ExportStage(Section):
         return self
 
 
-Stage = TrainStage | BacktranslateStage | DistillStage | FilterStage | MineStage | EvaluateStage | ExportStage
+Stage = (
+    TrainStage
+    | BacktranslateStage
+    | DistillStage
+    | FilterStage
+    | MineStage
+    | BaselineStage
+    | EvaluateStage
+    | ExportStage
+)
 
 
 def _with_rounds_written_out(stages: dict[str, Stage]) -> dict[str, Stage]:
@@ -498,18 +548,21 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _stages_can_run(self) -> Self:
+        has_baseline = False
         for name, first in self.stages.items():
             if self.model.init or isinstance(first, TrainStage):
                 break
-            if not (isinstance(first, Taught) and first.teacher):
+            has_baseline |= isinstance(first, BaselineStage)
+            is_taught = isinstance(first, Taught) and first.teacher
+            if not (is_taught or (has_baseline and isinstance(first, BaselineStage | EvaluateStage))):
                 raise ValueError(f"the stage '{name}' needs a model: put a train stage before it, or set model.init")
         for name, stage in self.train_stages.items():
             if stage.freeze and self.cluster.pipeline_stages > 1:
                 raise ValueError("`freeze` does not work in a pipeline; use ZeRO instead")
-            if stage.minimum_risk and self.cluster.splits_weights:
+            if stage.reads_own_output and self.cluster.splits_weights:
                 raise ValueError(
-                    f"the minimum_risk of '{name}' needs whole weights on each worker, and ZeRO-3 and pipelines split "
-                    "them; use ZeRO 0 to 2"
+                    f"the {stage.reads_own_output} of '{name}' needs whole weights on each worker, and ZeRO-3 and "
+                    "pipelines split them; use ZeRO 0 to 2"
                 )
             if stage.compile is True and self.cluster.zero == 3 and self.cluster.workers > 1:
                 raise ValueError("`compile` does not work under ZeRO-3")

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 from pydantic_core import PydanticCustomError
 from regex import fullmatch
 
@@ -15,7 +15,13 @@ Count = Annotated[int, Field(gt=0, le=10**15)]
 # the key gets this value, whatever the default has become. A section also has the keys of those that it derives from.
 ADDED_SINCE_FIRST_RELEASE: Defaults = {
     "Cleaning": {"placeholders": False},
-    "ModelSpec": {"architecture": "transformer", "source_gain": 1.0},
+    "ModelSpec": {
+        "architecture": "transformer",
+        "attention": "luong",
+        "kernel_width": 5,
+        "window": None,
+        "source_gain": 1.0,
+    },
     "TrainSettings": {"optimizer": "adamw", "lora": None, "augment": None},
     "TrainStage": {"epochs": None},
     "Config": {"tensorboard": False},
@@ -72,3 +78,4 @@ def _usable_as_folder(name: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(_usable_as_folder)]
+OneOrMore = Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]

@@ -15,8 +15,8 @@ from polymt.convert.to_transformers import write_tokenizer
 from polymt.errors import require
 from polymt.kernels.int8 import quantized_weight
 from polymt.model.parts import EMBEDDING
+from polymt.model.positions import fixed_positions
 from polymt.model.shape import Shape
-from polymt.model.transformer.positions import fixed_positions
 from polymt.store.saved import SavedModel
 from polymt.store.tensors import Weights
 from polymt.text.backends import JSON_FILE

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from statistics import fmean
 
 import regex
 
@@ -11,6 +12,7 @@ from polymt.config.languages import is_text_to_text
 from polymt.config.schema import Search
 from polymt.decode.moves import Hypothesis
 from polymt.decode.searcher import Searcher
+from polymt.errors import PolymtError
 from polymt.ragged import Ragged
 from polymt.text.identify import identify
 from polymt.text.pieces import UNK
@@ -71,6 +73,17 @@ def _joined(searcher: Searcher, segments: list[list[Hypothesis]], to: str, count
     return candidates
 
 
+def require_plain_search(search: Search) -> None:
+    if search.draws or search.contrast or search.vote or search.no_repeat_ngram:
+        raise PolymtError("a baseline has its own search, without sample, mbr, contrast, vote or no_repeat_ngram")
+
+
+def _by_baseline(searcher: Searcher, line: str, source: str | None, to: str, split: bool) -> Candidate:
+    sentences = sentences_in(searcher, line, source) if split and may_have_sentences(line) else [line]
+    found = [searcher.baseline.translate(sentence, source, to) for sentence in sentences if sentence.strip()]
+    return sentence_separator(to).join(text for text, _ in found), fmean([score for _, score in found] or [0])
+
+
 def translate_lines(
     searcher: Searcher,
     lines: Sequence[str],
@@ -83,6 +96,9 @@ def translate_lines(
 ) -> Translations:
     """Without `split`, only a line that is too long is split. Text-to-text input is cut short instead."""
     parts, warnings = [], Counter[str]()
+    if searcher.saved.shape.is_baseline:
+        require_plain_search(search)
+        return Translations([[_by_baseline(searcher, line, source, to, split)] for line in lines], warnings)
     for line, tokens in zip(lines, searcher.tokenizer.encode((line.strip() for line in lines), source), strict=True):
         is_too_long = len(tokens) > searcher.longest
         warnings["had characters that the model's tokenizer lacks"] += UNK in tokens

@@ -15,6 +15,7 @@ from polymt.stream.packing import pack
 
 
 def encoded(searcher: Searcher, lines: Sequence[str], language: str | None) -> Ragged:
+    searcher.saved.require_weights()
     texts = Ragged.of(searcher.tokenizer.encode((line.strip() for line in lines), language))
     if too_long := int(np.sum(texts.lengths > searcher.longest)):
         warn(f"{too_long:,} of {len(texts):,} lines were too long for the model, which saw only their start")

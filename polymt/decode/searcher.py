@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from polymt.baselines.saved import Baseline
 from polymt.config.languages import is_text_to_text
 from polymt.config.schema import Search
 from polymt.decode.ensemble import Ensemble
@@ -78,9 +79,13 @@ class Searcher:
     def members(self) -> list[Model]:
         return list(map(self._loaded, self.saved.members))
 
+    @cached_property
+    def baseline(self) -> Baseline:
+        return Baseline(self.saved)
+
     def load(self) -> None:
         """Otherwise that happens at the first use."""
-        _ = self.members
+        _ = self.baseline if self.saved.shape.is_baseline else self.members
 
     @property
     def model(self) -> Model:

@@ -96,9 +96,7 @@ def convert(document: str, job: Job) -> str:
     if _name_of(root) != "xliff":
         raise PolymtError(f"{job.name}:1: not XLIFF: it has no <xliff>")
     for entity in root.iter(etree.Entity):
-        raise PolymtError(
-            f"{job.name}:{entity.sourceline}: polymt does not expand the entity {entity.text}"
-        )
+        raise PolymtError(f"{job.name}:{entity.sourceline}: polymt does not expand the entity {entity.text}")
     was_another = _set_language(root, job.to)
     units = [
         unit

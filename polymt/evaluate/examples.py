@@ -34,6 +34,8 @@ def _example(job: Evaluation, chosen: tuple[str, Route, float, int]) -> Example:
         "output": list(read_lines(route.path(job.folder)))[line],
         "reference": route.test.lines(route.target)[line],
     }
+    if job.model.shape.is_baseline:
+        return Example(verdict, route, line + 1, chrf, texts, [], [])
     tokenizer, most = searcher.tokenizer, min(searcher.longest, _MOST_PIECES)
     source, output = (
         tokenizer.encode([texts[x]], code)[0][:most] for x, code in (("source", route.source), ("output", route.target))

@@ -12,6 +12,7 @@ import numpy as np
 from polymt.config.languages import is_text_to_text, known_language
 from polymt.config.schema import EvaluateStage
 from polymt.corpus.manifest import HeldOutSet
+from polymt.decode.lines import require_plain_search
 from polymt.errors import PolymtError
 from polymt.evaluate.comet import COMMAND, INSTALL
 from polymt.model.shape import Shape
@@ -79,11 +80,15 @@ def plan_work(
         sets = [test for test in sets if test.name in chosen]
     directions, allowed = allowed_directions(stage, languages), allowed_languages(stage, languages)
     routes = [Route(test, *pair) for test in sets for pair in permutations(test.languages, 2) if pair in directions]
+    if shape.is_baseline:  # it has no way to try any other direction
+        require_plain_search(stage.search)
+        pivot, known = history.best_pivot(), history.supervised
+        routes = [r for r in routes if (r.source, r.target) in known or history.goes_through(pivot, r.source, r.target)]
     texts = [(test, code) for test in sets for code in test.languages if code in allowed and not is_text_to_text(code)]
     work = Work(
         translation=routes if shape.translates else [],
         retrieval=[route for route in routes if shape.encoder_layers and not is_text_to_text(route.target)],
-        perplexity=texts if "lm" in history.tasks or not shape.encoder_layers else [],
+        perplexity=texts if "lm" in history.tasks or not (shape.encoder_layers or shape.translates) else [],
     )
     if not any(vars(work).values()):
         needed = "two" if shape.encoder_layers else "one"

@@ -12,6 +12,7 @@ from polymt.kernels.attention import LONGEST_ON_CPU, PackedAttention, Sequences
 from polymt.kernels.tuning import Tuning
 from polymt.model.groups import GroupedAttention, LengthGroups
 from polymt.model.shape import Shape
+from polymt.model.window import WindowedAttention
 from polymt.stream.packing import Packed
 
 
@@ -44,11 +45,11 @@ class Inputs:
         names, sizes = zip(*packed.sizes, strict=True)
         # Detached, or the compiler would also watch the size of the whole.
         self._vectors = {name: part.detach() for name, part in zip(names, numbers.split(sizes), strict=True)}
-        self._lengths, self._heads, self.device = packed.lengths, shape.heads, numbers.device
+        self.lengths, self._heads, self.device = packed.lengths, shape.heads, numbers.device
         self._sizes = np.max(list(packed.lengths.values()), axis=0)
         suits_torch = numbers.is_cpu and self._sizes.max() > LONGEST_ON_CPU and not (tuning.compiled or tuning.graphs)
         self._uses_kernel = tuning.kernels and not suits_torch
-        self._adds_distances = shape.positions == "relative"
+        self._adds_distances, self._window = shape.positions == "relative", shape.window
 
     def __getitem__(self, name: str) -> Tensor:
         return self._vectors[name]
@@ -60,10 +61,12 @@ class Inputs:
     def _groups(self) -> dict[str, LengthGroups]:
         return {
             side: LengthGroups(lengths, self._sizes, len(self[f"{side}_tokens"]), self._heads, self.device)
-            for side, lengths in self._lengths.items()
+            for side, lengths in self.lengths.items()
         }
 
     def _attention(self, queries: str, keys: str, causal: bool = False) -> Attention:
+        if self._window and queries == keys and self._window < self.lengths[queries].max() - 1:
+            return WindowedAttention(self[f"{queries}_owners"], self._window, causal)
         if not self._uses_kernel or (self._adds_distances and queries == keys):
             return GroupedAttention(self._groups[queries], self._groups[keys], causal)
         own, other = (Sequences(self[f"{side}_bounds"], self[f"{side}_owners"]) for side in (queries, keys))

@@ -14,6 +14,8 @@ from polymt.ragged import Ragged
 if TYPE_CHECKING:
     from polymt.model.network import Model
 
+Stack = Literal["encoder", "decoder"]
+
 
 @dataclass(frozen=True)
 class Flow:
@@ -40,11 +42,12 @@ class Layer:
     name: str  # it opens its weights' names. Layers of one name share their module
     build: Callable[[], nn.Module]
     run: Callable[[Any, Flow, Pass, Dropout | None], Flow]  # it takes the module first
-    stack: Literal["encoder", "decoder"] | None = None
+    stack: Stack | None = None
     cost: int = 0  # multiply-adds for each token
     drops_out: bool = False
     is_output: bool = False  # it stands for scoring the vocabulary
     is_block: bool = False  # it is compiled whole, and recomputed under activation checkpointing
+    is_recurrent: bool = False  # it calls its submodules once for each position, so ZeRO-3 must gather them at once
     # What it keeps of each token for the backward pass: numbers in float32, and in the precision of the products.
     kept_floats: int = 0
     kept_numbers: int = 0
@@ -65,8 +68,8 @@ class Room:
 class Stepper(Protocol):
     """A decoder that goes one token at a time. Each row is a hypothesis, and its past lives here.
 
-    Tokens, positions and sentences are int64 [rows]. No method may read a tensor's value on the host, or replace a
-    tensor that it keeps, so that a step can be replayed as a CUDA graph.
+    Tokens, positions and sentences are int64 [rows]. If the shape `suits_compiling`, no method may read a tensor's
+    value on the host, or replace a tensor that it keeps, so that a step can be replayed as a CUDA graph.
     """
 
     is_normalised: bool  # whether `logits` gives final scores

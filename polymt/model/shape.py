@@ -32,6 +32,9 @@ class Shape:
     span_head: bool = False
 
     architecture: str = "transformer"
+    attention: Literal["luong", "bahdanau", "none"] = "luong"  # an LSTM's
+    kernel_width: int = 5  # of a convolution
+    window: int | None = None  # of a Transformer's self-attention
     # These too differ only in imported models.
     family: str = ""  # transformers' name for the kind that it was imported from
     norm_epsilon: float = 1e-5
@@ -58,7 +61,7 @@ class Shape:
     @property
     def suits_compiling(self) -> bool:
         """Whether its work has fixed shapes, with nothing that is planned on the host."""
-        return self.architecture == "transformer" and not self.is_t5
+        return self.architecture == "transformer" and not self.is_t5 and not self.window
 
     @property
     def is_baseline(self) -> bool:
@@ -96,4 +99,5 @@ class Shape:
 
     @classmethod
     def of(cls, spec: ModelSpec, vocab_size: int) -> Self:
-        return cls(vocab_size=vocab_size, architecture=spec.architecture, **spec.sizes)
+        one_head: dict[str, Any] = {} if spec.architecture == "transformer" else {"heads": 1}
+        return cls(vocab_size=vocab_size, **spec.traits, **spec.sizes | one_head)

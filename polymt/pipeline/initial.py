@@ -39,7 +39,11 @@ def starting_model(config: Config) -> SavedModel | None:
     if not name:
         return None
     model = _own_copy(name, own) if own.exists() else named_model(name)
+    model.require_weights()
     shape = asdict(model.shape)
+    for key, trait in config.model.traits.items():
+        if trait != shape[key]:
+            raise PolymtError(f"the config sets the {key} to {trait}, but {name} has {shape[key]}. Leave it out.")
     for key, size in config.model.sizes.items():
         if not shape[key]:
             continue  # a stack that the model lacks may be added

@@ -86,7 +86,7 @@ def _usable(gpu_bytes: int) -> float:
 
 def suits_graphs(shape: Shape, settings: TrainStage, split: Split, device: torch.device) -> bool:
     """For one process. A graph keeps its own memory, and cannot follow samples or fp16's changing loss scale."""
-    if settings.minimum_risk or pick_dtype(settings.precision, device) == torch.float16:
+    if settings.reads_own_output or pick_dtype(settings.precision, device) == torch.float16:
         return False
     gpu_bytes, needed = gpu_memory(device), memory_per_worker(shape, settings, Cluster(), split, device.type)
     fits = not gpu_bytes or 2 * needed.total <= _usable(gpu_bytes)

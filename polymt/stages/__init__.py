@@ -2,6 +2,7 @@
 
 from polymt.config.schema import Config
 from polymt.stages.backtranslate import Backtranslate
+from polymt.stages.baseline import BaselineKind
 from polymt.stages.distill import Distill
 from polymt.stages.evaluate import Evaluate
 from polymt.stages.export import Export
@@ -16,6 +17,7 @@ KINDS: dict[str, type[StageKind]] = {
     "distill": Distill,
     "filter": Filter,
     "mine": Mine,
+    "baseline": BaselineKind,
     "evaluate": Evaluate,
     "export": Export,
 }

@@ -1,5 +1,7 @@
 """`kind: evaluate`."""
 
+from dataclasses import replace
+
 from polymt.cluster.workers import Workers
 from polymt.config.languages import known_language
 from polymt.config.schema import EvaluateStage
@@ -23,7 +25,7 @@ class Evaluate(StageKind):
     def inputs(self, start: Start) -> Fingerprints:
         sets = getattr(start.data, self.stage.split)
         texts = {each.title: fingerprint([(x, checksum(each.path(x))) for x in each.languages]) for each in sets}
-        return super().inputs(start) | texts
+        return super().inputs(replace(start, model=start.baseline or start.model)) | texts
 
     def damage(self, result: Result) -> str | None:
         try:
@@ -35,11 +37,13 @@ class Evaluate(StageKind):
     def plan(self, before: Plan) -> Plan:
         if self.stage.pivot:
             known_language(self.stage.pivot, before.languages)
-        plan_work(self.stage, before.held_out[self.stage.split], sorted(before.languages), before.shape, before.history)
+        shape, history = before.baseline or (before.shape, before.history)
+        plan_work(self.stage, before.held_out[self.stage.split], sorted(before.languages), shape, history)
         return before
 
     def run(self, start: Start, workers: Workers, log: MetricsLog) -> Result:
-        assert start.model
+        model = start.baseline or start.model
+        assert model
         say(f"{self.name}: evaluating", style="bold")
         sets = getattr(start.data, self.stage.split)
         for held_out in sets:
@@ -47,6 +51,6 @@ class Evaluate(StageKind):
         none_found = None if self.config.model.init else 0  # a starting model's own data is not searched
         overlap = {each.name: max(start.data.overlap(each).values(), default=0) or none_found for each in sets}
         with workers.for_model() as parallel_map:
-            job = Evaluation(self.stage, self.folder, start.model, workers.device)
+            job = Evaluation(self.stage, self.folder, model, workers.device)
             evaluate(self.name, job, sets, overlap, parallel_map)
         return {}

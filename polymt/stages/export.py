@@ -6,7 +6,7 @@ from polymt.cluster.workers import Workers
 from polymt.config.schema import ExportStage
 from polymt.console import say
 from polymt.convert.card import model_card
-from polymt.convert.families import family_for
+from polymt.convert.families import family_for, require_transformer
 from polymt.convert.to_ctranslate2 import write_ctranslate2
 from polymt.convert.to_transformers import write_transformers
 from polymt.errors import PolymtError, require
@@ -35,6 +35,7 @@ def _scores_of(model: SavedModel) -> list[Row]:
 
 
 def check_exportable(shape: Shape, format_: str) -> None:
+    require_transformer(shape)
     require(PACKAGES[format_])
     if format_ == "ctranslate2" and not shape.translates:
         raise PolymtError(f"this model is {shape.kind}, and so exports only as hf")

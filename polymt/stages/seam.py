@@ -28,6 +28,7 @@ class Start:
     corpora: list[Corpus]
     model: SavedModel | None = None
     deadline: float = math.inf  # for training, by `time.time`
+    baseline: SavedModel | None = None  # if it is newer than `model`, and so is what an evaluation scores
 
 
 class Mixture(NamedTuple):
@@ -46,6 +47,7 @@ class Plan:
     shape: Shape
     history: History
     mixtures: Mapping[str, Mixture] = field(default_factory=dict)  # of the train stages so far
+    baseline: tuple[Shape, History] | None = None  # as in `Start`
 
 
 class StageKind(ABC):

@@ -12,6 +12,7 @@ from polymt.corpus.manifest import HeldOutSet, fingerprint_of
 from polymt.errors import Damaged, Diverged, OutOfMemory, PolymtError, WorkersLost
 from polymt.files import fingerprint, write_json
 from polymt.layout import MIXTURE, checkpoint_folders
+from polymt.model.network import layers_of
 from polymt.model.parts import EMBEDDING
 from polymt.model.shape import Shape
 from polymt.model.weights import frozen_parameters, parameter_sizes
@@ -105,7 +106,7 @@ class Train(StageKind):
         model = self.config.model
         own = {key: value for key, value in super().settings().items() if key not in {*_FREE_TO_CHANGE, *BUDGETS}}
         own["epochs"] = self.stage.epochs and "the budget"  # which may grow, but not change its unit
-        return own | {"model": model.model_dump(include={"architecture", "dropout", "source_gain"}) | model.sizes}
+        return own | {"model": model.model_dump(include={"dropout", *model.before_keys_were_added()}) | model.sizes}
 
     def completing(self, saved: dict[str, Any]) -> dict[str, Any]:
         return super().completing(saved) | {"model": self.config.model.completing(saved.get("model", {}))}
@@ -137,15 +138,27 @@ class Train(StageKind):
             raise PolymtError("`lora` adapts a trained model: set model.init, or put a train stage before this one")
         if stage.lora and parameter_sizes(shape).keys() - parameter_sizes(before.shape).keys():
             raise PolymtError("`lora` cannot train the new stack or head that these tasks need")
+        if stage.lora and shape.architecture != "transformer":
+            raise PolymtError("`lora` is for Transformers")
+        if (parts := self.config.cluster.pipeline_stages) > (most := sum(bool(each.cost) for each in layers_of(shape))):
+            raise PolymtError(f"this model can fill {most} pipeline stages, and not {parts}")
         stage = in_steps(stage, before.corpora, before.languages, longest)
         streams = plan_mixture(stage, before.corpora, before.languages, longest)
+        if "btmlm" in stage.tasks and len({stream.target for stream in streams}) < 2:
+            raise PolymtError("btmlm needs text in at least two languages")
+        if stage.minimum_risk and stage.minimum_risk.metric == "simile" and not (model.init or before.mixtures):
+            raise PolymtError("simile needs trained embeddings: set model.init, or put a train stage before this one")
         frozen_parameters(shape.with_lora(stage.lora), stage.freeze)
         _check_validation(stage, streams, before.held_out["valid"])
         if stage.warmup > stage.total_steps:
             warn(f"{self.name}: its {stage.total_steps:,} steps end before its `warmup`, so it never reaches `lr`")
         history = before.history.plus((), (), tasks=stage.tasks)
         return replace(
-            before, shape=shape, history=history, mixtures={**before.mixtures, self.name: Mixture(stage, streams)}
+            before,
+            shape=shape,
+            history=history,
+            baseline=None,
+            mixtures={**before.mixtures, self.name: Mixture(stage, streams)},
         )
 
     def check_whole_plan(self, plan: Plan) -> None:
@@ -170,7 +183,7 @@ class Train(StageKind):
         return {"model": str(self._trained_model().folder.relative_to(self.folder))}
 
     def after(self, start: Start, result: Result) -> Start:
-        return replace(start, model=SavedModel.open(self.folder / result["model"]))
+        return replace(start, model=SavedModel.open(self.folder / result["model"]), baseline=None)
 
     def _train_through_failures(self, job: TrainJob, workers: Workers, log: MetricsLog) -> None:
         """Restarts are counted since the last checkpoint, so that a run of weeks outlives any number of rare faults."""

@@ -76,8 +76,13 @@ class SavedModel:
     def own_tensors(self) -> TensorReader:
         return TensorReader(self.folder, self.files)
 
+    def require_weights(self) -> None:
+        if self.shape.is_baseline:
+            raise PolymtError(f"this needs a neural model, and {self.folder} is {self.shape.kind}")
+
     @property
     def weights(self) -> Weights:
+        self.require_weights()
         if self.adapter is None:
             return self.own_tensors
         folder = (self.folder / self.adapter.base).resolve()
@@ -98,10 +103,11 @@ class SavedModel:
         return history.has_written(language)
 
     def verify(self) -> None:
-        self.weights.verify()
+        (self.own_tensors if self.shape.is_baseline else self.weights).verify()
         Tokenizer(self.folder / "tokenizer")
 
     def load(self, device: torch.device) -> Model:
+        self.require_weights()
         self.verify()
         with device:
             model = Model(self.shape)

@@ -15,8 +15,10 @@ from polymt.ragged import Ragged
 from polymt.stream import masking, noise
 from polymt.stream.augment import augmented
 from polymt.stream.batch import NO_LABEL, Batch
-from polymt.text.pieces import EOS
+from polymt.text.pieces import BOS, EOS
 from polymt.text.tokenizer import Frame, Tokenizer
+
+FOLLOWS, DOES_NOT_FOLLOW = EOS, BOS  # no masked token is ever one of these, so the same head serves
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,37 @@ def camlm(source: Ragged, target: Ragged, context: Context) -> Batch:
     )
 
 
+def next_sentence(_: Ragged, documents: Ragged, context: Context) -> Batch:
+    """The first position predicts FOLLOWS or DOES_NOT_FOLLOW. A text of one sentence is cut between words."""
+    instances, rng = noise.pack_instances(documents, max(context.longest - 1, 1)), context.rng
+    text = instances.joined()
+    begins_sentence = np.isin(np.arange(len(text.tokens)), instances.sentences.starts)
+    fitness = rng.random(len(text.tokens)) + context.tokenizer.starts_word[text.tokens] + 2 * begins_sentence
+    fitness[text.starts] = -1
+    is_cut = fitness == np.maximum.reduceat(fitness, text.starts).repeat(text.lengths)
+    is_first = text.positions < np.maximum.reduceat(text.positions * is_cut, text.starts).repeat(text.lengths)
+
+    # A wrong second half is that of a distant text, and so of another document.
+    follows = (rng.random(len(text)) < 0.5) | (len(text) == 1)
+    partners = np.where(follows, np.arange(len(text)), np.roll(np.arange(len(text)), len(text) // 2))
+    both = text.keep(is_first).framed(after=[EOS]).followed_by(text.keep(~is_first).take(partners))
+    both = both.truncated(context.longest)
+    batch = Batch.for_encoder(both, both.with_tokens(np.full(len(both.tokens), NO_LABEL)))
+    assert batch.masked_labels is not None
+    batch.masked_labels.tokens[batch.masked_labels.starts] = np.where(follows, FOLLOWS, DOES_NOT_FOLLOW)
+    return batch.standing_for(text.lengths)
+
+
+def btmlm(_: Ragged, text: Ragged, context: Context) -> Batch:
+    """Masks without labels follow the masked text. `train/pseudo_words.py` fills them in another language."""
+    text = context.instances(text, room=context.longest - (context.longest - 1) * 3 // 4)
+    counts = np.maximum(text.lengths // 4, 1)
+    (masked, labels), blanks = context.masked(text), Ragged(np.full(counts.sum(), context.mask, np.int32), counts)
+    no_labels = blanks.with_tokens(np.full(counts.sum(), NO_LABEL)).framed(before=[NO_LABEL])
+    both = masked.framed(after=[EOS]).followed_by(blanks)
+    return Batch.for_encoder(both, labels.followed_by(no_labels)).standing_for(text.lengths)
+
+
 @dataclass(frozen=True)
 class Task:
     make: Callable[[Ragged, Ragged, Context], Batch]  # from source and target; only the latter, for `text`
@@ -156,6 +189,8 @@ BUILT_IN = {
     "mlm": Task(mlm, needs=("encoder", "masked_head")),
     "tlm": Task(tlm, "joined pairs", ("encoder", "masked_head")),
     "camlm": Task(camlm, "joined pairs", ("encoder", "masked_head")),
+    "next_sentence": Task(next_sentence, needs=("encoder", "masked_head")),
+    "btmlm": Task(btmlm, needs=("encoder", "masked_head")),
     "span_boundary": Task(span_boundary, needs=("encoder", "masked_head", "span_head")),
 }
 

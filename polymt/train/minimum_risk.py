@@ -17,11 +17,11 @@ from polymt.decode.steppers import Request
 from polymt.ragged import Ragged
 from polymt.seeds import derive_seed
 from polymt.stream.batch import NO_LABEL, Batch
-from polymt.text.metrics import sentence_scorer
 from polymt.text.pieces import EOS
 from polymt.text.tokenizer import Tokenizer
 from polymt.train.job import TrainJob
 from polymt.train.learner import Learner
+from polymt.train.rewards import reward_of
 
 _CACHE_BYTES = 2 << 30  # for sampling, beside all that training holds
 
@@ -39,6 +39,7 @@ class RiskSampler:
         assert job.stage.minimum_risk
         self._job, self._learner, self._settings = job, learner, job.stage.minimum_risk
         self._tokenizer = Tokenizer(job.plan.tokenizer)
+        self._reward = reward_of(job, self._tokenizer)
         self._opening_length = len(self._tokenizer.scheme.decoder.split())
 
     def _draw(self, batch: Batch, key: tuple[int | str, ...]) -> list[Hypothesis]:
@@ -61,18 +62,17 @@ class RiskSampler:
 
     def extend(self, batch: Batch, key: tuple[int | str, ...]) -> tuple[Batch, np.ndarray]:
         """The batch with its samples, which make one more group; and each group's risk, summed by target tokens."""
-        groups, count, decode = self._job.plan.groups, self._settings.samples, self._tokenizer.decode
+        groups, count = self._job.plan.groups, self._settings.samples
         risks = np.zeros(len(groups))
         if np.all(batch.labels.tokens == NO_LABEL):
             return batch, risks
         drawn, rows, texts, weights = self._draw(batch, key), [], [], []
         for row, ids in enumerate(batch.decoder_input.tolist()):
             distinct = list({tuple(each.tokens): each for each in drawn[row * count :][:count]}.values())
-            group, reference = batch.groups[row], decode(ids[self._opening_length :])
-            reward = sentence_scorer(self._settings.metric, groups[group][1])
+            group, reference = batch.groups[row], ids[self._opening_length :]
             own_weights, risk = sample_weights(
                 np.array([each.score for each in distinct]),
-                np.array([reward(decode(each.tokens), reference) for each in distinct]) / 100,
+                np.array([self._reward(each.tokens, reference, groups[group][1]) for each in distinct]),
                 np.array([len(each.tokens) + 1 for each in distinct]),
             )
             risks[group] += risk * batch.target_tokens[row]

@@ -22,6 +22,7 @@ from polymt.train.engine import Engine, Share
 from polymt.train.job import TrainJob
 from polymt.train.micro_batches import MicroBatch, Packer
 from polymt.train.minimum_risk import RiskSampler
+from polymt.train.pseudo_words import PseudoWords
 from polymt.train.schedule import Optimization, learning_rate
 from polymt.train.self_check import checked_tuning
 from polymt.train.validation import (
@@ -64,6 +65,7 @@ class Rank:
         tuning = checked_tuning(job, device, wanted, first.micro_batches[0])
         self.engine, self._packer = make_engine(tuning), Packer(job.shape, tuning.graphs)
         self._sampler = RiskSampler(job, self.engine.learner) if job.stage.minimum_risk else None
+        self._pseudo_words = PseudoWords(job, self.engine.learner) if "btmlm" in job.stage.tasks else None
         self._optimization, self._peak_flops = job.optimization, peak_flops(device)
 
         self._steps, self._threads = chain([first], feed), ThreadPoolExecutor(2)  # one packs, and one writes
@@ -82,9 +84,9 @@ class Rank:
         return [self._packer(batch, self._key(number, place), dropout, factor) for place, batch in enumerate(batches)]
 
     def _prepared(self, number: int) -> tuple[Step, list[MicroBatch]]:
-        """Minimum risk adds samples of the latest weights, so its steps cannot be packed ahead."""
+        """A step that needs the latest weights' own output cannot be packed ahead."""
         step = next(self._steps)
-        return step, [] if self._sampler else self._packed(step.micro_batches, number, step.tokens)
+        return step, [] if self._job.stage.reads_own_output else self._packed(step.micro_batches, number, step.tokens)
 
     def _take_step(self, number: int, step: Step, packed: list[MicroBatch]) -> tuple[np.ndarray, float]:
         learner, risks = self.engine.learner, np.zeros(len(step.group_tokens))
@@ -94,6 +96,11 @@ class Rank:
             ]
             packed = self._packed([batch for batch, _ in extended], number, step.tokens)
             risks = np.sum([its_risks for _, its_risks in extended], axis=0)
+        if self._pseudo_words:
+            filled = [
+                self._pseudo_words.extend(each, self._key(number, at)) for at, each in enumerate(step.micro_batches)
+            ]
+            packed = self._packed(filled, number, step.tokens)
         if learner.scales_loss:
             learner.loss_scale = self._optimization.loss_scale / self._split.ranks  # so that it suits any layout
         loss_sums, grad_norm = self.engine.train(packed, learning_rate(self._job.stage, number))

@@ -12,7 +12,7 @@ from polymt.train.schedule import Optimization
 from tests.support import LONG, assert_same_training, metrics, polymt, saved_as, slow, small_job
 
 STEPS = 14
-MIXTURE = dict.fromkeys(TASKS, 1) | {"translate": 4}
+MIXTURE = {task: 1 for task in TASKS if task != "btmlm"} | {"translate": 4}
 LAYOUTS = {
     "zero0": {"workers": 2, "zero": 0},
     "zero1": {"workers": 2, "zero": 1},

@@ -16,8 +16,19 @@ TITLES = "MBart, M2M100, NLLB, Bart, Marian, T5, mT5, GPT-2, BERT, RoBERTa and X
 BY_MODEL_TYPE = {name: family for family in FAMILIES for name in family.model_types}
 
 
+def require_transformer(shape: Shape) -> None:
+    if shape.architecture != "transformer" or shape.window:
+        trait = (
+            "a window"
+            if shape.window
+            else f"the {'method' if shape.is_baseline else 'architecture'} {shape.architecture}"
+        )
+        raise PolymtError(f"a model with {trait} cannot be exported: transformers and CTranslate2 have nothing like it")
+
+
 def family_for(shape: Shape) -> tuple[Family, dict[str, Any]]:
     """With its config."""
+    require_transformer(shape)
     for family in FAMILIES:
         if config := family.config_of(shape):
             return family, config

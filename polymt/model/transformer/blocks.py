@@ -9,8 +9,8 @@ from torch.nn import functional
 from polymt.model.dropout import Dropout, dropped, masks
 from polymt.model.inputs import Attention
 from polymt.model.parts import Linear, norm_of
+from polymt.model.positions import Distances
 from polymt.model.shape import Shape
-from polymt.model.transformer.positions import Distances
 
 STORED_NAMES = {
     "self_attention.norm": "self_norm",
@@ -131,13 +131,3 @@ class DecoderBlock(nn.Module):
             return self.feed_forward(x, second)
         x = self.cross_attention(x, memory, cross, second)
         return self.feed_forward(x, third)
-
-
-class FinalNorm(nn.Module):
-    def __init__(self, shape: Shape, stack: str) -> None:
-        super().__init__()
-        self.norm = norm_of(shape) if shape.norm == "pre" else nn.Identity()
-        self.scale = shape.width**-0.5 if shape.scale_output and stack == "decoder" else None
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.norm(x) if self.scale is None else self.norm(x) * self.scale

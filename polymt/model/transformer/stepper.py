@@ -104,6 +104,9 @@ class TransformerStepper:
         new_slots = positions * room.rows + rows  # early positions lie together, so a CPU never touches the rest
         self._past_slots[rows, positions] = new_slots.int()
         past = _Seen(self._past_slots.view(-1), rows * room.positions, positions + 1)
+        if window := self._model.shape.window:
+            too_far = (positions - window).clamp(min=0)
+            past = _Seen(past.slots, past.starts + too_far, past.lengths - too_far)
         source = _Seen(self._source_slots, self._source_starts[sentences], self._source_lengths[sentences])
         watched = max(len(self._blocks) - 2, 0)  # the last block but one aligns best
         for number, block in enumerate(self._blocks):
