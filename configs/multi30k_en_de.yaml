@@ -7,7 +7,7 @@ data:
   test: [{name: flickr2016, files: {en: test_2016_flickr.en.gz, de: test_2016_flickr.de.gz}}]
   tokenizer: {vocab_size: 5000}
 model: {preset: tiny, encoder_layers: 2, decoder_layers: 2, dropout: 0.05}
-train: {batch_tokens: 1024, lr: 0.0045, warmup: 0.15, checkpoint_every: 5000}
+train: {optimizer: muon, batch_tokens: 1024, lr: 0.0045, warmup: 0.15, checkpoint_every: 5000}
 stages:
   main: {kind: train, tokens: 1_500_000}
   scores: {kind: evaluate, split: valid}

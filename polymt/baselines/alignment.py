@@ -1,6 +1,6 @@
 """Word alignments by expectation maximisation.
 
-It is IBM's Model 2, with a fixed preference for the diagonal in place of its table of positions (Dyer et al. 2013).
+IBM's Model 1 comes first. Model 2 follows, with a fixed pull to the diagonal as its table of places (Dyer et al. 2013).
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ Sentences = Sequence[Sequence[str]]
 Links = list[tuple[int, int]]  # a source word's place, and a target word's
 
 MOST_CELLS = 60_000_000  # a pair has one for each of its source's words with each of its target's
-_ITERATIONS, _PULL_TO_DIAGONAL, _CHANCE_OF_NOTHING = 6, 4.0, 0.08
+_ROUNDS_OF_EACH_MODEL, _PULL_TO_DIAGONAL, _CHANCE_OF_NOTHING = 4, 4.0, 0.08
 
 
 def _numbered(sentences: Sentences) -> Ragged:
@@ -46,9 +46,9 @@ class OneWay:
         self._prior = (1 - _CHANCE_OF_NOTHING) * pulls / np.bincount(self._word_of, pulls).clip(1e-30)[self._word_of]
         self._prior[self._first_cells] = _CHANCE_OF_NOTHING
 
-    def improve(self) -> float:
-        """One round. It returns the log-likelihood from before it."""
-        chances = self._prior * self._translation[self._entry_of]
+    def improve(self, by_place: bool) -> float:
+        """One round. It returns the log-likelihood from before it; Model 1's lacks a constant."""
+        chances = (self._prior if by_place else 1) * self._translation[self._entry_of]
         totals = np.bincount(self._word_of, chances)
         expected = np.bincount(self._entry_of, chances / totals[self._word_of])
         self._translation = expected / np.bincount(self._source_of_entry, expected)[self._source_of_entry]
@@ -65,8 +65,8 @@ class OneWay:
 
 def _one_way(sources: Sentences, targets: Sentences) -> list[Links]:
     model = OneWay(sources, targets)
-    for _ in range(_ITERATIONS):
-        model.improve()
+    for by_place in [False] * _ROUNDS_OF_EACH_MODEL + [True] * _ROUNDS_OF_EACH_MODEL:
+        model.improve(by_place)
     return model.links()
 
 

@@ -15,8 +15,10 @@ from polymt.corpus.cleaning import normalized
 from polymt.corpus.loose import read_input, rows_side_by_side
 from polymt.curate.margin import best_pairs
 from polymt.curate.mine import MOST_LINES
-from polymt.decode.measures import encoded, ratings, sentence_vectors
-from polymt.decode.searcher import Searcher
+from polymt.curate.spaces import Embedded, in_one_space
+from polymt.decode.measures import encoded, ratings
+from polymt.decode.searcher import Searcher, shared_searcher
+from polymt.decode.teacher import Teacher
 from polymt.errors import PolymtError, require
 from polymt.store.saved import SavedModel
 
@@ -60,19 +62,17 @@ def _distinct_lines(language: str, path: Path, reading: Reading) -> list[str]:
 
 def print_mined(model: SavedModel, files: Files, reading: Reading, device: str, threshold: float) -> None:
     require("faiss", "mine")
-    files, searcher, vectors = _in_its_languages(model, files), Searcher(model, device), []
+    files, both = _in_its_languages(model, files), []
     first, second = texts = [_distinct_lines(language, path, reading) for language, path in files]
+    teacher = Teacher(model, model.tokenizer, (searcher := shared_searcher(model, device)).longest, device)
     with progress("embedding", len(first) + len(second)) as advance:
         for (language, _), lines in zip(files, texts, strict=True):
-            parts = []
+            ids, parts = encoded(searcher, lines, language), []
             for start in range(0, len(lines), _LINES_AT_ONCE):
-                parts.append(
-                    sentence_vectors(
-                        searcher, encoded(searcher, lines[start : start + _LINES_AT_ONCE], language), language
-                    )
-                )
+                parts.append(teacher.embed(ids.slice(start, start + _LINES_AT_ONCE), language))
                 advance(len(parts[-1]))
-            vectors.append(np.concatenate(parts))
+            both.append(Embedded(language, ids, np.concatenate(parts)))
+    vectors = in_one_space(teacher, *both)
     found = best_pairs(vectors[0], vectors[1], threshold)
     _print(f"{margin:.4f}\t{first[a]}\t{second[b]}" for a, b, margin in zip(*found, strict=True))
     say(f"Found {len(found.margins):,} pairs among {len(first):,} and {len(second):,} distinct lines.")

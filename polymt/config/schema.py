@@ -27,7 +27,7 @@ from polymt.errors import suggest
 SIZE_KEYS = ("encoder_layers", "decoder_layers", "width", "feed_forward", "heads")
 BUDGETS = ("tokens", "steps", "epochs")
 _ARCHITECTURE_OF = {"attention": "lstm", "kernel_width": "conv", "window": "transformer"}
-MINING_THRESHOLD = 1.1
+MINING_THRESHOLD = 1.15
 PRESETS = {
     "tiny": (4, 4, 128, 256, 4),
     "small": (3, 3, 256, 1024, 4),

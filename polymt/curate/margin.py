@@ -1,4 +1,4 @@
-"""Finding translations among two sets of sentence vectors, by margin (Artetxe and Schwenk 2019)."""
+"""Finding translations among two sets of unit vectors, by margin (Artetxe and Schwenk 2019)."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,6 @@ from polymt.errors import require
 _NEIGHBOURS = 4
 _MOST_COMPARED_IN_FULL = 20_000  # lines; beyond that a graph of neighbours is searched, in about linear time
 _LINKS, _EFFORT_TO_BUILD, _EFFORT_TO_SEARCH = 24, 48, 64
-_RIDGE = 0.1  # of the mean variance. It keeps whitening from blowing up directions that hardly vary
 
 
 class Pairs(NamedTuple):
@@ -18,18 +17,6 @@ class Pairs(NamedTuple):
     first: np.ndarray
     second: np.ndarray
     margins: np.ndarray
-
-
-def _comparable(first: np.ndarray, second: np.ndarray) -> list[np.ndarray]:
-    """Without what all of a language's lines share, and with every direction equally telling."""
-    width = first.shape[1]
-    if min(len(first), len(second)) < width:  # too few to tell either
-        return [first, second]
-    centred = [side - side.mean(0) for side in (first, second)]
-    variances, axes = np.linalg.eigh(sum(side.T @ side / len(side) for side in centred))
-    whitening = axes / np.sqrt(variances + _RIDGE * variances.mean() + 1e-12)
-    whitened = [(side @ whitening).astype(np.float32) for side in centred]
-    return [side / (np.linalg.norm(side, axis=1, keepdims=True) + 1e-12) for side in whitened]
 
 
 def _nearest(queries: np.ndarray, among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -48,7 +35,6 @@ def _nearest(queries: np.ndarray, among: np.ndarray) -> tuple[np.ndarray, np.nda
 def best_pairs(first: np.ndarray, second: np.ndarray, threshold: float) -> Pairs:
     """A pair's margin is its cosine, over the mean cosine of both lines with their neighbours. No line is in two."""
     require("faiss", "mine")
-    first, second = _comparable(first, second)
     (onward, of_first), (back, of_second) = _nearest(first, second), _nearest(second, first)
     firsts = np.concatenate([np.arange(len(first)).repeat(of_first.shape[1]), of_second.ravel()])
     seconds = np.concatenate([of_first.ravel(), np.arange(len(second)).repeat(of_second.shape[1])])

@@ -17,6 +17,7 @@ from polymt.corpus.manifest import Corpus
 from polymt.corpus.mapping import CHUNKS, map_to_arrays
 from polymt.corpus.reader import CorpusReader
 from polymt.curate.margin import best_pairs
+from polymt.curate.spaces import Embedded, in_one_space
 from polymt.decode.teacher import Teacher
 from polymt.errors import PolymtError
 from polymt.parallel import ParallelMap
@@ -70,15 +71,16 @@ def mine(
 ) -> None:
     texts, pairs = texts_to_mine(stage, corpora, teacher.tokenizer.languages)
 
-    def read(language: str) -> tuple[Ragged, np.ndarray]:
+    def read(language: str) -> Embedded:
         chunks = [_Chunk(each, at) for each in texts[language] for at in range(0, each.examples, _CHUNK_DOCUMENTS)]
         vectors = map_to_arrays(chunks, partial(_embed, teacher), folder / CHUNKS, parallel_map)
-        return Ragged.concatenate([chunk.sentences() for chunk in chunks]), np.concatenate(vectors)
+        return Embedded(language, Ragged.concatenate([chunk.sentences() for chunk in chunks]), np.concatenate(vectors))
 
     made = []
     for pair in pairs:
-        (first, first_vectors), (second, second_vectors) = map(read, pair)
-        found = best_pairs(first_vectors, second_vectors, stage.threshold)
+        both = list(map(read, pair))
+        (first, second), vectors = (side.texts for side in both), in_one_space(teacher, *both)
+        found = best_pairs(vectors[0], vectors[1], stage.threshold)
         sides = first.take(found.first), second.take(found.second)
         differs = np.flatnonzero([a != b for a, b in zip(sides[0].tolist(), sides[1].tolist(), strict=True)])
         kept = generator(*pair).permutation(differs)

@@ -105,7 +105,7 @@ class Translator:
         return ratings(self._searcher, *sides, source, to).tolist()
 
     def embed(self, lines: Iterable[str], *, source: str | None = None) -> np.ndarray:
-        """[lines, the model's width]. Each vector has the length 1, and translations lie close together."""
+        """[lines, width]. Each is the mean of the encoder's last layer, scaled to the length 1."""
         source = self._known(source)
         return sentence_vectors(self._searcher, encoded(self._searcher, _listed(lines), source), source)
 

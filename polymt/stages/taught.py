@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Collection
 from functools import cached_property
+from typing import Any
 
 from polymt.cluster.workers import Workers
 from polymt.config.languages import known_language
@@ -41,6 +42,10 @@ class TaughtStage(StageKind):
             return None
         first, *partners = map(named_model, self.stage.teacher)
         return first.together_with(partners)
+
+    def settings(self) -> dict[str, Any]:
+        """The teacher may move. Its weights are among the inputs."""
+        return super().settings() | {"teacher": [_TEACHER] * len(self.stage.teacher)}
 
     def inputs(self, start: Start) -> Fingerprints:
         if not self.stage.teacher:

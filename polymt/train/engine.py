@@ -61,7 +61,7 @@ def even_share(tensors: Mapping[str, Tensor], rank: int, ranks: int) -> Share:
     return share
 
 
-def _whole_places(group: Group, weights: Mapping[str, Tensor]) -> list[Place]:
+def whole_places(group: Group, weights: Mapping[str, Tensor]) -> list[Place]:
     entries = {name: slice(0, weights[name].numel()) for name in group.weights}
     return [Place(name, weights[name].shape, at, own, own) for at, (name, own) in enumerate(entries.items())]
 
@@ -76,7 +76,7 @@ class PlainEngine:
         kind, trained = OPTIMIZERS[job.stage.optimizer], self.learner.trained
         groups = kind.groups({name: parameter.shape for name, parameter in trained.items()})
         self._optimizer = kind.build(groups, trained, job.stage)
-        kind.note_layout(self._optimizer, Layout([_whole_places(group, trained) for group in groups]))
+        kind.note_layout(self._optimizer, Layout([whole_places(group, trained) for group in groups]))
         self._state: dict[str, Tensor] = {}  # as checkpoints name it
         for group in groups:
             for name in group.weights:

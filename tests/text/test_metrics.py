@@ -7,7 +7,7 @@ import pytest
 from polymt.config.languages import canonical
 from polymt.text.identify import off_target_percent
 from polymt.text.lines import read_lines
-from polymt.text.metrics import score
+from polymt.text.metrics import sacrebleu_metric, score
 from tests.support import polymt, refusal, shared
 
 
@@ -52,3 +52,17 @@ def test_off_target_counts_other_languages_and_is_blank_for_unknown_ones():
 def test_every_spelling_of_a_code_gets_its_tokenizer(spellings, tokenizer):
     for code in spellings.split():
         assert f"tok:{tokenizer}" in score(["a"], [["a"]], canonical(code)).bleu_signature
+
+
+def test_papinenis_example():
+    hypothesis = "It is a guide to action which ensures that the military always obeys the commands of the party"
+    references = [
+        ["It is a guide to action that ensures that the military will forever heed Party commands"],
+        [
+            "It is the guiding principle which guarantees the military forces always being under the command of the Party"
+        ],
+        ["It is the practical guide for the army always to heed the directions of the party"],
+    ]
+    found = sacrebleu_metric("bleu", "en").corpus_score([hypothesis], references)
+    assert (found.counts, found.totals) == ([17, 10, 7, 4], [18, 17, 16, 15])
+    assert score([hypothesis], references, "en").bleu == pytest.approx(50.46, abs=0.005)

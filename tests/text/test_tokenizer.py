@@ -50,3 +50,13 @@ def test_typed_special_tokens_stay_text(tokenizer):
 def test_too_small_a_vocabulary_says_what_is_needed(tmp_path):
     with pytest.raises(PolymtError, match=r"vocab_size 100: .* need \d+"):
         Tokenizer.train(TRAINING, ["en"], TokenizerSpec(vocab_size=100), tmp_path / "tokenizer")
+
+
+def test_bpe_first_merges_the_commonest_pairs(tmp_path):
+    """Here a mark stands before each word, and with `p` it is the commonest pair. With commas there is none."""
+    spec = TokenizerSpec(type="bpe", vocab_size=400)
+    marked = Tokenizer.train(["peter piper picked a peck of pickled peppers"], ["en"], spec, tmp_path / "marked")
+    unmarked = Tokenizer.train(["peter,piper,picked,a,peck,of,pickled,peppers"], ["en"], spec, tmp_path / "unmarked")
+    assert marked.pieces()[marked.id_of("<0xFF>") + 1] == "▁p"
+    first, *tied = unmarked.pieces()[unmarked.id_of("<0xFF>") + 1 :][:3]
+    assert (first, set(tied)) == ("pe", {"pi", "ck"}), "both occur three times"

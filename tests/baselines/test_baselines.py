@@ -1,0 +1,150 @@
+"""Statistical and rule-based translation, and the n-gram model."""
+
+import json
+import math
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import polymt as api
+from polymt.baselines.alignment import OneWay
+from polymt.baselines.ngrams import BEGIN, END, NGrams
+from polymt.baselines.phrases import consistent_spans
+from polymt.baselines.tokens import text_of, tokens_of
+from polymt.evaluate.table import saved_scores
+from tests.support import ROOT, polymt, refusal, saved_as, small_job
+
+SENTENCES = st.lists(st.lists(st.sampled_from("abcd"), max_size=6), min_size=1, max_size=8)
+
+
+@given(SENTENCES, SENTENCES, st.booleans())
+def test_em_never_lowers_the_likelihood(sources, targets, by_place):
+    model = OneWay(*zip(*zip(sources, targets, strict=False), strict=True))
+    assert all(after >= before - 1e-9 for before, after in pairwise(model.improve(by_place) for _ in range(6)))
+
+
+@given(SENTENCES, st.integers(1, 4), st.lists(st.sampled_from("abce"), max_size=5))
+def test_an_ngram_models_probabilities_sum_to_1(sentences, order, past):
+    model = NGrams.train(sentences, order, vocabulary=6)
+    _, context = model.continued(BEGIN, past)
+    assert sum(math.exp(model.after(context, word)[0]) for word in [*"abcde", END]) == pytest.approx(1, abs=1e-4)
+
+
+def test_a_model_of_order_k_forgets_what_came_earlier():
+    for order, tells_apart in ((2, False), (3, True)):
+        model = NGrams.train([list("axb"), list("cxd")] * 3, order, 6)
+        assert (
+            model.after(model.continued(BEGIN, "ax")[1], "b") != model.after(model.continued(BEGIN, "cx")[1], "b")
+        ) == tells_apart
+
+
+def test_a_uniform_models_perplexity_is_the_vocabularys_size():
+    assert math.exp(-NGrams.train([], 3, 77).log_probability("abcd") / 5) == pytest.approx(77)
+
+
+@given(st.sets(st.tuples(st.integers(0, 3), st.integers(0, 3)), max_size=5))
+def test_phrase_pairs_are_those_that_no_link_leaves(links):
+    spans = [(a, b) for a in range(4) for b in range(a + 1, 5)]
+    expected = {
+        (a, b, c, d)
+        for a, b in spans
+        for c, d in spans
+        if any(a <= i < b for i, _ in links) and all((a <= i < b) == (c <= j < d) for i, j in links)
+    }
+    assert {span for span in consistent_spans(sorted(links), 4) if span[1] <= 4} == expected
+
+
+@given(
+    st.lists(st.sampled_from(["T-Shirt", "(a),", "„b“", "3.5", "l'eau", "日本語。", "x日y", "!?"]), max_size=5).map(
+        " ".join
+    )
+)
+def test_tokens_join_to_their_text(text):
+    assert text_of(tokens_of(text), capitalised=False) == text
+
+
+@pytest.fixture(scope="module")
+def baselines(toy_folder, tmp_path_factory):
+    stages = {}
+    for method in ("ngram", "words", "phrases"):
+        stages |= {method: {"kind": "baseline", "method": method}, f"{method}-scores": {"kind": "evaluate"}}
+    return api.run({"run_dir": tmp_path_factory.mktemp("baselines"), "data": toy_folder, "stages": stages})
+
+
+def test_phrases_beat_words_and_other_directions_go_through_the_pivot(baselines):
+    words, phrases = (
+        {(row["source"], row["target"]): row for row in saved_scores(baselines / f"{name}-scores")}
+        for name in ("words", "phrases")
+    )
+    assert (
+        phrases["en", "de"]["bleu"] > max(words["en", "de"]["bleu"], 70)
+        and words["en", "de"]["chrf"] > words["en", "de"]["copy_chrf"]
+    )
+    assert phrases["de", "fr"]["chrf"] > 70 and phrases["de", "fr"]["kind"] == "zero-shot"
+    assert "phrases-scores" in polymt("compare", baselines / "words-scores", baselines / "phrases-scores").stdout
+
+
+def test_a_baseline_is_a_model(baselines, tmp_path):
+    done = polymt(
+        "translate", baselines, "--from", "en", "--to", "de", stdin="<b>March</b> 3, 2021 🎉\n\nZork\n".encode()
+    )
+    assert done.stdout == "3. <b>März</b> 2021 🎉\n\nZork\n"
+    assert "own search" in refusal("translate", baselines, "--to", "de", "--sample")
+    assert "cannot translate" in refusal("translate", baselines / "ngram", "--to", "de")
+    assert "cannot be exported" in refusal("export", baselines, tmp_path / "out")
+    assert "needs a neural model" in refusal("average", baselines, baselines, "--out", tmp_path / "out")
+    assert all(
+        0.2 < row["bits_per_character"] < 2
+        for row in json.loads((baselines / "ngram-scores/perplexity.json").read_text())
+    )
+
+
+def test_a_baseline_between_train_stages_leaves_their_weights_alone(toy_folder, tmp_path):
+    more = {"more": {"kind": "train", "steps": 1}}
+    stages = {"words": {"kind": "baseline", "method": "words"}, "scores": {"kind": "evaluate", "lines": 3}} | more
+    first, second = (
+        api.run(small_job(toy_folder, tmp_path / name, stages=own)) for name, own in (("a", stages), ("b", more))
+    )
+    assert api.Translator.load(first).rate(["May"], ["Mai"], "de") == api.Translator.load(second).rate(
+        ["May"], ["Mai"], "de"
+    )
+
+
+HAVE = """
+source: en
+target: de
+classes:
+  relative: [sister, brother]
+  thing: [house, car]
+dictionary: {I: ich, a: "", no: kein, ice cream: Eis, ice: Frost}
+rules:
+  - {word: [have, has], left: thing, say: enthält}
+  - {word: [have, has], right: relative, say: habe}
+  - {word: [have, has], say: besitze}
+"""
+
+
+def test_rules_give_have_three_translations(toy_folder, tmp_path):
+    (tmp_path / "rules.yaml").write_text(HAVE)
+    job = {
+        "run_dir": str(tmp_path / "run"),
+        "data": str(toy_folder),
+        "stages": {"mine": {"kind": "baseline", "method": "rules", "rules": "rules.yaml"}},
+    }
+    translator = api.Translator.load(api.run(config := saved_as(tmp_path / "job.yaml", job)))
+    lines = ["I have a car.", "I have a sister.", "The house has no Ice Cream!"]
+    assert translator.translate(lines, "de") == ["Ich besitze car.", "Ich habe sister.", "The house enthält kein Eis!"]
+    (tmp_path / "rules.yaml").write_text(HAVE.replace("Eis", "Speiseeis"))
+    assert "another file of rules" in refusal("run", config)
+    (tmp_path / "rules.yaml").write_text(HAVE.replace("right:", "rigth:"))
+    assert "rules.yaml:10" in refusal("check", config)
+    polymt("run", config, f"stages.mine.rules={ROOT}/configs/rules/en-de.yaml", f"run_dir={tmp_path}/shipped")
+
+
+def test_alignments_are_written_in_the_usual_form(tmp_path):
+    (tmp_path / "en").write_text("red house\nred car\nblue house\n\nred\nhouse\n" * 9)
+    (tmp_path / "fr").write_text("maison rouge\nvoiture rouge\nmaison bleue\n\nrouge\nmaison\n" * 9)
+    lines = polymt("align", f"en={tmp_path}/en", f"fr={tmp_path}/fr").stdout.split("\n")
+    assert (lines[0], lines[3], lines[4], len(lines)) == ("0-1 1-0", "", "0-0", 55)
