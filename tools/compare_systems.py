@@ -2,8 +2,8 @@
 
     python tools/compare_systems.py DATA OUT [SYSTEM...]
 
-The neural ones get the same tokens. Each one's rate is chosen by its validation loss after a fifth of them. Finished work
-in OUT is kept, so systems may be run side by side; without any SYSTEM, it runs what is left and prints the tables.
+The neural ones get the same tokens. Each one's rate is chosen by its validation loss after a fifth of them. Work in
+OUT is kept, so systems may be run side by side; without any SYSTEM, it runs what is left and prints the tables.
 """
 
 import argparse

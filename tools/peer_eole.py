@@ -1,4 +1,4 @@
-"""Eole's Transformer and trainer in the shape of a polymt model, on polymt's batches."""
+"""Eole's Transformer or LSTM, and its trainer in the shape of a polymt model, on polymt's batches."""
 
 import tempfile
 
@@ -11,9 +11,29 @@ from eole.utils import Statistics
 from eole.utils.optimizers import Optimizer
 from peer import buckets_of, padded
 
+from polymt.model.shape import Shape
 from polymt.stream.batch import Step
 from polymt.text.pieces import EOS, PAD
 from polymt.train.job import TrainJob
+
+
+def _layers(shape: Shape) -> dict:
+    if shape.architecture == "lstm":  # Luong's, with input feeding
+        return {
+            "architecture": "custom",
+            "encoder": {"encoder_type": "brnn", "layers": shape.encoder_layers},
+            "decoder": {"decoder_type": "rnn", "layers": shape.decoder_layers, "global_attention": "dot"},
+            "embeddings": {"word_vec_size": shape.width, "position_encoding_type": None},
+        }
+    return {
+        "architecture": "transformer",
+        "encoder": {"encoder_type": "transformer", "layers": shape.encoder_layers},
+        "decoder": {"decoder_type": "transformer", "layers": shape.decoder_layers},
+        "heads": shape.heads,
+        "transformer_ff": shape.feed_forward,
+        "mlp_activation_fn": shape.activation,
+        "embeddings": {"word_vec_size": shape.width, "position_encoding_type": "SinusoidalInterleaved"},
+    }
 
 
 class EolePeer:
@@ -29,18 +49,8 @@ class EolePeer:
                 data={"corpus": {"path_src": unread.name, "path_tgt": unread.name}},
                 src_vocab=unread.name,
                 share_vocab=True,
-                model={
-                    "architecture": "transformer",
-                    "encoder": {"encoder_type": "transformer", "layers": shape.encoder_layers},
-                    "decoder": {"decoder_type": "transformer", "layers": shape.decoder_layers},
-                    "hidden_size": shape.width,
-                    "heads": shape.heads,
-                    "transformer_ff": shape.feed_forward,
-                    "mlp_activation_fn": shape.activation,
-                    "embeddings": {"word_vec_size": shape.width, "position_encoding_type": "SinusoidalInterleaved"},
-                    "share_embeddings": True,
-                    "share_decoder_embeddings": True,
-                },
+                model=_layers(shape)
+                | {"hidden_size": shape.width, "share_embeddings": True, "share_decoder_embeddings": True},
                 training={
                     "optim": "adamw",
                     "learning_rate": 1e-4,

@@ -11,8 +11,8 @@ import regex
 from polymt.baselines.ngrams import BEGIN, END, NGrams
 from polymt.baselines.phrases import LONGEST_PHRASE, Table
 
-# What a hypothesis gains, beside its phrases' scores. Tuned on Multi30k.
-_LANGUAGE_MODEL, _EACH_WORD, _EACH_PHRASE, _EACH_PLACE_JUMPED = 0.5, 1.0, 0.2, -0.3
+# What a hypothesis gains, beside its phrases' scores. The best of four settings on Multi30k's validation set.
+_LANGUAGE_MODEL, _EACH_WORD, _EACH_PHRASE, _EACH_PLACE_JUMPED = 0.5, 0.6, 0.2, -0.3
 _COPIED = -10.0  # a word that the table lacks
 _STACK_SIZE, _OPTIONS, _FARTHEST_JUMP, _HOPELESS = 16, 6, 5, 5.0
 

@@ -9,7 +9,7 @@ from polymt.baselines.alignment import Links, Sentences
 
 LONGEST_PHRASE = 5
 _MOST_TRANSLATIONS = 10  # of a phrase
-# Of the log-probabilities: the phrase given its source and the reverse, and the same word by word. Tuned on Multi30k.
+# Of the log-probabilities: the phrase given its source and the reverse, and the same word by word.
 _WEIGHTS = 0.2, 0.2, 0.2, 0.2
 
 Table = dict[str, list[tuple[str, float]]]  # for a source phrase in lower case, its translations and their scores

@@ -142,7 +142,7 @@ class _Run:
                 advance(len(made))
                 yield made
         for warning, count in warnings.items():
-            warn(f"{count:,} of {done:,} lines of {name} {warning}")
+            warn(f"{name}: {min(count, done):,} of {done:,} lines {warning}")
 
     def document(self, given: _Input, output: IO[bytes]) -> None:
         assert given.format

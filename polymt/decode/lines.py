@@ -1,6 +1,6 @@
 """Lines of text to translated lines, with nothing dropped."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -26,7 +26,11 @@ Candidate = tuple[str, float]  # a translation and its score
 @dataclass(frozen=True)
 class Translations:
     candidates: list[list[Candidate]]  # for each line, best first
-    warnings: Counter[str]  # numbers of lines, by what went wrong with them
+    troubles: dict[str, set[int]]  # the lines' numbers, by what went wrong with them
+
+    @property
+    def warnings(self) -> Counter[str]:
+        return +Counter({trouble: len(lines) for trouble, lines in self.troubles.items()})
 
     @property
     def lines(self) -> list[str]:
@@ -95,14 +99,17 @@ def translate_lines(
     n_best: int | None = None,
 ) -> Translations:
     """Without `split`, only a line that is too long is split. Text-to-text input is cut short instead."""
-    parts, warnings = [], Counter[str]()
     if searcher.saved.shape.is_baseline:
         require_plain_search(search)
-        return Translations([[_by_baseline(searcher, line, source, to, split)] for line in lines], warnings)
-    for line, tokens in zip(lines, searcher.tokenizer.encode((line.strip() for line in lines), source), strict=True):
+        return Translations([[_by_baseline(searcher, line, source, to, split)] for line in lines], {})
+    parts, troubles = [], defaultdict(set)
+    encoded = searcher.tokenizer.encode((line.strip() for line in lines), source)
+    for number, (line, tokens) in enumerate(zip(lines, encoded, strict=True)):
         is_too_long = len(tokens) > searcher.longest
-        warnings["had characters that the model's tokenizer lacks"] += UNK in tokens
-        warnings["were too long for the model, which saw only their start"] += is_too_long and is_text_to_text(to)
+        if UNK in tokens:
+            troubles["had characters that the model's tokenizer lacks"].add(number)
+        if is_too_long and is_text_to_text(to):
+            troubles["were too long for the model, which saw only their start"].add(number)
         if not is_text_to_text(to) and (is_too_long or (split and may_have_sentences(line))):
             parts.append(list(_segments(searcher, sentences_in(searcher, line.strip(), source), source)))
         else:
@@ -110,5 +117,6 @@ def translate_lines(
     texts = Ragged.of([part for line in parts for part in line])
     hypotheses = iter(searcher.translate(texts, source, to, search, key, scored=n_best is not None))
     by_line = [list(islice(hypotheses, len(line))) for line in parts]
-    warnings["reached the length limit, and were cut off"] = sum(any(h[0].cut_off for h in line) for line in by_line)
-    return Translations([_joined(searcher, line, to, n_best or 1) for line in by_line], +warnings)
+    cut_off = {number for number, line in enumerate(by_line) if any(best.cut_off for best, *_ in line)}
+    troubles["reached the length limit, and were cut off"] = cut_off
+    return Translations([_joined(searcher, line, to, n_best or 1) for line in by_line], troubles)

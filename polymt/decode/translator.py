@@ -119,7 +119,7 @@ class Translator:
             warn_if_unwritten(self._searcher.saved, way.to)
         found, warnings = translate_text(self._searcher, way, _listed(lines))
         for warning, count in warnings.items():
-            warn(f"{count} of {len(found)} lines {warning}")
+            warn(f"{min(count, len(found))} of {len(found)} lines {warning}")  # a line with marks counts by sentences
         return found
 
 

@@ -1,6 +1,7 @@
 """gettext's PO files and templates. Entries that are already translated into the language stay as they are."""
 
 from collections.abc import Callable
+from itertools import count
 
 import polib
 import regex
@@ -13,6 +14,8 @@ from polymt.documents.seam import Job
 from polymt.errors import PolymtError
 from polymt.text.marks import marked, written
 
+_HEADER = regex.compile(r'(?:\s*+#.*+)*+\s*+msgid\s++""\s++msgstr')
+_TRANSLATION = regex.compile(r'^[ \t]*+msgstr.*+(?:\s*+(?:"|msgstr\[).*+)*+', regex.MULTILINE)
 _PLURAL_COUNT = regex.compile(r"nplurals *= *([1-9])\b")
 
 
@@ -40,27 +43,46 @@ def _escaping(entry: polib.POEntry) -> Callable[[str], str]:
     return lambda text: text.translate({ord(sign): 2 * sign for sign in signs})
 
 
-def convert(document: str, job: Job) -> str:
-    catalog = _parsed(document, job)
-    language = language_if_any(catalog.metadata.get("Language", "").partition("@")[0])
-    is_for_another = language is not None and without_region(language) != without_region(job.to)
-    if language is None or is_for_another:
-        catalog.metadata["Language"] = job.to.replace("-", "_")
-    if is_for_another or not _PLURAL_COUNT.search(catalog.metadata.get("Plural-Forms", "")):
-        catalog.metadata["Plural-Forms"] = _plural_forms(job.to)
-    catalog.metadata["Content-Type"] = "text/plain; charset=UTF-8"
-    forms = int(_PLURAL_COUNT.findall(catalog.metadata["Plural-Forms"])[0])
+def _field(name: str, text: str) -> str:
+    lines = [f'"{polib.escape(line)}"' for line in regex.findall(r"[^\n]*\n|[^\n]+", text)]
+    return f"{name} {lines[0]}" if len(lines) == 1 else "\n".join([f'{name} ""', *lines])
 
+
+def _header(metadata: dict[str, str], to: str) -> tuple[dict[str, str], bool]:
+    """For a catalog in that language; and whether it was in another."""
+    language, header = language_if_any(metadata.get("Language", "").partition("@")[0]), dict(metadata)
+    was_another = language is not None and without_region(language) != without_region(to)
+    if language is None or was_another:
+        header["Language"] = to.replace("-", "_")
+    if was_another or not _PLURAL_COUNT.search(header.get("Plural-Forms", "")):
+        header["Plural-Forms"] = _plural_forms(to)
+    return header | {"Content-Type": "text/plain; charset=UTF-8"}, was_another
+
+
+def convert(document: str, job: Job) -> str:
+    """polib reads it, but would wrap every line anew. So only the translations are written, each in its place."""
+    catalog = _parsed(document, job)
+    if not _HEADER.match(document):
+        document = f'msgid ""\nmsgstr ""\n\n{document}'
+    header, was_another = _header(catalog.metadata, job.to)
+    forms = int(_PLURAL_COUNT.findall(header["Plural-Forms"])[0])
     entries = [entry for entry in catalog if not entry.obsolete]
-    waiting = [entry for entry in entries if is_for_another or not (entry.msgstr or any(entry.msgstr_plural.values()))]
-    texts = [text for entry in waiting for text in (entry.msgid, entry.msgid_plural)]
-    translated = iter(job.translate([marked(text) for text in texts]))
-    for entry in waiting:
-        one, several = (written(next(translated), _escaping(entry)) for _ in range(2))
-        if entry.msgid_plural:
-            entry.msgstr_plural = {form: one if form == 0 and forms > 1 else several for form in range(forms)}
-        else:
-            entry.msgstr = one
+    if len(_TRANSLATION.findall(document)) != 1 + len(entries):
+        raise PolymtError(f"{job.name}: not a valid PO file: each msgid needs one msgstr. `msgfmt` names the line.")
+
+    waiting = {
+        at: entry
+        for at, entry in enumerate(entries, 1)
+        if was_another or not (entry.msgstr or any(entry.msgstr_plural.values()))
+    }
+    texts = [text for entry in waiting.values() for text in (entry.msgid, entry.msgid_plural) if text]
+    translated = dict(zip(texts, job.translate(list(map(marked, texts))), strict=True)) | {"": []}
+    fields = {0: _field("msgstr", "".join(f"{key}: {value}\n" for key, value in header.items()))}
+    for at, entry in waiting.items():
+        one, several = (written(translated[text], _escaping(entry)) for text in (entry.msgid, entry.msgid_plural))
+        plurals = [_field(f"msgstr[{form}]", one if form == 0 and forms > 1 else several) for form in range(forms)]
+        fields[at] = "\n".join(plurals) if entry.msgid_plural else _field("msgstr", one)
     if len(waiting) < len(entries):
         say(f"{job.name}: kept the translations that {len(entries) - len(waiting):,} of {len(entries):,} entries had")
-    return str(catalog)
+    numbers = count()
+    return _TRANSLATION.sub(lambda found: fields.get(next(numbers), found[0]), document)

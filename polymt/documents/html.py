@@ -10,11 +10,12 @@ import regex
 from polymt.documents.seam import Job, Span, with_spans_translated
 from polymt.text.marks import Mark, Role, Segment, marked, paired, written
 
-_INLINE = "a abbr b bdi bdo big cite data del dfn em font i ins label mark q s small span strike strong sub sup time u"
-_INLINE_AND_EMPTY = "img input wbr"
-_CODE = "code kbd samp tt var math svg"  # these stand in a sentence as a word
-_NO_TEXT = "script style pre textarea"
-_WITHOUT_AN_END = "area base br col embed hr img input link meta source track wbr"
+INLINE_TAGS = {"a", "abbr", "b", "bdi", "bdo", "big", "cite", "data", "del", "dfn", "em", "font", "i", "ins", "label"}
+INLINE_TAGS |= {"mark", "q", "s", "small", "span", "strike", "strong", "sub", "sup", "time", "u"}
+_INLINE_AND_EMPTY = {"img", "input", "wbr"}
+_CODE = {"code", "kbd", "samp", "tt", "var", "math", "svg"}  # these stand in a sentence as a word
+_NO_TEXT = {"script", "style", "pre", "textarea"}
+_WITHOUT_AN_END = {"area", "base", "br", "col", "embed", "hr", "link", "meta", "source", "track", *_INLINE_AND_EMPTY}
 _ATTRIBUTE = regex.compile(r"""(?<=[\s"'/])(?<name>[^\s"'<>/=]++)\s*=\s*(?<value>"[^"]*"|'[^']*'|[^\s>]+)""")
 _SHOWN_ATTRIBUTES = {"alt", "title", "placeholder", "aria-label"}
 _SPACES = regex.compile(r"[ \t\n\r\f]+")
@@ -77,7 +78,7 @@ class _Finder(HTMLParser):
                 self.attributes.append(Span(start, stop, _segment_of(value, partial(html.escape)), _quoted))
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        has_end = tag not in _WITHOUT_AN_END.split() and not (self.get_starttag_text() or "").endswith("/>")
+        has_end = tag not in _WITHOUT_AN_END and not (self.get_starttag_text() or "").endswith("/>")
         if self._skipped:
             self._skipped += [tag] * (tag == self._skipped[0] and has_end)
             return
@@ -85,13 +86,13 @@ class _Finder(HTMLParser):
         is_kept = (values.get("translate") or "").lower() == "no" or "notranslate" in (
             values.get("class") or ""
         ).split()
-        if tag in _CODE.split() or (is_kept and tag in _INLINE.split()):
+        if tag in _CODE or (is_kept and tag in INLINE_TAGS):
             self._add("word")
-        elif tag in (*_INLINE.split(), *_INLINE_AND_EMPTY.split()):
+        elif tag in INLINE_TAGS | _INLINE_AND_EMPTY:
             self._add("open" if has_end else "aside", tag)
         else:
             self._end_span(self._offset)
-        if has_end and (is_kept or tag in (*_CODE.split(), *_NO_TEXT.split())):
+        if has_end and (is_kept or tag in _CODE | _NO_TEXT):
             self._skipped.append(tag)
         elif not is_kept:
             self._note_attributes(tag, values)
@@ -102,7 +103,7 @@ class _Finder(HTMLParser):
     def handle_endtag(self, tag: str) -> None:
         if self._skipped:
             del self._skipped[: tag == self._skipped[0]]
-        elif tag in _INLINE.split():
+        elif tag in INLINE_TAGS:
             self._add("close", tag)
         else:
             self._end_span(self._offset)

@@ -18,10 +18,10 @@ from polymt.documents.seam import Job, Span, with_spans_translated
 from polymt.text.marks import Mark, Segment, marked, paired, written
 
 _Rule = Callable[[StateInline, bool], bool]
-# What GitHub reads in plain text: a task's box, an alert, a footnote and a formula.
-_EXTENSIONS = regex.compile(
-    r"(^\[[ xX]\] |^\[![A-Z]+\]$|^\[\^[\w-]+\]: )|(\[\^[\w-]+\]|\$\$[^$]+\$\$|\$[^\s$\d][^$]{0,200}\$)"
-)
+# What GitHub reads in plain text: a task's box, an alert, a footnote, a formula and an emoji's name.
+_OPENINGS = r"^\[[ xX]\] |^\[![A-Z]+\]$|^\[\^[\w-]+\]: "
+_ASIDES = r"\[\^[\w-]+\]|\$\$[^$]+\$\$|\$[^\s$\d{][^$]{0,200}(?<!\s)\$|(?<!\S):[a-z][a-z\d_]{1,40}:"
+_EXTENSIONS = regex.compile(rf"({_OPENINGS})|{_ASIDES}")
 _SPECIAL = regex.compile(r"[\\`*_\[\]<>|~#$]|&(?=[#\w]{1,32};)")
 _BEGINS_A_BLOCK = regex.compile(r"^[ \t]*(?:\d{1,9}(?=[.)](?:\s|$))|(?=[-+=:]))")
 
@@ -71,6 +71,12 @@ def _of_text(text: str) -> Segment:
     return segment + marked(text[done:], with_tags=False)
 
 
+def _of_tag(text: str) -> Mark:
+    if (tag := regex.match(r"<(/?)([\w-]+)", text)) is None or text.endswith("/>"):
+        return Mark(text, "wall" if text.startswith("<br") else "aside")
+    return Mark(text, "wall" if tag[2] == "br" else "close" if tag[1] else "open", tag[2].lower())
+
+
 def _parts(tokens: Sequence[Token], new_line: str) -> Iterator[str | Mark]:
     """Lines are joined, so only a hard break needs `new_line`."""
     in_autolink, after_alert = False, False
@@ -91,14 +97,7 @@ def _parts(tokens: Sequence[Token], new_line: str) -> Iterator[str | Mark]:
         elif token.type == "image":
             yield from (Mark("![", "wall"), *_parts(token.children or [], new_line), Mark(ending, "wall"))
         elif token.type == "html_inline":
-            tag, *more = marked(token.content.replace("\n", " "))
-            name = tag.name if isinstance(tag, Mark) and not more else ""
-            is_pair = name and not token.content.endswith("/>")
-            yield Mark(
-                token.content.replace("\n", " "),
-                ("close" if token.content[1] == "/" else "open") if is_pair else "aside",
-                name,
-            )
+            yield _of_tag(token.content.replace("\n", " "))
         else:
             text = token.markup if kind != "link" else "[" if side == "open" else ending
             yield Mark(text, "open" if side == "open" else "close", f"markdown {kind}")

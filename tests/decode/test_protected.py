@@ -12,10 +12,9 @@ from polymt.text.marks import Mark, marked
 from polymt.text.words import WORD
 from tests.support import POLYMT, polymt, refusal
 
-KEPT = [
-    "https://example.org/a_(b)?c=1&d=%20#e", "www.example.org", "example.com/x", "ana.b+c@mail.example.org", "`ls -l`",
-    "``a ` b``", "👩‍👩‍👧", "👍🏽", "🇰🇪", "1️⃣", "{name}", "{0:>5}", "{{ user.name }}", "${HOME}", "%s", "%1$d", "%(count)d", "%.2f", "%%",
-]  # fmt: skip
+KEPT = ["https://example.org/a_(b)?c=1&d=%20#e", "www.example.org", "example.com/x", "ana.b+c@mail.example.org"]
+KEPT += ["`ls -l`", "``a ` b``", "👩‍👩‍👧", "👍🏽", "🇰🇪", "1️⃣"]
+KEPT += ["{name}", "{0:>5}", "{{ user.name }}", "${HOME}", "%s", "%1$d", "%(count)d", "%.2f", "%%"]
 WORDS = ["May", "3", "in", "days", "Kenya", "and", "hours.", "The", "März,", "日本"]
 
 

@@ -12,49 +12,13 @@ from lxml import etree
 from markdown_it import MarkdownIt
 from mdit_py_plugins.front_matter import front_matter_plugin
 
+from polymt.documents.html import INLINE_TAGS
+
 _PROTECTED = regex.compile(
     r"https?://[\w./-]*\w|%\d\$[sd]|%\(\w+\)[sd]|(?<!%)%[sd]|\{\w+\}|[\w.]+@\w+\.org|\p{Emoji_Presentation}|</?[biu]>"
 )
 _SHOWN = ("alt", "title", "placeholder", "aria-label", "content")
-_INLINE = set(
-    [
-        "a",
-        "abbr",
-        "b",
-        "bdi",
-        "bdo",
-        "big",
-        "cite",
-        "code",
-        "data",
-        "del",
-        "dfn",
-        "em",
-        "font",
-        "i",
-        "img",
-        "input",
-        "ins",
-        "kbd",
-        "label",
-        "mark",
-        "q",
-        "s",
-        "samp",
-        "small",
-        "span",
-        "strike",
-        "strong",
-        "sub",
-        "sup",
-        "svg",
-        "time",
-        "tt",
-        "u",
-        "var",
-        "wbr",
-    ]
-)
+_INLINE = {*INLINE_TAGS, "code", "img", "input", "kbd", "samp", "svg", "tt", "var", "wbr"}
 
 
 def spans(text):

@@ -47,7 +47,7 @@ title: March
 # March 3, 2021 #
 
 In **12 days** see [Kenya and `Peru`](https://a.org/x_y "title") or [Germany], and
-_Japan_ at <https://b.org> \\* {name}.  
+_Japan_ at <https://b.org> \\* {name}.\x20\x20
 Then ![in 3 hours](a.png) and ~~May~~.
 
 > - [x] Kenya and
@@ -67,7 +67,8 @@ in 12 days
 [germany]: https://c.org
 """,
     "page.html": """<!DOCTYPE html>
-<html><head><title>March 3, 2021</title><style>p { color: red }</style><script>if (a < b) go("in 12 days")</script></head>
+<html><head><title>March 3, 2021</title>
+<style>p { color: red }</style><script>if (a < b) go("in 12 days")</script></head>
 <body><!-- Kenya --><h1 class=big>Kenya &amp; Peru</h1>
 <p>In <b>12 <i>days</i></b>, see <a href="https://a.org/?a=1&amp;b=2" title='in 3 hours'>Germany</a>
    or <code>a &lt; b</code>.<br>March 3<img src=a.png alt=Kenya> <span translate="no">in 12 days</span>
@@ -94,16 +95,19 @@ msgid "Kenya"
 msgstr "Mein Kenia"
 """,
     "one.xlf": """<?xml version="1.0" encoding="UTF-8"?>
-<xliff version="1.2" xmlns="urn:oasis:names:tc:xliff:document:1.2"><file original="a" source-language="en" datatype="html"><body>
+<xliff version="1.2" xmlns="urn:oasis:names:tc:xliff:document:1.2">
+<file original="a" source-language="en" datatype="html"><body>
   <trans-unit id="1">
-    <source>In <g id="1">12 days</g> <x id="2"/> &amp; <bpt id="3">&lt;b&gt;</bpt>Kenya<ept id="3">&lt;/b&gt;</ept></source>
+    <source>In <g id="1">12 days</g> <x id="2"/> &amp;\x20\
+<bpt id="3">&lt;b&gt;</bpt>Kenya<ept id="3">&lt;/b&gt;</ept></source>
     <note>March</note>
   </trans-unit>
   <trans-unit id="2"><source>March 3, 2021</source><target state="new"/></trans-unit>
   <trans-unit id="3" translate="no"><source>in 3 hours</source></trans-unit>
 </body></file></xliff>
 """,
-    "two.xliff": """<xliff xmlns="urn:oasis:names:tc:xliff:document:2.0" version="2.0" srcLang="en"><file id="f"><unit id="1">
+    "two.xliff": """<xliff xmlns="urn:oasis:names:tc:xliff:document:2.0" version="2.0" srcLang="en">
+<file id="f"><unit id="1">
 <segment><source><pc id="1">March</pc> 3, 2021 <ph id="2"/></source></segment></unit></file></xliff>
 """,
     "notes.txt": "  March 3, 2021\n\n---\nin {n} days\n",

@@ -9,7 +9,17 @@ from typing import Any
 
 from polymt.commands.train import rules
 from polymt.commands.train.machine import Machine
-from polymt.commands.train.schedule import AFTER, BEFORE, MAIN, Schedule, divide_time, lines_of, training_stages
+from polymt.commands.train.schedule import (
+    AFTER,
+    BEFORE,
+    MAIN,
+    PHRASES,
+    PHRASES_SCORES,
+    Schedule,
+    divide_time,
+    lines_of,
+    training_stages,
+)
 from polymt.commands.train.survey import Survey
 from polymt.config.languages import Direction
 from polymt.config.load import config_from_values
@@ -24,6 +34,7 @@ from polymt.store.saved import SavedModel
 # A machine's speed varies. The last steps have the lowest rate, so to lose them costs less than to finish early.
 _SHARE_PLANNED, _MARGIN_FOR_ENDING = 1.05, 1.5
 _SECONDS_TO_START_AND_END, _SECONDS_TO_COMPILE = 8, 120
+_SECONDS_PER_TOKEN_OF_PHRASES = 1e-4  # with their test
 _MOST_TESTED_DIRECTIONS = 24
 _PATIENCE = {"loss": 3, "chrf": 5}  # chrF++ on a few lines is noisy
 
@@ -77,6 +88,7 @@ def choose(
         "train": {"lora": {} if with_lora else None, "precision": "bf16" if machine.has_fast_bf16 else "auto"},
         "cluster": machine.cluster,
     }
+    tries_phrases = rules.should_try_phrases(text, bool(init))
 
     def configured(schedule: Schedule) -> Config:
         settings = rules.fine_tuning(init.shape, with_lora) if init else rules.from_scratch(size, schedule.epochs)
@@ -84,10 +96,13 @@ def choose(
         stages = training_stages(schedule, {"tasks": settings.pop("tasks")} | _filter(trained, text), batch_tokens)
         test = {"kind": "evaluate", "lines": schedule.test_lines} | _filter(_tested_directions(text, trained), text)
         stopping = {"valid_metric": schedule.valid_metric, "patience": _PATIENCE[schedule.valid_metric]}
+        first = {BEFORE: test} if init and init.shape.translates else {}
+        if tries_phrases:  # first, so that the run's latest model is the network
+            first = {PHRASES: {"kind": "baseline", "method": "phrases"}, PHRASES_SCORES: test}
         whole = values | {
             "model": values["model"] | {"dropout": settings.pop("dropout")},
             "train": values["train"] | settings | stopping | {"batch_tokens": batch_tokens, "result": "best"},
-            "stages": ({BEFORE: test} if init and init.shape.translates else {}) | stages | {AFTER: test},
+            "stages": first | stages | {AFTER: test},
         }
         return config_from_values(whole, overrides).check(Config)
 
@@ -101,6 +116,7 @@ def choose(
     streams = [stream for stream in job.plan.streams if stream.task == "translate"]
     epoch_tokens = sum(stream.tokens for stream in streams)
     seconds = deadline - time.time() - _SECONDS_TO_START_AND_END - _SECONDS_TO_COMPILE * bool(machine.gpus)
+    seconds -= tries_phrases * _SECONDS_PER_TOKEN_OF_PHRASES * epoch_tokens
     schedule = divide_time(
         affordable=_SHARE_PLANNED * max(seconds, 1) * speed,
         text=text,

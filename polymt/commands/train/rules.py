@@ -39,6 +39,7 @@ SIZES = (
     Size(6, 1024, 4096, 16, 0.0005, 64_000, 2e8, 1e19),
 )
 _BYTES_AND_TAGS = 500  # pieces that every vocabulary has
+_MOST_PAIRS_FOR_PHRASES = 10_000
 _LEAST_PAIRS_TO_BACK_TRANSLATE, _LEAST_EPOCHS_TO_BACK_TRANSLATE = 4000, 8
 
 
@@ -91,3 +92,8 @@ def should_back_translate(text: Survey, epochs: float, has_init: bool) -> bool:
     """When there is time to spare, and the first model will be good enough to write sources."""
     is_able = has_init or min(text.pairs.values()) >= _LEAST_PAIRS_TO_BACK_TRANSLATE
     return bool(text.monolingual_tokens) and is_able and epochs >= _LEAST_EPOCHS_TO_BACK_TRANSLATE
+
+
+def should_try_phrases(text: Survey, has_init: bool) -> bool:
+    """On little text, statistical translation may beat a network, and takes only seconds."""
+    return not has_init and sum(text.pairs.values()) <= _MOST_PAIRS_FOR_PHRASES

@@ -10,6 +10,7 @@ from polymt.config.languages import Direction
 from polymt.corpus.manifest import HeldOutSet
 
 BEFORE, MAIN, AFTER = "before", "main", "after"
+PHRASES, PHRASES_SCORES = "phrases", "phrases-scores"
 # What a token costs, in tokens of training.
 _COST_OF_LOSS, _COST_OF_GREEDY, _COST_OF_BEAM = 0.5, 1.0, 2.2
 _SHARE_FOR_TESTS, _SHARE_FOR_VALIDATION, _SHARE_FOR_BACK_TRANSLATION = 0.15, 0.05, 0.15

@@ -1,8 +1,10 @@
 """The scores at the end, and what they mean."""
 
+import shlex
 from pathlib import Path
 from statistics import fmean
 
+from polymt.commands.train.schedule import AFTER, BEFORE, PHRASES, PHRASES_SCORES
 from polymt.console import print_table
 from polymt.evaluate.table import Row, saved_scores
 
@@ -20,14 +22,15 @@ def _shown(row: Row | None, prefix: str = "") -> str:
 
 
 def print_verdict(run: Path, is_short_of_time: bool, has_init: bool) -> None:
-    before, after = _direct(run / "before"), _direct(run / "after")
+    before, phrases, after = (_direct(run / name) for name in (BEFORE, PHRASES_SCORES, AFTER))
     if not after:
         return
+    columns = {title: rows for title, rows in (("before", before), ("phrases", phrases), ("after", after)) if rows}
     rows = [
-        [key[1], f"{row['lines']:,}", _shown(row, "copy_"), *[_shown(before.get(key))] * bool(before), _shown(row)]
+        [key[1], f"{row['lines']:,}", _shown(row, "copy_"), *(_shown(own.get(key)) for own in columns.values())]
         for key, row in after.items()
     ]
-    header = ["direction", "lines", "copying the source", *["before"] * bool(before), "after"]
+    header = ["direction", "lines", "copying the source", *columns]
     print_table("chrF++ (BLEU) on the test lines, which the model has not seen", header, rows)
     print()
     useless = [
@@ -43,3 +46,8 @@ def print_verdict(run: Path, is_short_of_time: bool, has_init: bool) -> None:
         print("Training did not improve on the model that it began with. Keep that, or add more text.")
     elif is_short_of_time:
         print("The time set the limit, so more --minutes should give a better model.")
+    if better := [key[1] for key, row in phrases.items() if key in after and row["chrf"] > after[key]["chrf"]]:
+        print(
+            f"On so little data, phrase-based statistical translation beats the neural model for {', '.join(better)}. "
+            f"To use it: polymt translate {shlex.quote(str(run / PHRASES))} --to LANG"
+        )

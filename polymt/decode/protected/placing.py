@@ -140,7 +140,8 @@ def _has_space_before(item: Word | Placed, before: Word | Placed | None) -> bool
         return False
     if isinstance(item, Placed):
         follows_word = isinstance(before, Word) and item.mark.role == "word" and need_a_space(before.text, "a")
-        return item.space_before or follows_word or (isinstance(before, Placed) and before.space_after)
+        was_apart = isinstance(before, Placed) and (before.space_after or before.at != item.at)
+        return item.space_before or follows_word or was_apart
     return bool(item.gap) or (isinstance(before, Placed) and before.space_after and item.text[0].isalnum())
 
 

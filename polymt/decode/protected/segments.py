@@ -6,11 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
 from polymt.config.languages import is_text_to_text
-from polymt.decode.lines import Candidate, sentences_in, translate_lines
+from polymt.decode.lines import Candidate, Translations, sentences_in, translate_lines
 from polymt.decode.protected.alignment import alignments
 from polymt.decode.protected.placing import NoRoom, with_marks
 from polymt.decode.protected.sentences import Sentence, in_sentences, sentence_of
@@ -22,6 +23,17 @@ from polymt.text.sentences import sentence_separator
 from polymt.text.words import WORD, has_letters
 
 Scored = tuple[Segment, float]
+
+
+class _Draft(NamedTuple):
+    """A sentence's translation, before its marks and terms are put in."""
+
+    number: int
+    sentence: Sentence
+    middle: str  # in the pivot's language; or else the source itself
+    output: str
+    score: float
+    troubles: list[str]
 
 
 def _is_edge(part: str | Mark) -> bool:
@@ -59,45 +71,55 @@ class SegmentTranslator:
         self._searcher, self._way = searcher, way
         self.warnings = Counter[str]()
 
-    def lines(self, lines: Sequence[str], way: Way) -> tuple[list[list[Candidate]], Sequence[str]]:
-        """Each one's candidates; and the lines in the pivot's language, if there is one."""
+    def _lines(self, lines: Sequence[str], way: Way) -> tuple[Translations, Sequence[str]]:
+        """With the lines in the pivot's language, if there is one."""
+        troubles: dict[str, set[int]] = {}
         if way.pivot:
-            found, _ = self.lines(lines, replace(way, to=way.pivot, pivot=None, n_best=None))
-            lines = [candidates[0][0] for candidates in found]
+            first, _ = self._lines(lines, replace(way, to=way.pivot, pivot=None, n_best=None))
+            lines, troubles = first.lines, first.troubles
         source = way.pivot or way.source
         done = translate_lines(self._searcher, lines, source, way.to, way.search, (way.seed,), way.split, way.n_best)
-        self.warnings += done.warnings
-        return done.candidates, lines
+        both = {trouble: own | done.troubles.get(trouble, set()) for trouble, own in troubles.items()}
+        return replace(done, troubles=done.troubles | both), lines
 
-    def _alignments(self, sources: Sequence[str], middles: Sequence[str], outputs: Sequence[str]) -> list[np.ndarray]:
+    def unprotected(self, lines: Sequence[str]) -> list[list[Candidate]]:
+        done, _ = self._lines(lines, self._way)
+        self.warnings += done.warnings
+        return done.candidates
+
+    def _alignments(self, drafts: Sequence[_Draft]) -> list[np.ndarray]:
         way, searcher = self._way, self._searcher
-        last = alignments(searcher, list(zip(middles, outputs, strict=True)), way.pivot or way.source, way.to)
+        last = alignments(searcher, [(draft.middle, draft.output) for draft in drafts], way.pivot or way.source, way.to)
         if not way.pivot:
             return last
-        first = alignments(searcher, list(zip(sources, middles, strict=True)), way.source, way.pivot)
+        first = alignments(searcher, [(draft.sentence.text, draft.middle) for draft in drafts], way.source, way.pivot)
         return [second_leg @ first_leg for second_leg, first_leg in zip(last, first, strict=True)]
+
+    def _drafts(self, sentences: dict[int, Sentence]) -> Iterator[_Draft]:
+        """Of those whose stand-ins were copied."""
+        texts = [sentence.text for sentence in sentences.values()]
+        done, middles = self._lines(texts, replace(self._way, split=False, n_best=self._way.n_best and 1))
+        for at, (number, sentence) in enumerate(sentences.items()):
+            (output, score), middle = done.candidates[at][0], middles[at]
+            output = PLACEHOLDER_OR_TAG.sub("", output).strip()  # the model must not add any
+            troubles = [trouble for trouble, lines in done.troubles.items() if at in lines]
+            if not (output and middle.strip()):
+                middle, output, troubles = sentence.text, sentence.text, ["got no translation, and are as they were"]
+            counts = Counter(WORD.findall(output))
+            if all(counts[name] == 1 for name in sentence.stand_ins):
+                yield _Draft(number, sentence, middle, output, score, troubles)
 
     def _attempt(self, sentences: dict[int, Sentence]) -> Iterator[tuple[int, Scored]]:
         """It leaves out those whose stand-ins were not copied, or whose marks find no room."""
-        texts = [sentence.text for sentence in sentences.values()]
-        found, middles = self.lines(texts, replace(self._way, split=False, n_best=self._way.n_best and 1))
-        usable = []
-        for (number, sentence), middle, ((output, score), *_) in zip(sentences.items(), middles, found, strict=True):
-            output = PLACEHOLDER_OR_TAG.sub("", output).strip()  # the model must not add any
-            if not (output and middle.strip()):
-                self.warnings["got no translation, and are as they were"] += 1
-                middle = output = sentence.text
-            counts = Counter(WORD.findall(output))
-            if all(counts[name] == 1 for name in sentence.stand_ins):
-                usable.append((number, sentence, middle, output, score))
-        placing = [each for each in usable if each[1].marks or each[1].terms]
-        sides = [each[1].text for each in placing], [each[2] for each in placing], [each[3] for each in placing]
-        aligned = dict(zip((each[0] for each in placing), self._alignments(*sides), strict=True))
-        for number, sentence, _, output, score in usable:
+        drafts = list(self._drafts(sentences))
+        placing = [draft for draft in drafts if draft.sentence.marks or draft.sentence.terms]
+        aligned = dict(zip((draft.number for draft in placing), self._alignments(placing), strict=True))
+        for number, sentence, _, output, score, troubles in drafts:
             alignment = aligned.get(number, np.zeros((len(WORD.findall(output)), len(sentence.words))))
             words = with_terms(words_of(output, alignment, sentence), sentence)
             with suppress(NoRoom):
                 yield number, (_in_turn(with_marks(words, sentence), sentence.parts), score)
+                self.warnings.update(troubles)
 
     def _sentences(self, sentences: Sequence[Segment]) -> list[Scored]:
         """With stand-ins; failing that without them; and failing that, each stretch between marks on its own."""
@@ -143,7 +165,7 @@ class SegmentTranslator:
         """Each one's candidates, best first. One with marks or terms has only the best."""
         results: dict[int, list[Scored]] = {}
         plain = {number: text_of(segment) for number, segment in enumerate(segments) if self._is_plain(segment)}
-        found, _ = self.lines([text if has_letters(text) else "" for text in plain.values()], self._way)
+        found = self.unprotected([text if has_letters(text) else "" for text in plain.values()])
         for (number, text), candidates in zip(plain.items(), found, strict=True):
             before, after = text.removesuffix(text.lstrip()), text.removeprefix(text.rstrip())
             results[number] = [([before + own + after if has_letters(text) else text], x) for own, x in candidates]
@@ -166,6 +188,6 @@ def translate_text(searcher: Searcher, way: Way, lines: Sequence[str]) -> tuple[
     """Each line's candidates, and how many lines had each trouble. A task such as summarising protects nothing."""
     translator = SegmentTranslator(searcher, way)
     if is_text_to_text(way.to):
-        return translator.lines(lines, way)[0], translator.warnings
+        return translator.unprotected(lines), translator.warnings
     found = translator([marked(line) for line in lines])
     return [[(written(segment), score) for segment, score in own] for own in found], +translator.warnings
