@@ -88,7 +88,14 @@ def test_monolingual_text_is_back_translated_if_there_is_time(toy_recipe, text, 
     files = [f"{code}={toy_recipe.parent / f'en-de.{code}'}" for code in ("en", "de")]
     run = tmp_path / "run"
     polymt("train", *files, "--mono", f"de={tmp_path / 'more.de'}", "--out", run, "--dry-run", "--minutes", "300")
-    assert list(load_config(run / "config.yaml").stages) == ["main", "synthetic", "mixed", "after"]
+    assert list(load_config(run / "config.yaml").stages) == [
+        "phrases",
+        "phrases-scores",
+        "main",
+        "synthetic",
+        "mixed",
+        "after",
+    ]
     polymt("check", run / "config.yaml")
 
 

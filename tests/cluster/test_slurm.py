@@ -142,7 +142,7 @@ def test_ranks_span_the_nodes_and_a_real_error_fails_the_job_and_cancels_the_res
     wait_for(lambda: len(networks_of_ranks()) == 2, pause=0.5)
     wait_for_state(slurm, jobs["main"], "FAILED")
     wait_for_state(slurm, jobs["scores"], "CANCELLED")
-    assert "has not been finite" in slurm(*POLYMT, "status", run)
+    assert "main diverged" in slurm(*POLYMT, "status", run)
 
 
 def test_scripts_keep_awkward_text_as_text_and_fit_each_stage(toy_folder, tmp_path):

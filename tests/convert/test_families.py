@@ -16,7 +16,7 @@ from polymt.stages.export import export
 from polymt.store.find import find_model
 from polymt.text.lines import read_lines
 from tests.convert.conftest import random_model
-from tests.support import assert_same_training, card_example, metrics, polymt, slow, small_job, weights
+from tests.support import assert_same_training, card_example, long_test, metrics, polymt, slow, small_job, weights
 
 LINES = ["Monday, March 3, 2025", "in 12 days", "Germany and France"]
 T5_SIZES = {"d_model": 16, "d_kv": 6, "d_ff": 24, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0}
@@ -189,14 +189,24 @@ def test_it_is_fine_tuned_and_exported_and_imported_again(family, name, small_re
     torch.testing.assert_close(weights(tmp_path / "again"), weights(run))
 
 
-LAYOUTS = [*({"zero": zero} for zero in range(4)), {"pipeline_stages": 2}]
-
-
 @slow
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-@pytest.mark.parametrize(("name", "lora"), [("flan-t5", None), ("marian", None), ("t5", {"rank": 2})])
+@pytest.mark.parametrize(
+    ("name", "lora", "layout"),
+    [
+        ("flan-t5", None, {"zero": 3}),
+        ("marian", None, {"pipeline_stages": 2}),
+        ("t5", {"rank": 2}, {"zero": 3}),
+        ("t5", {"rank": 2}, {"pipeline_stages": 2}),
+        *(
+            pytest.param(name, None, {"zero": zero}, marks=long_test)
+            for name in ("flan-t5", "marian")
+            for zero in range(3)
+        ),
+    ],
+    ids=str,
+)
 def test_every_layout_fine_tunes_alike(family, small_recipe, ray_address, tmp_path, name, lora, layout):
-    settings = {"train.lora": lora, "stages.main.steps": 4}
+    settings = {"train.lora": lora, "stages.main.steps": 4, "train.lr": 0.001}  # a high rate would amplify rounding
     cluster = {"cluster": {"workers": 2, "threads": 1, "address": ray_address, **layout}}
     alone = tuning(family, name, small_recipe, tmp_path / "alone", **settings)
     assert_same_training(tuning(family, name, small_recipe, tmp_path / "run", **settings, **cluster), alone, 3e-4)

@@ -50,6 +50,18 @@ def _gains(words: list[Word], term: Term) -> np.ndarray:
     return np.where([word.is_fixed or not word.text[0].isalnum() for word in words], _NEVER, shares)
 
 
+def _with_compounds_joined(words: list[Word]) -> list[Word]:
+    """So that neither a term nor a tag takes half of T-Shirt."""
+    joined: list[Word] = []
+    for word in words:
+        joined.append(word)
+        if len(joined) > 2 and joined[-2].text == "-" and not (joined[-2].gap or word.gap):
+            first = joined[-3]
+            if all(part.text[0].isalnum() and not part.is_fixed for part in (first, word)):
+                joined[-3:] = [Word(f"{first.text}-{word.text}", first.gap, (first.alignment + word.alignment) / 2)]
+    return joined
+
+
 def with_terms(words: list[Word], sentence: Sentence) -> list[Word]:
     """A term that the model wrote stays. Any other replaces the words that came from its source."""
     missing = []
@@ -63,6 +75,7 @@ def with_terms(words: list[Word], sentence: Sentence) -> list[Word]:
             _put(words, start, start + len(wanted), term, sentence)
         else:
             missing.append(term)
+    words = _with_compounds_joined(words)
     for term in sorted(missing):
         gains = _gains(words, term)
         start, stop = best_run(gains - 0.5)
