@@ -65,7 +65,7 @@ class Site(Resources):
     python: str | None = None
     """The interpreter inside the job. By default, the one that submits."""
     stages: dict[str, Resources] = {}
-    """Other resources by a stage's name or kind. `data`, which prepares, `export` and `baseline` get one node, no GPU."""
+    """By a stage's name or kind. `data` (preparing), `export` and `baseline` get one node, no GPU."""
 
     @model_validator(mode="before")
     @classmethod
@@ -77,6 +77,6 @@ class Site(Resources):
         return given | {"stages": stages}
 
     def resources(self, name: str, kind: str) -> Resources:
-        """Preparing, exporting and baselines take one node and no GPU, unless the site file has an entry for them."""
+        """Preparing, exporting and baselines take one node and no GPU, unless the site file says otherwise."""
         default = self.model_copy(update={"nodes": 1, "gpus": 0}) if kind in ("data", "export", "baseline") else self
         return self.stages.get(name) or self.stages.get(kind) or default

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 import regex
 
+from polymt.console import warn
 from polymt.documents.seam import Job, Span, with_spans_translated
 from polymt.text.marks import Mark, Role, Segment, marked, paired, written
 
@@ -41,9 +42,9 @@ class _Finder(HTMLParser):
         self._document, self._line_starts = document, [0, *accumulate(len(line) + 1 for line in document.split("\n"))]
         self._parts: list[tuple[int, Role | None, str]] = []  # where each begins, its role unless it is text, its name
         self._skipped: list[str] = []  # the element that is not translated, once for each time that it is open
-        self.feed(document)
-        self.close()
-        self._end_span(len(document))
+        self.feed(document + "<")  # which ends the last text. `close` takes quadratic time on a tag that never ends
+        self._end_span(self._offset)
+        self.is_whole = self._offset == len(document) and not self._skipped
 
     @property
     def _offset(self) -> int:
@@ -118,7 +119,12 @@ class _Finder(HTMLParser):
         if not self._skipped:
             self._end_span(self._offset)
 
-    handle_pi = unknown_decl = handle_decl  # type: ignore[assignment]
+    def handle_pi(self, data: str) -> None:
+        self._add("aside")
+
+    def parse_marked_section(self, i: int, report: bool = True) -> int:
+        """Browsers take <![ for a comment. Python's parser fails on most."""
+        return self.parse_bogus_comment(i)
 
 
 def text_spans(document: str) -> list[Span]:
@@ -126,5 +132,7 @@ def text_spans(document: str) -> list[Span]:
 
 
 def convert(document: str, job: Job) -> str:
-    document = with_spans_translated(document, _Finder(document).attributes, job)
+    if not (found := _Finder(document)).is_whole:
+        warn(f"{job.name}: a tag, comment or piece of code is never closed, so what follows it stays as it was")
+    document = with_spans_translated(document, found.attributes, job)
     return with_spans_translated(document, text_spans(document), job)

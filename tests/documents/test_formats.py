@@ -247,3 +247,12 @@ def test_a_broken_document_gives_one_error_and_no_file(trained_run, tmp_path, na
 
 def test_an_input_is_never_overwritten(trained_run, originals):
     assert "an input" in refusal("translate", trained_run, *originals, "--to", "de", "--out", originals[0].parent)
+
+
+@pytest.mark.parametrize("ending", ["<a " * 50_000, "<!-- May", "<code>May", "<![x]>"], ids=lambda ending: ending[:6])
+def test_a_page_that_ends_badly_loses_nothing(ending, capsys):
+    page = converter_for("html")(
+        f"<p>May</p>{ending}", Job("a", "en", "de", lambda segments: [["Mai"]] * len(segments))
+    )
+    assert page == f"<p>Mai</p>{ending}"
+    assert ("never closed" in capsys.readouterr().err) == (ending != "<![x]>")

@@ -98,15 +98,17 @@ def in_sentences(parts: Segment, glossary: Glossary, split: Callable[[str], list
 
     (gap_start, gap_stop), sentence, offset = next(gaps, beyond), Segment(), 0
     for part, own in zip(parts, shown, strict=True):
-        rest, start, offset = part, offset, offset + len(own)
-        if isinstance(rest, Mark):
-            if (start >= gap_stop and gap_stop > gap_start) or (start >= gap_start and rest.role in ("open", "word")):
+        start, offset = offset, offset + len(own)
+        if isinstance(part, Mark):
+            if start >= gap_stop > gap_start or (start >= gap_start and part.role in ("open", "word")):
                 yield sentence
                 (gap_start, gap_stop), sentence = next(gaps, beyond), []
-        else:
-            while gap_stop < offset:
-                yield [*sentence, rest[: max(gap_stop - start, 0)]]
-                rest, start = rest[max(gap_stop - start, 0) :], max(gap_stop, start)
-                (gap_start, gap_stop), sentence = next(gaps, beyond), []
-        sentence.append(rest)
+            sentence.append(part)
+            continue
+        done = 0
+        while gap_stop < offset:
+            cut = max(gap_stop - start, 0)
+            yield [*sentence, part[done:cut]]
+            (gap_start, gap_stop), sentence, done = next(gaps, beyond), [], cut
+        sentence.append(part[done:])
     yield sentence
