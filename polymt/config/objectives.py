@@ -74,7 +74,7 @@ class Augment(Section):
     title_case: Rate = 0.01
     """Each word of the source begins with a capital."""
     typos: Rate = 0.1
-    """About every seventh word of the source gets a letter dropped, doubled, swapped or replaced."""
+    """About every seventh word of the source gets a letter dropped, added, swapped or replaced."""
     no_final_punctuation: Rate = 0.03
     """Both sides lose it."""
     copied_tokens: Rate = 0.02

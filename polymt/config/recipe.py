@@ -33,6 +33,8 @@ class TokenizerSpec(Section):
     """The most that it is trained on."""
     temperature: Annotated[float, Field(gt=0)] = 5.0
     """Balances that sample among the languages."""
+    upper_case: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """This share of that sample is added again in capitals, so that `augment` need not spell them letter by letter."""
     target_tag: Literal["both", "encoder", "decoder"] = "both"
     """Whether `<2xx>` opens the encoder's input, is the decoder's first token, or both."""
     source_tag: bool = False

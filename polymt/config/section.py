@@ -14,6 +14,7 @@ Count = Annotated[int, Field(gt=0, le=10**15)]
 # For each key that the first release lacked, the value that does what polymt did without it. A run that began without
 # the key gets this value, whatever the default has become. A section also has the keys of those that it derives from.
 ADDED_SINCE_FIRST_RELEASE: Defaults = {
+    "TokenizerSpec": {"upper_case": 0.0},
     "Cleaning": {"placeholders": False},
     "ModelSpec": {
         "architecture": "transformer",

@@ -56,7 +56,8 @@ def tokenizer_input(recipe: Recipe) -> dict[str, Any]:
         return {"checksum": find_tokenizer(recipe.tokenizer.path).fingerprint}
     if recipe.tokenizer.adapt:  # the tokenizer itself records from which
         return {"adapted": True, "trim": recipe.tokenizer.trim, "sample_lines": recipe.tokenizer.sample_lines}
-    return recipe.tokenizer.model_dump(mode="json", exclude={"path", "adapt", "trim"})
+    unused = set() if recipe.tokenizer.upper_case else {"upper_case"}  # which the first release did not note
+    return recipe.tokenizer.model_dump(mode="json", exclude={"path", "adapt", "trim", *unused})
 
 
 def record_inputs(recipe: Recipe, sets: dict[str, list[TextSet]]) -> Inputs:

@@ -44,6 +44,7 @@ def make_tokenizer(recipe: Recipe, spills: Sequence[tuple[TextSet, Spill]], held
         return
     sample = balanced_sample(recipe.tokenizer, spills, held_out)
     lines = [line for lines in sample.values() for line in lines]
+    lines += [line.upper() for line in lines[:: round(1 / share)]] if (share := recipe.tokenizer.upper_case) else []
     say(f"Training a {recipe.tokenizer.type} tokenizer on {len(lines):,} lines")
     Tokenizer.train(lines, recipe.languages, recipe.tokenizer, folder)
 

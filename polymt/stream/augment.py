@@ -12,7 +12,7 @@ from polymt.text.tokenizer import Tokenizer
 
 Pair = tuple[str, str]
 _FINAL_PUNCTUATION = regex.compile(r"(?<=\w)\s?\p{Sentence_Terminal}+$")
-_LONG_WORD, _WORD_START = regex.compile(r"\p{L}{3,}"), regex.compile(r"(?<!\S)\p{Ll}")
+_WORD, _WORD_START = regex.compile(r"\p{L}+"), regex.compile(r"(?<!\S)\p{Ll}")
 _WORDS_WITH_A_TYPO = 0.15
 
 
@@ -26,20 +26,20 @@ def _title_case(source: str, target: str, _: np.random.Generator) -> Pair:
 
 
 def with_a_typo(word: str, letters: str, rng: np.random.Generator) -> str:
-    at, other = int(rng.integers(len(word) - 1)), letters[rng.integers(len(letters))]
-    first, second = word[at], word[at + 1]
-    ways = first, second, second + first, first + first + second, first + other, first + other + second
+    at, other = int(rng.integers(len(word))), letters[rng.integers(len(letters))]
+    own, following = word[at], word[at + 1 : at + 2]
+    ways = following + own, *(new + following for new in ("", own + own, other, own + other))
     return word[:at] + ways[rng.integers(len(ways))] + word[at + 2 :]
 
 
 def _typos(source: str, target: str, rng: np.random.Generator) -> Pair:
     """A wrong letter is one of the sentence's own, which suits any script."""
-    letters = "".join(_LONG_WORD.findall(source)).lower()
+    letters = "".join(_WORD.findall(source)).lower()
 
     def perhaps(word: regex.Match[str]) -> str:
         return with_a_typo(word[0], letters, rng) if rng.random() < _WORDS_WITH_A_TYPO else word[0]
 
-    return _LONG_WORD.sub(perhaps, source), target
+    return _WORD.sub(perhaps, source), target
 
 
 def _no_final_punctuation(source: str, target: str, _: np.random.Generator) -> Pair:

@@ -1,9 +1,12 @@
 """Every architecture and optimizer goes through the same job."""
 
+import numpy as np
 import pytest
 
 import polymt as api
-from tests.support import assert_same_training, metrics, polymt, refusal, saved_as, slow, small_job
+from polymt.seeds import generator
+from polymt.text.metrics import score
+from tests.support import assert_same_training, metrics, polymt, prepare_files, refusal, saved_as, slow, small_job
 
 MODELS = {
     **{kind: {"architecture": "lstm", "attention": kind} for kind in ("none", "bahdanau", "luong")},
@@ -93,3 +96,27 @@ def test_with_muon_every_layout_trains_like_one_process(model, layouts, toy_fold
         cluster = spread["cluster"] | LAYOUTS[layout] | {"workers": 2, "address": ray_address}
         api.run(spread | {"cluster": cluster}, [f"stages.main.steps={2 * leg}"])
     assert_same_training(api.run(spread), api.run(alone), 3e-4)
+
+
+@slow
+def test_without_attention_the_score_falls_faster_with_the_sources_length(tmp_path):
+    rng, words = generator(1), np.array([f"{a}{b}" for a in "bdfgk" for b in "aeiou"])
+    english = [" ".join(rng.choice(words, length)) for length in rng.integers(2, 13, 12_200)]
+    files = {"a.en": english[200:], "a.de": [line.upper() for line in english[200:]]}
+    data, shares_kept = prepare_files(tmp_path, files, corpora=[{"files": {"en": "a.en", "de": "a.de"}}]), {}
+    for kind in ("none", "luong"):
+        model = MODELS[kind] | {"encoder_layers": 1, "decoder_layers": 1, "width": 48}
+        train = {"lr": 0.02, "batch_tokens": 600, "micro_batch_tokens": 999}
+        stages = {"main": {"tasks": {"translate": 1}, "directions": ["en-de"], "steps": 400}}
+        translator = api.Translator.load(
+            api.run(small_job(data.folder, tmp_path / kind, model=model, train=train, stages=stages))
+        )
+        short, long = (
+            [line for line in english[:200] if len(line.split()) in lengths] for lengths in (range(6), range(9, 13))
+        )
+        scores = [
+            score(translator.translate(lines, "de"), [list(map(str.upper, lines))], "de").chrf
+            for lines in (short, long)
+        ]
+        shares_kept[kind] = scores[1] / scores[0]
+    assert shares_kept["none"] < shares_kept["luong"] - 0.1

@@ -122,6 +122,7 @@ def _told(choice: Choice) -> list[list[str]]:
         ["stages", ", ".join(config.stages)],
         ["tasks", ", ".join(f"{task} {weight:g}" for task, weight in stage.tasks.items())],
         ["dropout", f"{config.model.dropout:g}"],
+        ["capitals and typos", "added to some pairs" if stage.augment else "not added"],
         ["batch", f"{stage.batch_tokens:,} tokens"],
         ["learning rate", f"{stage.lr:g}"],
         [

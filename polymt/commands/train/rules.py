@@ -40,6 +40,7 @@ SIZES = (
 )
 _BYTES_AND_TAGS = 500  # pieces that every vocabulary has
 _MOST_PAIRS_FOR_PHRASES = 10_000
+_LEAST_EPOCHS_TO_AUGMENT = 10  # with few, clean text loses by it
 _LEAST_PAIRS_TO_BACK_TRANSLATE, _LEAST_EPOCHS_TO_BACK_TRANSLATE = 4000, 8
 
 
@@ -79,7 +80,8 @@ def from_scratch(size: Size, epochs: float) -> dict[str, Any]:
     dropout = round(_between(epochs, [(1, 0), (3, 0.05), (9, 0.13), (30, 0.25), (80, 0.3)]), 2)
     denoising = round(_between(epochs, [(10, 0), (40, 0.3), (100, 0.4)]), 2)
     tasks = {"translate": 1, "denoise": denoising} if denoising else {"translate": 1}
-    return {"dropout": dropout, "tasks": tasks, "lr": size.lr, "warmup": 0.15}
+    augment: dict[str, float] | None = {} if epochs >= _LEAST_EPOCHS_TO_AUGMENT else None
+    return {"dropout": dropout, "tasks": tasks, "lr": size.lr, "warmup": 0.15, "augment": augment}
 
 
 def fine_tuning(shape: Shape, with_lora: bool) -> dict[str, Any]:
