@@ -76,10 +76,12 @@ def convert(document: str, job: Job) -> str:
         if was_another or not (entry.msgstr or any(entry.msgstr_plural.values()))
     }
     texts = [text for entry in waiting.values() for text in (entry.msgid, entry.msgid_plural) if text]
-    translated = dict(zip(texts, job.translate(list(map(marked, texts))), strict=True)) | {"": []}
+    translated = dict(zip(texts, job.translate(list(map(marked, texts))), strict=True))
     fields = {0: _field("msgstr", "".join(f"{key}: {value}\n" for key, value in header.items()))}
     for at, entry in waiting.items():
-        one, several = (written(translated[text], _escaping(entry)) for text in (entry.msgid, entry.msgid_plural))
+        one, several = (
+            written(translated.get(text, []), _escaping(entry)) for text in (entry.msgid, entry.msgid_plural)
+        )
         plurals = [_field(f"msgstr[{form}]", one if form == 0 and forms > 1 else several) for form in range(forms)]
         fields[at] = "\n".join(plurals) if entry.msgid_plural else _field("msgstr", one)
     if len(waiting) < len(entries):

@@ -5,13 +5,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from polymt.serve.service import Answer, Question
 
 MOST_WAITING_REQUESTS, MOST_WAITING_CHARACTERS = 512, 500_000
 _CHARACTERS_AT_ONCE = 30_000
 # Clients that were just answered ask again within moments, and one large batch is faster than two small ones.
-_QUIET, _LONGEST_WAIT = 0.003, 0.05
+_QUIET, _LONGEST_WAIT = 0.005, 0.05
 
 
 class Full(Exception):
@@ -23,6 +24,7 @@ class Batcher:
         self._answer, self._thread = answer, ThreadPoolExecutor(1)
         self._waiting = deque[tuple[Question, asyncio.Future[Answer]]]()
         self._characters, self._has_work = 0, asyncio.Event()
+        self._expected = 0  # how many will be waiting, once the last batch's clients are back
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -37,18 +39,18 @@ class Batcher:
 
     async def _next_batch(self) -> list[tuple[Question, asyncio.Future[Answer]]]:
         await self._has_work.wait()
-        count, deadline = 0, time.monotonic() + _LONGEST_WAIT
-        while count < len(self) and time.monotonic() < deadline:
-            count = len(self)
-            await asyncio.sleep(_QUIET)
+        deadline = time.monotonic() + _LONGEST_WAIT
+        with suppress(TimeoutError):
+            while len(self) < self._expected and time.monotonic() < deadline:
+                self._has_work.clear()
+                await asyncio.wait_for(self._has_work.wait(), _QUIET)
         batch, before = [], self._characters
         while self._waiting and before - self._characters < _CHARACTERS_AT_ONCE:
             question, future = self._waiting.popleft()
             self._characters -= question.size
             if not future.cancelled():  # its client has gone
                 batch.append((question, future))
-        if not self._waiting:
-            self._has_work.clear()
+        (self._has_work.set if self._waiting else self._has_work.clear)()
         return batch
 
     async def run(self) -> None:
@@ -56,6 +58,7 @@ class Batcher:
             batch = await self._next_batch()
             questions = [question for question, _ in batch]
             answers = await asyncio.get_running_loop().run_in_executor(self._thread, self._answer, questions)
+            self._expected = len(self) + len(batch)
             for (_, future), answer in zip(batch, answers, strict=True):
                 if not future.cancelled():
                     future.set_result(answer)
