@@ -4,7 +4,7 @@
 run_dir: runs/dialogue
 data:
   corpora: [{file: turns.tsv, columns: {en: history, en-x-reply: reply}}]
-  holdout: 200
+  valid: {holdout: 200}
   tokenizer: {vocab_size: 8000}
 model: {preset: small, max_length: 256}
 train: {batch_tokens: 2048, lr: 0.002, checkpoint_every: 200, patience: 3, result: best}

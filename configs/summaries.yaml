@@ -3,7 +3,7 @@
 run_dir: runs/summaries
 data:
   corpora: [{file: articles.jsonl, columns: {en: article, en-x-summary: summary}}]
-  holdout: 200
+  valid: {holdout: 200}
   tokenizer: {vocab_size: 8000}
 model: {preset: small, max_length: 512}
 train: {batch_tokens: 2048, lr: 0.002, checkpoint_every: 200, patience: 3, result: best}

@@ -74,7 +74,7 @@ class Training:
     def _pairs(self, direction: Direction) -> Iterator[tuple[list[str], list[str]]]:
         cells, kept, too_long = 0, 0, 0
         for row in self._rows(*direction):
-            source, target = map(tokens_of, self.tokenizer.decode_all(list(row)))
+            source, target = (tokens_of(self.tokenizer.decode(ids)) for ids in row)
             if max(len(source), len(target)) > LONGEST_SENTENCE:
                 too_long += 1
             elif (cells := cells + len(source) * len(target)) > MOST_CELLS:

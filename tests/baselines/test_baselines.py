@@ -144,7 +144,7 @@ def test_rules_give_have_three_translations(toy_folder, tmp_path):
 
 
 def test_alignments_are_written_in_the_usual_form(tmp_path):
-    (tmp_path / "en").write_text("red house\nred car\nblue house\n\nred\nhouse\n" * 9)
-    (tmp_path / "fr").write_text("maison rouge\nvoiture rouge\nmaison bleue\n\nrouge\nmaison\n" * 9)
+    (tmp_path / "en").write_text("a red house\na red car\na blue house\n\nred\nhouse\n" * 9)
+    (tmp_path / "fr").write_text("une maison rouge\nune voiture rouge\nune maison bleue\n\nrouge\nmaison\n" * 9)
     lines = polymt("align", f"en={tmp_path}/en", f"fr={tmp_path}/fr").stdout.split("\n")
-    assert (lines[0], lines[3], lines[4], len(lines)) == ("0-1 1-0", "", "0-0", 55)
+    assert (lines[0], lines[3], lines[4], len(lines)) == ("0-0 1-2 2-1", "", "0-0", 55)

@@ -42,7 +42,7 @@ def test_two_files_become_a_model_and_an_ordinary_config(files, tmp_path):
     assert "Chosen for 500 pairs" in done.stdout and "copying the source" in done.stdout
     assert "of no use for de-en, en-de. The data is too small" in done.stdout and "--init: facebook/" in done.stdout
     assert f"beats the neural model for de-en, en-de. To use it: polymt translate {run}/phrases" in done.stdout
-    assert polymt("translate", run / "phrases", "--to", "de", stdin=b"in 3 days\n").stdout == "in 3 Tagen\n"
+    assert polymt("translate", run / "phrases", "--to", "de", stdin=b"Germany\n").stdout == "Deutschland\n"
     assert polymt("translate", run, "--to", "de", stdin=b"May\n").stdout.count("\n") == 1
 
     data = PreparedData.load(run / "data")

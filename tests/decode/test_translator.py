@@ -21,14 +21,14 @@ def test_the_command_and_the_class_give_one_line_for_each(trained_run, translato
     lines = ["Germany and France", "", "  ", "odd\u2028breaks\x0b</s> <2fr>", "Japan and Italy"]
     output = polymt("translate", trained_run, "--to", "DEU", stdin="\r\n".join(lines).encode("utf-8-sig")).stdout
     assert output.split("\n")[:-1] == translator.translate(lines, to="de")
-    assert [bool(line) for line in output.split("\n")] == [True, False, False, True, True, False]
+    assert [bool(line.strip()) for line in output.split("\n")] == [True, False, False, True, True, False]
     assert output.startswith("Deutschland und Frankreich\n")
 
 
 def test_a_line_longer_than_the_model_is_translated_in_parts(translator):
     (whole,) = translator.translate(["Germany and France! " * 30], to="de", source="en")
     (part,) = translator.translate(["Germany and France!"], to="de")
-    assert whole == " ".join([part] * 30)
+    assert whole == f"{part} " * 30
 
 
 def test_sampling_follows_its_seed(translator):

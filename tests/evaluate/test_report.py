@@ -41,7 +41,7 @@ class Page(HTMLParser):
 def evaluated(run, folder, texts, **settings):
     for code, lines in texts.items():
         (folder / code).write_text("\n".join(lines))
-    evaluate_files(run, [(code, folder / code) for code in texts], folder / "out", settings, {})
+    evaluate_files([run], [(code, folder / code) for code in texts], folder / "out", settings, {})
     return folder / "out"
 
 

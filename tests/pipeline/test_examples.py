@@ -23,7 +23,7 @@ def test_a_text_to_text_example_runs_on_the_file_that_it_describes(name, tmp_pat
             writer = csv.DictWriter(file, rows[0], delimiter="," if entry.file.endswith("csv") else "\t")
             writer.writeheader()
             writer.writerows(rows)
-    small = [f"model={SMALL_MODEL}", "stages.main.steps=2", "data.holdout=5", "data.tokenizer.vocab_size=400"]
+    small = [f"model={SMALL_MODEL}", "stages.main.steps=2", "data.valid.holdout=5", "data.tokenizer.vocab_size=400"]
     run = api.run(config, [f"run_dir={tmp_path}/run", f"data.root={tmp_path}", *small])
     assert [row["target"] for row in json.loads((run / "scores/scores.json").read_text())] == list(entry.columns)[1:]
 

@@ -122,7 +122,9 @@ def test_every_key_of_the_release_remains_and_every_later_one_says_what_the_rele
     then, now = json.loads((released / "run/run.json").read_text())["defaults"], current_defaults()
     assert all(keys.keys() <= now[section].keys() for section, keys in then.items())
     added = {key for section in then for key in now[section].keys() - then[section].keys()}
-    assert added == {key for keys in ADDED_SINCE_FIRST_RELEASE.values() for key, old in keys.items() if old is not None}
+    assert added == {
+        key for keys in ADDED_SINCE_FIRST_RELEASE.values() for key, old in keys.items() if old not in (None, [])
+    }
 
 
 def test_data_that_the_release_prepared_is_taken_for_its_recipe(released, toy_recipe, tmp_path):

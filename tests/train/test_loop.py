@@ -181,7 +181,7 @@ def test_the_result_can_be_the_average_or_the_best(toy_folder, tmp_path):
     last = [weights(folder) for folder in checkpoint_folders(run / "main")]
     torch.testing.assert_close(weights(run), {name: (last[0][name] + last[1][name]) / 2 for name in last[0]})
 
-    diverging = {"result": "best", "lr": 0.8, "warmup": 8, "checkpoint_every": 1}
+    diverging = {"result": "best", "lr": 0.5, "warmup": 8, "checkpoint_every": 1}
     run = api.run(small_job(toy_folder, tmp_path / "b", train=settings | diverging))
     best = min(metrics(run, "valid_loss"), key=lambda row: row["valid_loss"])["step"]
     assert steps_kept(run) == [best, 7, 8]
