@@ -7,7 +7,8 @@ every engine the same arithmetic, with gradients summed in float32.
 import contextlib
 import io
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
@@ -20,7 +21,6 @@ from torch import Tensor, distributed, nn
 
 from polymt.cluster import deepspeed_internals as internals
 from polymt.config.schema import Cluster
-from polymt.errors import PolymtError
 from polymt.kernels.tuning import Tuning
 from polymt.model.network import Model, layers_of
 from polymt.model.parts import EMBEDDING
@@ -43,6 +43,19 @@ def deepspeed_engine(job: TrainJob, cluster: Cluster, device: torch.device, tuni
         return (PipelineEngine if cluster.pipeline_stages > 1 else ZeroEngine)(job, cluster, device, tuning)
 
 
+def _with_fillers(
+    groups: Sequence[Group], weights: Mapping[str, nn.Parameter], module: nn.Module, device: torch.device
+) -> tuple[list[Group], dict[str, nn.Parameter]]:
+    """A pipeline's parts sum each group's norm together, so a part with none of its weights gets an unused one."""
+    filled, weights = list(groups), dict(weights)
+    for number, group in enumerate(groups):
+        if not group.weights:
+            weights[name := f"filler_{number}"] = nn.Parameter(torch.zeros(2, 2, device=device))
+            module.register_parameter(name, weights[name])
+            filled[number] = replace(group, weights=[name])
+    return filled, weights
+
+
 class _DeepSpeedEngine:
     def __init__(self, job: TrainJob, cluster: Cluster, zero: int, learner: Learner, module: nn.Module) -> None:
         self.learner, self._zero, self._data_ranks, self._loss_groups = (
@@ -52,10 +65,11 @@ class _DeepSpeedEngine:
             job.loss_groups,
         )
         kind, trained = OPTIMIZERS[job.stage.optimizer], learner.trained
-        sizes = {name: internals.whole_size(parameter) for name, parameter in trained.items()}
-        self._groups = kind.groups(sizes)
-        self._optimizer = kind.build(self._groups, trained, job.stage)
-        bucket = bucket_elements(sum(size.numel() for size in sizes.values()))
+        frozen = frozen_parameters(job.shape, job.stage.freeze)
+        groups = kind.groups({name: size for name, size in parameter_sizes(job.shape).items() if name not in frozen})
+        self._groups = [replace(group, weights=[name for name in group.weights if name in trained]) for group in groups]
+        self._optimizer = kind.build(*_with_fillers(self._groups, trained, module, learner.device), job.stage)
+        bucket = bucket_elements(max(sum(internals.whole_size(weight).numel() for weight in trained.values()), 2))
         config = {
             "train_micro_batch_size_per_gpu": 1,  # required, though batches here are counted in tokens
             "gradient_clipping": job.stage.clip_norm,  # omitted, it would be 1.0
@@ -83,6 +97,8 @@ class _DeepSpeedEngine:
         """A weight's entries lie in the flat tensor where its state lies in the flat state."""
         parameters = [self.learner.trained[name] for name in group.weights]
         slices = [internals.own_slice(parameter, group.state[0]) for parameter in parameters]
+        if not parameters:
+            return []
         holders = torch.tensor([own is not None for own in slices], dtype=torch.float32, device=self.learner.device)
         self._sum_over_data_ranks(holders)
         places = []
@@ -125,8 +141,6 @@ class _DeepSpeedEngine:
 def _partitioned_learner(job: TrainJob, device: torch.device, tuning: Tuning) -> Learner:
     with deepspeed.zero.Init(dtype=torch.float32, mem_efficient_linear=False):  # partitions each layer as it is made
         model = Model(job.shape)
-    if recurrent := {type(model.get_submodule(layer.name)) for layer in model.layers if layer.is_recurrent}:
-        deepspeed.utils.set_z3_leaf_modules(model, list(recurrent))
     weights = job.weights
     for name, parameter in model.weights().items():
         if own := internals.own_slice(parameter):
@@ -176,8 +190,6 @@ class PipelineEngine(_DeepSpeedEngine):
         parts = cut_into_parts(layers_of(job.shape), cluster.pipeline_stages)
         own = distributed.get_rank() // cluster.data_ranks
         frozen = frozen_parameters(job.shape, job.stage.freeze)
-        if any(frozen.issuperset(parameter_sizes(job.shape, layers)) for layers in parts):
-            raise PolymtError("under LoRA, one of the pipeline's parts would have nothing to train. Use fewer.")
         learner = loaded_learner(job, device, tuning, parts[own])
         is_shared = f"{EMBEDDING}.weight" not in frozen  # a frozen one has no gradient to share
         self._part = _Part(learner, is_first=own == 0)

@@ -47,7 +47,6 @@ class Layer:
     drops_out: bool = False
     is_output: bool = False  # it stands for scoring the vocabulary
     is_block: bool = False  # it is compiled whole, and recomputed under activation checkpointing
-    is_recurrent: bool = False  # it calls its submodules once for each position, so ZeRO-3 must gather them at once
     # What it keeps of each token for the backward pass: numbers in float32, and in the precision of the products.
     kept_floats: int = 0
     kept_numbers: int = 0

@@ -84,7 +84,7 @@ def test_two_steps_of_luongs_decoder_written_out_by_hand():
     model, source = model_of(replace(SHAPES["luong"], decoder_layers=1)), [4, 7, 8, 9, 2]
     weights, memory = model.weights(), model.encode(Ragged.of([source]))[:5]
     table, lstm = weights["embedding.weight"], torch.nn.LSTMCell(24, 12)
-    from_output, from_query = weights["decoder_0.gates.0.weight"].chunk(2, dim=1)
+    from_output, from_query = weights["decoder_0.gates_0"].chunk(2, dim=1)
     lstm.weight_ih.copy_(torch.cat([weights["decoder_0.from_token.weight"], from_output], dim=1))
     lstm.weight_hh.copy_(from_query)
     lstm.bias_ih.copy_(weights["decoder_0.from_token.bias"])
@@ -95,7 +95,7 @@ def test_two_steps_of_luongs_decoder_written_out_by_hand():
     for y in (2, 30):
         q, cell = lstm(torch.cat([table[y] * 12**0.5, h]), (q, cell))
         z = (memory @ q).softmax(0) @ memory
-        h = torch.tanh(weights["decoder_0.combine.weight"] @ torch.cat([z, q]))
+        h = torch.tanh(weights["decoder_0.combine"] @ torch.cat([z, q]))
         expected.append(table @ h)
     torch.testing.assert_close(Forced(model, Request.of_one(source, [2], 2)).logits([30, 31]), torch.stack(expected))
 
@@ -170,5 +170,5 @@ def test_a_windows_work_grows_linearly():
 def test_a_recurrent_language_model_with_no_knowledge_has_the_vocabularys_size_as_its_perplexity():
     model, batch = model_of(SHAPES["luong alone"]), random_batch([(1, 9)])
     assert forced_logits(model, [], [7, 8]).softmax(1).sum(1).tolist() == pytest.approx([1, 1])
-    model.decoder_0.combine.weight.data.zero_()
+    model.decoder_0.combine.data.zero_()
     assert losses_of(model, batch).mean().exp() == pytest.approx(50)

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
 from polymt.devices import upload
 from polymt.model.dropout import Dropout, dropped, masks
@@ -44,26 +43,16 @@ class _ByTime:
 def _encode(is_first: bool, layer: EncoderLayer, flow: Flow, run: Pass, dropout: Dropout | None) -> Flow:
     x, (mask,) = flow.hidden, masks(dropout, 1, flow.hidden)
     by_time = _ByTime(run.inputs.lengths["source"], x.device, backwards=not layer.bidirectional)
-    states, _ = layer(PackedSequence(by_time.ordered(dropped(x, mask)), torch.from_numpy(by_time.counts)))
-    return Flow(by_time.restored(states.data, x) + (0 if is_first else x))
+    states = layer(by_time.ordered(dropped(x, mask)), by_time.counts.tolist())
+    return Flow(by_time.restored(states, x) + (0 if is_first else x))
 
 
 def _decode(decoder: Decoder, flow: Flow, run: Pass, dropout: Dropout | None) -> Flow:
     x, (before, after) = flow.hidden, masks(dropout, 2, flow.hidden)
     by_time = _ByTime(run.inputs.lengths["target"], x.device)
     memory = None if flow.memory is None else Memory.of(flow.memory, run.inputs.lengths["source"], by_time.sentences)
-    keys, zeros, outputs = decoder.keys_of(memory), x.new_zeros(len(by_time.sentences), x.shape[1]), []
-    state = State([zeros] * len(decoder.gates), [zeros] * len(decoder.gates), zeros)
-    for from_token in decoder.from_token(by_time.ordered(dropped(x, before))).split(by_time.counts.tolist()):
-        if (count := len(from_token)) < len(state.output):  # some sentences have ended
-            state, memory, keys = (
-                state.first(count),
-                memory and memory.take(slice(count)),
-                None if keys is None else keys[:count],
-            )
-        state, _ = decoder.advance(from_token, state, memory, keys)
-        outputs.append(state.output)
-    return Flow(dropped(by_time.restored(torch.cat(outputs), x), after), flow.memory)
+    outputs = decoder(by_time.ordered(dropped(x, before)), by_time.counts.tolist(), memory)
+    return Flow(dropped(by_time.restored(outputs, x), after), flow.memory)
 
 
 class _Stepper(StatefulStepper):
@@ -95,7 +84,7 @@ class Lstm:
     def layers(self, shape: Shape) -> list[Layer]:
         """The decoder is one layer, since each step feeds its top into its bottom."""
         width, depth = shape.width, shape.decoder_layers
-        recurrent = partial(Layer, drops_out=True, is_block=True, is_recurrent=True)
+        recurrent = partial(Layer, drops_out=True, is_block=True)
         encoder = [
             recurrent(
                 f"encoder_{number}",

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
+from polymt.kernels.matmul import linear
 from polymt.model.parts import Linear, normal
 from polymt.model.shape import Shape
 from polymt.model.stepping import Memory
@@ -22,6 +24,10 @@ class EncoderLayer(nn.LSTM):
             return normal(size, size[1] ** -0.5, seed)
         is_forget_gate = torch.arange(size[0]) // self.hidden_size == 1
         return 0.5 * is_forget_gate  # there are two biases
+
+    def forward(self, x: Tensor, counts: list[int]) -> Tensor:  # type: ignore[override]
+        """`x` is in the order of time, and `counts` has the number of sentences at each."""
+        return super().forward(PackedSequence(x, torch.tensor(counts)))[0].data
 
 
 def cell_step(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,6 +54,9 @@ class Decoder(nn.Module):
     luong:    q(t) = LSTM(q(t-1), [E(y); h(t-1)]), and then z = Attention(q(t)), by dot products
     bahdanau: z = Attention(q(t-1)), by a small network, and then q(t) = LSTM(q(t-1), [E(y); z])
     none:     as bahdanau, but z is always the encoder's last state
+
+    The weights that every step uses are its own, and not submodules'. ZeRO-3 gathers a module's weights at each call,
+    and ranks take different numbers of steps.
     """
 
     def __init__(self, shape: Shape) -> None:
@@ -55,15 +64,20 @@ class Decoder(nn.Module):
         width, has_source = shape.width, bool(shape.encoder_layers)
         self.kind = shape.attention if has_source else "language model"
         self.from_token = Linear(width, 4 * width)  # apart from the rest, so that training does all tokens at once
-        inputs = [(1 + has_source) * width] + [2 * width] * (shape.decoder_layers - 1)
-        self.gates = nn.ModuleList(Linear(size, 4 * width, bias=number > 0) for number, size in enumerate(inputs))
-        self.combine = Linear((1 + has_source) * width, width, bias=False)
+        self.depth, first_inputs = shape.decoder_layers, (1 + has_source) * width
+        self.gates_0 = nn.Parameter(torch.empty(4 * width, first_inputs))
+        for number in range(1, self.depth):
+            self.register_parameter(f"gates_{number}", nn.Parameter(torch.empty(4 * width, 2 * width)))
+            self.register_parameter(f"bias_{number}", nn.Parameter(torch.empty(4 * width)))
+        self.combine = nn.Parameter(torch.empty(width, first_inputs))
         if self.kind == "bahdanau":
-            self.key, self.query = Linear(width, width), Linear(width, width, bias=False)
+            self.key, self.query = Linear(width, width), nn.Parameter(torch.empty(width, width))
             self.importance = nn.Parameter(torch.empty(width))
 
     def initial(self, name: str, size: torch.Size, seed: int) -> Tensor:
-        return normal(size, 2 * size[0] ** -0.5, seed)
+        if name.startswith("bias"):
+            return torch.zeros(size)
+        return normal(size, (2 if name == "importance" else 0.5) * size[-1] ** -0.5, seed)
 
     def keys_of(self, memory: Memory | None) -> Tensor | None:
         """They are the same at every step."""
@@ -74,9 +88,13 @@ class Decoder(nn.Module):
     def _recur(self, from_token: Tensor, fed: list[Tensor], state: State) -> tuple[list[Tensor], list[Tensor], Tensor]:
         """Each layer's output and cell, and the sum of those outputs, which keeps a deep stack trainable."""
         queries, cells, below = [], [], None
-        for gates, query, cell in zip(self.gates, state.queries, state.cells, strict=True):
-            own = gates(torch.cat([*(fed if below is None else [below]), query], dim=1))
-            query, cell = cell_step(own + from_token if below is None else own, cell)
+        for number, (query, cell) in enumerate(zip(state.queries, state.cells, strict=True)):
+            if below is None:
+                gates = from_token + linear(torch.cat([*fed, query], dim=1), self.gates_0)
+            else:
+                weight, bias = (getattr(self, f"{name}_{number}") for name in ("gates", "bias"))
+                gates = linear(torch.cat([below, query], dim=1), weight, bias)
+            query, cell = cell_step(gates, cell)
             below = query if below is None else below + query
             queries.append(query)
             cells.append(cell)
@@ -89,7 +107,7 @@ class Decoder(nn.Module):
         """The next state, and the weights on the source."""
         if memory is None:
             queries, cells, query = self._recur(from_token, [], state)
-            return State(queries, cells, torch.tanh(self.combine(query).float())), None
+            return State(queries, cells, torch.tanh(linear(query, self.combine))), None
         if self.kind == "luong":
             queries, cells, query = self._recur(from_token, [state.output], state)
             seen, weights = memory.attend(memory.dot_products(query))
@@ -98,8 +116,20 @@ class Decoder(nn.Module):
                 seen, weights = memory.states[:, 0], torch.eye(1, memory.states.shape[1], device=from_token.device)
             else:
                 seen, weights = memory.attend(
-                    torch.tanh(keys + self.query(sum(state.queries))[:, None]) @ self.importance
+                    torch.tanh(keys + linear(torch.stack(state.queries).sum(0), self.query)[:, None]) @ self.importance
                 )
             queries, cells, query = self._recur(from_token, [seen], state)
-        output = torch.tanh(self.combine(torch.cat([seen, query], dim=1)).float())
+        output = torch.tanh(linear(torch.cat([seen, query], dim=1), self.combine))
         return State(queries, cells, output), weights.expand(len(output), -1)
+
+    def forward(self, x: Tensor, counts: list[int], memory: Memory | None) -> Tensor:
+        """In training. `x` is in the order of time, and `counts` has the number of sentences at each."""
+        keys, zeros, outputs = self.keys_of(memory), x.new_zeros(counts[0], x.shape[1]), []
+        state = State([zeros] * self.depth, [zeros] * self.depth, zeros)
+        for from_token in self.from_token(x).split(counts):
+            if (count := len(from_token)) < len(state.output):  # some sentences have ended
+                state, memory = state.first(count), memory and memory.take(slice(count))
+                keys = None if keys is None else keys[:count]
+            state, _ = self.advance(from_token, state, memory, keys)
+            outputs.append(state.output)
+        return torch.cat(outputs)
