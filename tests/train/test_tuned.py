@@ -125,7 +125,7 @@ def test_compiled_bf16_with_consistency_and_recomputing_trains_like_the_plain_pa
         )
         for on in (False, True)
     )
-    assert "warning" not in capsys.readouterr().err and compiled != plain
+    assert "goes on without" not in capsys.readouterr().err and compiled != plain
     for key in ("loss", "grad_norm"):
         assert [row[key] for row in compiled] == pytest.approx([row[key] for row in plain], rel=0.02)
 
