@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
 from pathlib import Path
@@ -16,26 +15,13 @@ from polymt.corpus.made import by_shard, save_made, write_corpus
 from polymt.corpus.manifest import Corpus
 from polymt.corpus.mapping import CHUNKS, Mapped, map_to_arrays
 from polymt.corpus.reader import CorpusReader
-from polymt.corpus.shards import Examples
+from polymt.curate.chunks import Chunk, chunks_of
 from polymt.decode.teacher import Teacher
 from polymt.errors import PolymtError
 from polymt.parallel import ParallelMap
 from polymt.stream.mixture import allowed_corpora, allowed_directions
 
 _CHUNK_PAIRS, _SHOWN = 8000, 3
-
-
-@dataclass(frozen=True)
-class _Chunk:
-    corpus: Corpus
-    start: int
-
-    @property
-    def name(self) -> str:
-        return ".".join([self.corpus.name, *self.corpus.languages, str(self.start)])
-
-    def read(self) -> Examples:
-        return CorpusReader(self.corpus, ()).read(self.start, min(self.start + _CHUNK_PAIRS, self.corpus.examples))
 
 
 def bitexts_to_filter(
@@ -52,15 +38,15 @@ def bitexts_to_filter(
     return found
 
 
-def _rate(teacher: Teacher, pairs: Sequence[Direction], chunk: _Chunk) -> np.ndarray:
+def _rate(teacher: Teacher, pairs: Sequence[Direction], chunk: Chunk) -> np.ndarray:
     """A row in several languages is as good as its worst pair."""
     texts = dict(zip(chunk.corpus.languages, chunk.read(), strict=True))
     return np.min([teacher.rate(texts[a], texts[b], a, b) for a, b in pairs], axis=0).astype(np.float32)
 
 
-def _best_of(chunks: Sequence[_Chunk], is_kept: np.ndarray, numbers: Iterable[int]) -> Iterator[Mapped]:
+def _best_of(chunks: Sequence[Chunk], is_kept: np.ndarray, numbers: Iterable[int]) -> Iterator[Mapped]:
     for chunk in (chunks[number] for number in numbers):
-        own = is_kept[chunk.start : chunk.start + _CHUNK_PAIRS]
+        own = is_kept[chunk.start : chunk.stop]
         yield [column.take(own) for column in chunk.read()], Counter(rating=int(np.sum(~own)))
 
 
@@ -79,7 +65,7 @@ def filter_bitexts(
 ) -> None:
     made: list[Corpus] = []
     for corpus, pairs in bitexts_to_filter(stage, corpora, teacher.tokenizer.languages):
-        chunks = [_Chunk(corpus, start) for start in range(0, corpus.examples, _CHUNK_PAIRS)]
+        chunks = chunks_of(corpus, _CHUNK_PAIRS)
         ratings = np.concatenate(map_to_arrays(chunks, partial(_rate, teacher, pairs), folder / CHUNKS, parallel_map))
         dropped = np.argsort(-ratings, kind="stable")[max(round(stage.keep * len(ratings)), 1) :]
         is_kept = np.ones(len(ratings), bool)

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
 from pathlib import Path
@@ -15,7 +14,7 @@ from polymt.console import say, warn
 from polymt.corpus.made import save_made, write_corpus
 from polymt.corpus.manifest import Corpus
 from polymt.corpus.mapping import CHUNKS, map_to_arrays
-from polymt.corpus.reader import CorpusReader
+from polymt.curate.chunks import Chunk, chunks_of
 from polymt.curate.margin import best_pairs
 from polymt.curate.spaces import Embedded, in_one_space
 from polymt.decode.teacher import Teacher
@@ -28,20 +27,6 @@ from polymt.text.pieces import EOS
 
 MOST_LINES = 20_000_000  # in a language; their vectors are held in memory
 _CHUNK_DOCUMENTS = 16_000
-
-
-@dataclass(frozen=True)
-class _Chunk:
-    corpus: Corpus
-    start: int
-
-    @property
-    def name(self) -> str:
-        return f"{self.corpus.name}.{self.start}"
-
-    def sentences(self) -> Ragged:
-        stop = min(self.start + _CHUNK_DOCUMENTS, self.corpus.examples)
-        return CorpusReader(self.corpus, ()).read(self.start, stop)[0].split_at(EOS)[0]
 
 
 def texts_to_mine(
@@ -62,8 +47,12 @@ def texts_to_mine(
     return texts, pairs
 
 
-def _embed(teacher: Teacher, chunk: _Chunk) -> np.ndarray:
-    return teacher.embed(chunk.sentences(), chunk.corpus.languages[0])
+def _sentences(chunk: Chunk) -> Ragged:
+    return chunk.read()[0].split_at(EOS)[0]
+
+
+def _embed(teacher: Teacher, chunk: Chunk) -> np.ndarray:
+    return teacher.embed(_sentences(chunk), chunk.corpus.languages[0])
 
 
 def mine(
@@ -72,9 +61,9 @@ def mine(
     texts, pairs = texts_to_mine(stage, corpora, teacher.tokenizer.languages)
 
     def read(language: str) -> Embedded:
-        chunks = [_Chunk(each, at) for each in texts[language] for at in range(0, each.examples, _CHUNK_DOCUMENTS)]
+        chunks = [chunk for corpus in texts[language] for chunk in chunks_of(corpus, _CHUNK_DOCUMENTS)]
         vectors = map_to_arrays(chunks, partial(_embed, teacher), folder / CHUNKS, parallel_map)
-        return Embedded(language, Ragged.concatenate([chunk.sentences() for chunk in chunks]), np.concatenate(vectors))
+        return Embedded(language, Ragged.concatenate([_sentences(chunk) for chunk in chunks]), np.concatenate(vectors))
 
     made = []
     for pair in pairs:
