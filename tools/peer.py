@@ -6,9 +6,6 @@ from torch.nn import functional
 from transformers import MBartConfig, MBartForConditionalGeneration
 
 from polymt.devices import pick_dtype
-from polymt.optimizers import OPTIMIZERS
-from polymt.optimizers.adamw import MOMENTS
-from polymt.optimizers.seam import Group
 from polymt.ragged import Ragged
 from polymt.stream.batch import NO_LABEL, Batch, Step, cut_evenly
 from polymt.text.pieces import BOS, EOS, PAD
@@ -60,8 +57,8 @@ class Peer:
         self.job, self.buckets, self._device = job, 4, torch.device(device)
         self.model = (model or mbart_like(job, device)).to(device)
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        named = {str(number): weight for number, weight in enumerate(trained)}
-        self._optimizer = OPTIMIZERS["adamw"].build([Group(list(named), MOMENTS)], named, job.stage)
+        betas, stage = (job.stage.beta1, job.stage.beta2), job.stage
+        self._optimizer = torch.optim.AdamW(trained, stage.lr, betas, stage.epsilon, stage.weight_decay, fused=True)
 
     def train(self, step: Step, number: int) -> float:
         stage, total, dtype = self.job.stage, 0.0, pick_dtype(self.job.stage.precision, self._device)

@@ -1,14 +1,50 @@
 """AdamW (Loshchilov and Hutter 2019), in torch's fused kernel."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 from polymt.config.schema import TrainSettings
 from polymt.optimizers.seam import Group, Layout
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class AdamWSteps(torch.optim.Optimizer):
+    """torch's own class must be told beforehand whether it will be recorded in a CUDA graph."""
+
+    def __init__(self, groups: list[dict[str, Any]], settings: TrainSettings) -> None:
+        super().__init__(groups, {"lr": settings.lr})
+        self.settings = settings
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if group["params"]:  # ZeRO-3 steps one group at a time
+                self.update(group)
+
+    def update(self, group: dict[str, Any]) -> None:
+        weights, settings = [weight for weight in group["params"] if weight.grad is not None], self.settings
+        first, second, steps = ([self.state[weight][key] for weight in weights] for key in (*MOMENTS, "step"))
+        adamw(
+            weights,
+            [weight.grad for weight in weights],
+            first,
+            second,
+            [],
+            steps,
+            fused=True,
+            amsgrad=False,
+            beta1=settings.beta1,
+            beta2=settings.beta2,
+            lr=group["lr"],
+            weight_decay=settings.weight_decay,
+            eps=settings.epsilon,
+            maximize=False,
+        )
 
 
 class AdamW:
@@ -18,13 +54,7 @@ class AdamW:
     def build(
         self, groups: Sequence[Group], weights: Mapping[str, nn.Parameter], settings: TrainSettings
     ) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(
-            [{"params": [weights[name] for name in group.weights]} for group in groups],
-            betas=(settings.beta1, settings.beta2),
-            eps=settings.epsilon,
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
+        return AdamWSteps([{"params": [weights[name] for name in group.weights]} for group in groups], settings)
 
     def fresh_state(self, group: Group, like: Tensor, updates: int) -> dict[str, Tensor]:
         step = torch.tensor(float(updates), device=like.device)

@@ -11,10 +11,9 @@ from typing import Any
 import regex
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 
 from polymt.config.schema import TrainSettings
-from polymt.optimizers.adamw import MOMENTS, AdamW
+from polymt.optimizers.adamw import MOMENTS, AdamW, AdamWSteps
 from polymt.optimizers.seam import Group, Layout, Place
 
 _IN_A_BLOCK = regex.compile(r"(en|de)coder_\d+\.")
@@ -41,61 +40,40 @@ def _size_of_parts(place: Place) -> tuple[int, int]:
     return rows // _FUSED.get(place.name.partition(".")[2], 1), columns
 
 
-class _MuonAndAdamW(torch.optim.Optimizer):
+class _MuonAndAdamW(AdamWSteps):
     layout: Layout
 
-    def __init__(self, groups: list[dict[str, Any]], settings: TrainSettings) -> None:
-        super().__init__(groups, {"lr": settings.lr})
-        self._settings, self.found_inf = settings, torch.zeros(())
-
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group in () if self.found_inf else self.param_groups:
-            if group["params"]:  # ZeRO-3 steps one group at a time
-                (self._muon_step if group["is_muon"] else self._adamw_step)(group)
-
-    def _adamw_step(self, group: dict[str, Any]) -> None:
-        weights, settings = [weight for weight in group["params"] if weight.grad is not None], self._settings
-        first, second, steps = ([self.state[weight][key] for weight in weights] for key in (*MOMENTS, "step"))
-        adamw(
-            weights,
-            [weight.grad for weight in weights],
-            first,
-            second,
-            [],
-            steps,
-            fused=True,
-            amsgrad=False,
-            beta1=settings.beta1,
-            beta2=settings.beta2,
-            lr=group["lr"],
-            weight_decay=settings.weight_decay,
-            eps=settings.epsilon,
-            maximize=False,
-        )
-
-    def _muon_step(self, group: dict[str, Any]) -> None:
-        tensors, directions = group["params"], []
-        for tensor in tensors:
-            momentum = self.state[tensor]["momentum"].lerp_(tensor.grad, 1 - _MOMENTUM)
-            directions.append(tensor.grad.lerp(momentum, _MOMENTUM).view(-1))  # Nesterov's
-            tensor.mul_(1 - group["lr"] * self._settings.weight_decay)
+    def update(self, group: dict[str, Any]) -> None:
+        if not group["is_muon"]:
+            return super().update(group)
+        tensors = group["params"]
+        gradients, momenta = [each.grad for each in tensors], [self.state[each]["momentum"] for each in tensors]
+        torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
+        directions = torch._foreach_lerp(gradients, momenta, _MOMENTUM)  # Nesterov's
+        torch._foreach_mul_(tensors, 1 - group["lr"] * self.settings.weight_decay)
 
         alike: dict[tuple[tuple[int, int], bool], list[Place]] = defaultdict(list)
         for place in self.layout.places[group["number"]]:
             if place.is_cut or place.in_tensor.stop > place.in_tensor.start:
                 alike[_size_of_parts(place), place.is_cut].append(place)
         for (size, is_cut), places in sorted(alike.items()):  # all ranks must sum in one order
-            counts = [place.whole_size.numel() for place in places]
-            wholes = directions[0].new_zeros(sum(counts))
-            for place, whole in zip(places, wholes.split(counts), strict=True):
-                whole[place.in_weight] = directions[place.tensor][place.in_tensor]
+            wholes = directions[0].new_zeros(sum(place.whole_size.numel() for place in places))
+            torch._foreach_copy_(_in_wholes(wholes, places), _in_tensors(directions, places))
             if is_cut:
                 self.layout.sum_over_ranks(wholes)
             rate = group["lr"] * _SIZE_OF_ADAMS_STEPS * max(size) ** 0.5
-            updates = orthogonalized(wholes.view(-1, *size)).flatten().split(counts)
-            for place, update in zip(places, updates, strict=True):
-                tensors[place.tensor].view(-1)[place.in_tensor].sub_(update[place.in_weight], alpha=rate)
+            updates = orthogonalized(wholes.view(-1, *size)).flatten().float().mul_(rate)
+            torch._foreach_sub_(_in_tensors(tensors, places), _in_wholes(updates, places))
+
+
+def _in_wholes(wholes: Tensor, places: Sequence[Place]) -> list[Tensor]:
+    """This rank's entries, among whole weights that lie end to end."""
+    parts = wholes.split([place.whole_size.numel() for place in places])
+    return [part[place.in_weight] for part, place in zip(parts, places, strict=True)]
+
+
+def _in_tensors(tensors: Sequence[Tensor], places: Sequence[Place]) -> list[Tensor]:
+    return [tensors[place.tensor].view(-1)[place.in_tensor] for place in places]
 
 
 class Muon(AdamW):

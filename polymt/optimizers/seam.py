@@ -42,7 +42,7 @@ class OptimizerKind(Protocol):
     def build(
         self, groups: Sequence[Group], weights: Mapping[str, nn.Parameter], settings: TrainSettings
     ) -> torch.optim.Optimizer:
-        """One parameter group for each. Its step must change nothing while its tensor `found_inf` is 1."""
+        """One parameter group for each. A step reads no value on the host, and a group's `lr` may be a tensor."""
 
     def fresh_state(self, group: Group, like: Tensor, updates: int) -> dict[str, Tensor]:
         """All that it keeps for `like`: the group's `state` as it starts, and whatever follows from `updates`."""

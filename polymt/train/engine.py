@@ -1,12 +1,15 @@
 """An engine takes one optimizer step, and gives its state by name. This one is plain torch."""
 
+import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from polymt.kernels.graphs import Recorder, Replay
 from polymt.kernels.tuning import Tuning
 from polymt.model.network import Model
 from polymt.model.seams import Layer
@@ -71,6 +74,8 @@ class PlainEngine:
         self.learner, self._clip_norm = loaded_learner(job, device, tuning), job.stage.clip_norm or float("inf")
         self._loss_sums = torch.zeros(job.loss_groups, dtype=torch.float64, device=device)
         self.replayed = ReplayedPasses(self.learner, self._loss_sums) if tuning.graphs else None
+        self._replayed_update = Replay(Recorder(device)) if tuning.graphs else None
+        self._lr = torch.zeros((), device=device)  # where that graph reads it
 
         self._keeps_gradients = tuning.graphs  # they are zeroed where they lie, since a graph writes there
         kind, trained = OPTIMIZERS[job.stage.optimizer], self.learner.trained
@@ -106,15 +111,21 @@ class PlainEngine:
     def train(self, batches: Sequence[MicroBatch], lr: float) -> StepResult:
         loss_sums = self.gradients_of(batches)
         norm = nn.utils.clip_grad_norm_(self.learner.trained.values(), self._clip_norm, foreach=True)
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        # So the step is skipped without the host waiting for the device first.
-        self._optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
-        self._optimizer.step()
+        result = StepResult(loss_sums.cpu().numpy().copy(), float(norm))
+        # The host waits for the device above, and not after the update, so that it prepares the next step meanwhile.
+        if math.isfinite(result.grad_norm) and self._replayed_update:
+            self._replayed_update(partial(self._update, self._lr.fill_(lr)))
+        elif math.isfinite(result.grad_norm):
+            self._update(lr)
         if not self._keeps_gradients:
             self._optimizer.zero_grad()  # makes room for a checkpoint's copy
+        return result
+
+    def _update(self, lr: float | Tensor) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        self._optimizer.step()
         self.learner.model.refresh_cast_copies()
-        return StepResult(loss_sums.cpu().numpy().copy(), float(norm))
 
     def evaluate(self, batches: Sequence[MicroBatch], groups: int) -> np.ndarray:
         loss_sums = self._loss_sums.new_zeros(groups)

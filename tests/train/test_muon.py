@@ -36,7 +36,3 @@ def test_it_follows_torchs_muon_on_each_projection_and_adamw_on_the_rest():
     found, expected = torch.cat(list(ours.values())), torch.cat(theirs)
     assert (found - expected)[:48].norm() < 0.05 * expected[:48].norm(), "torch orthogonalizes in bf16"
     torch.testing.assert_close(found[48:], expected[48:])
-
-    optimizer.found_inf = torch.ones(())
-    optimizer.step()
-    assert torch.equal(torch.cat(list(ours.values())), found)
