@@ -13,6 +13,17 @@ class Damaged(PolymtError):
     """A file of polymt's own is not as it was written."""
 
 
+class UnusableFile(PolymtError):
+    """A recording or picture cannot be read. Where it is dropped, it is counted under `rule`."""
+
+    def __init__(self, rule: str, message: str) -> None:
+        super().__init__(rule, message)
+        self.rule, self.message = rule, message
+
+    def __str__(self) -> str:
+        return self.message
+
+
 class Diverged(PolymtError):
     """Training has ruined the weights. It can go on from the last checkpoint, more gently."""
 

@@ -119,6 +119,13 @@ def fetch(config: Path, overrides: Overrides = None) -> None:
             starting_model(checked)
             for name in models_to_download(checked):
                 named_model(name)
+        if isinstance(checked.data, Recipe) and any(each.medium for each in checked.data.sets["corpora"]):
+            from polymt.convert.front_ends import pretrained
+            from polymt.stages.front_ends import starting_points
+
+            for medium, name in starting_points(checked.model).items():
+                if any(each.medium == medium for each in checked.data.sets["corpora"]):
+                    pretrained(medium, name)
         for checkpoint in {getattr(stage, "comet", None) for stage in checked.stages.values()} - {None}:
             from polymt.evaluate.comet import fetch_tokenizer
 

@@ -69,7 +69,7 @@ def translate(
     encoding: Encoding = "utf-8",
     device: Device = "auto",
 ) -> None:
-    """Translate stdin, text files, subtitles, Markdown, HTML, PO or XLIFF."""
+    """Translate stdin, text files, subtitles, Markdown, HTML, PO, XLIFF, recordings or pictures."""
     from polymt.commands.translate import translate_files
     from polymt.decode.way import checked_way
     from polymt.store.find import find_ensemble

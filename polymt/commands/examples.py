@@ -13,7 +13,7 @@ from polymt.pipeline.initial import starting_model, tokenizer_source
 from polymt.seeds import generator
 from polymt.stages.seam import Start
 from polymt.stages.train import train_job
-from polymt.stream.batch import NO_LABEL, Batch, Split
+from polymt.stream.batch import HIDDEN_ROW, MEDIUM_ROW, NO_LABEL, Batch, Split
 from polymt.stream.windows import Windows
 from polymt.text.pieces import EOS
 from polymt.text.tokenizer import Tokenizer
@@ -21,12 +21,14 @@ from polymt.text.tokenizer import Tokenizer
 
 def _readable(ids: list[int], tokenizer: Tokenizer) -> str:
     """A run of positions that predict nothing shows as `·`."""
-    special, parts = {EOS, *tokenizer.never_generated}, []
-    for kind, run in groupby(
-        ids, key=lambda id_: "none" if id_ == NO_LABEL else "special" if id_ in special else "text"
-    ):
+    kinds = dict.fromkeys([EOS, *tokenizer.never_generated], "special")
+    kinds |= {NO_LABEL: "none", MEDIUM_ROW: "rows", HIDDEN_ROW: "hidden"}
+    parts = []
+    for kind, run in groupby(ids, key=lambda id_: kinds.get(id_, "text")):
         if kind == "text":
             parts.append(tokenizer.decode(list(run)))
+        elif kind in ("rows", "hidden"):
+            parts.append(f"[{len(list(run))} {kind}]")
         else:
             parts += ["·"] if kind == "none" else [tokenizer.pieces()[id_] for id_ in run]
     return " ".join(parts)
@@ -35,6 +37,9 @@ def _readable(ids: list[int], tokenizer: Tokenizer) -> str:
 def _sides(example: Batch, shape: Shape) -> Iterator[tuple[str, list[int]]]:
     if shape.encoder_layers:
         yield "input", example.source.tokens.tolist()
+    if example.transcripts and len(example.transcripts.tokens):
+        yield "target", example.transcripts.tokens.tolist()
+        return
     if example.masked_labels and len(example.masked_labels.tokens):
         yield "target", example.masked_labels.tokens.tolist()
         return

@@ -22,12 +22,14 @@ from polymt.config.schema import Cluster
 from polymt.console import progress, warn
 from polymt.corpus.loose import read_input
 from polymt.decode.lines import Candidate
+from polymt.decode.media import translate_file
 from polymt.decode.protected.segments import SegmentTranslator, translate_text
 from polymt.decode.searcher import shared_searcher
 from polymt.decode.way import Way, warn_if_unwritten
 from polymt.documents.files import Saved
 from polymt.errors import PolymtError
 from polymt.files import written_aside
+from polymt.media.files import medium_by_name
 from polymt.parallel import ParallelMap
 from polymt.seeds import derive_seed
 from polymt.store.saved import SavedModel
@@ -61,6 +63,12 @@ class _Work:
         found, warnings = translate_text(shared_searcher(self.model, self.device), self._way_at(first), lines)
         return list(map(self._record, lines, found)) if self.as_json else [own[0][0] for own in found], warnings
 
+    def medium(self, path: Path) -> str:
+        found = translate_file(shared_searcher(self.model, self.device), self.way, path)
+        for warning in found.warnings:
+            warn(f"{path}: 1 of 1 lines {warning}")
+        return self._record(str(path), found.candidates[0]) if self.as_json else found.lines[0]
+
     def segments(self, part: tuple[int, list[Segment]]) -> tuple[list[Segment], Counter[str]]:
         first, segments = part
         translator = SegmentTranslator(shared_searcher(self.model, self.device), self._way_at(first))
@@ -85,6 +93,12 @@ class _Input:
         return str(self.path or "stdin")
 
 
+def _name_of_output(file: Path) -> str:
+    return (
+        f"{file.name}.txt" if medium_by_name(file) else file.stem if infer_compression(file.name.lower()) else file.name
+    )
+
+
 def _outputs(files: Sequence[Path], out: str | None) -> list[Path | None]:
     if out is None:
         return [None] * max(len(files), 1)
@@ -94,7 +108,7 @@ def _outputs(files: Sequence[Path], out: str | None) -> list[Path | None]:
     elif not files or place.is_file():
         raise PolymtError(f"--out must name a {'folder, since there are several files' if files else 'file'}")
     else:
-        paths = [place / (file.stem if infer_compression(file.name.lower()) else file.name) for file in files]
+        paths = [place / _name_of_output(file) for file in files]
     inputs = {file.resolve() for file in files}
     for path, count in Counter(paths).items():
         if count > 1 or path.resolve() in inputs:
@@ -198,6 +212,7 @@ def translate_files(
     are_documents = [given.format is not None for given in inputs]
     if any(are_documents) and as_json:
         raise PolymtError("--jsonl and --n-best are for lines of text, and not for documents")
+    media = list(filter(medium_by_name, files))
     for file in files:
         file.stat()  # so that a missing one is found before any is translated
     reading = check_values(
@@ -210,6 +225,11 @@ def translate_files(
             shared_searcher(model, work.device).load()  # before a run that goes on can delete this checkpoint
             work.lines((0, []))  # so that a wrong option is refused before anything is typed
         run = _Run(work, reading, parallel_map)
+        of_media = iter(parallel_map(work.medium, media))
         for given in inputs:
             with _written_to(given.out) as output:
-                (run.document if given.format else run.lines)(given, output)
+                if given.path and medium_by_name(given.path):
+                    output.write(f"{next(of_media)}\n".encode())
+                    output.flush()
+                else:
+                    (run.document if given.format else run.lines)(given, output)

@@ -1,12 +1,12 @@
 """A recipe's entries as people write them, and the sets of text that each stands for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
 import regex
 from pydantic import AfterValidator, Discriminator, Field, Tag, field_validator, model_validator
 
-from polymt.config.languages import WrittenLanguage, canonical, sides_of_pair
+from polymt.config.languages import IMAGE, PIXELS, WrittenLanguage, canonical, medium_of, sides_of_pair, speech_in
 from polymt.config.section import Count, Name, Section
 
 Format = Literal["text", "tsv", "csv", "jsonl", "parquet", "xlsx", "tmx", "xliff", "po", "wmt", "seg", "iwslt"]
@@ -51,9 +51,20 @@ class TextSet:
 
     name: str
     root: str
-    columns: list[Column]  # in order of language
+    columns: list[Column]  # in order of language, after a medium's
     in_one_file: bool
     entry: "Entry"
+    picture_size: int = 0  # under a palette, where pictures are read as text
+
+    @property
+    def medium(self) -> str | None:
+        """What its first column's files hold, if it names files."""
+        return medium_of(self.languages[0])
+
+    def under_a_palette(self, size: int) -> "TextSet":
+        if self.languages != [IMAGE]:
+            raise ValueError(f"a palette is for pictures alone, and '{self.name}' has {', '.join(self.languages)}")
+        return replace(self, columns=[replace(self.columns[0], language=PIXELS)], picture_size=size)
 
     @property
     def languages(self) -> list[str]:
@@ -96,6 +107,9 @@ class Reading(Section):
     encoding: Encoding = "utf-8"
 
 
+ColumnKey = Annotated[int, Field(ge=1, strict=True)] | str
+
+
 class Entry(Section):
     name: Name | None = None
     """It must be unique. By default, its languages."""
@@ -118,8 +132,12 @@ class Entry(Section):
     """A set for each, called `NAME.LANGUAGE`."""
     each_pair: Annotated[list[str], Field(min_length=1)] | None = None
     """A set for each, as in `de-en`, called `NAME.PAIR`."""
-    columns: dict[WrittenLanguage, Annotated[int, Field(ge=1, strict=True)] | str] = {}
+    columns: dict[WrittenLanguage, ColumnKey] = {}
     """Where each language is in a table or record, by name or by number from 1."""
+    audio: Annotated[dict[WrittenLanguage, ColumnKey], Field(max_length=1)] = {}
+    """A spoken language, and the column that names its recordings: see [Speech and images](media.md)."""
+    image: ColumnKey | None = None
+    """The column that names pictures."""
     format: Format | None = None
     """By default, from the file's name."""
     encoding: Encoding = "utf-8"
@@ -141,8 +159,10 @@ class Entry(Section):
     def _says_where_each_language_is(self) -> Self:
         if (self.files is None) == (self.file is None):
             raise ValueError("give either `files`, one for each language, or one `file` that holds them all")
+        if self._media and (self.files or len(self._media) > 1):
+            raise ValueError("`audio` or `image` names one column of a table. Give one of them, and one `file`")
         lists = [self.languages, self.each_language, self.each_pair, isinstance(self.files, dict)]
-        if (count := sum(map(bool, lists))) > 1 or not (count or self.columns):
+        if (count := sum(map(bool, lists))) > 1 or not (count or self.columns or self._media):
             raise ValueError(
                 "name the languages once: as the keys of `files` or `columns`, or in `languages`, `each_language` "
                 "or `each_pair`"
@@ -160,6 +180,11 @@ class Entry(Section):
                 raise ValueError(f"`columns` names {code}, which is none of this entry's languages")
         return self
 
+    @property
+    def _media(self) -> dict[str, int | str]:
+        recordings = {speech_in(canonical(code)): key for code, key in self.audio.items()}
+        return recordings | ({IMAGE: self.image} if self.image else {})
+
     def sets(self, root: str) -> list[TextSet]:
         def named(item: str) -> str:
             return f"{self.name}.{item}" if self.name else item
@@ -169,7 +194,7 @@ class Entry(Section):
         if self.each_language:
             return [self._set(named(canonical(code)), [code], root) for code in self.each_language]
         codes = list(self.files if isinstance(self.files, dict) else self.languages or self.columns)
-        return [self._set(self.name or "-".join(map(canonical, codes))[:100], codes, root)]
+        return [self._set(self.name or "-".join([*self._media, *map(canonical, codes)])[:100], codes, root)]
 
     def _set(self, name: str, codes: list[str], root: str, pair: str = "") -> TextSet:
         keys = {canonical(code): key for code, key in self.columns.items()}
@@ -178,6 +203,8 @@ class Entry(Section):
             file = self.files[code] if isinstance(self.files, dict) else str(self.files or self.file)
             file = file.replace("{pair}", pair).replace("{lang}", code)
             columns.append(Column(canonical(code), code, file, keys.get(canonical(code))))
+        table = columns[0].file if columns else str(self.file)
+        columns = [Column(medium, medium, table, key) for medium, key in self._media.items()] + columns
         return TextSet(name, self.root or root, columns, self.file is not None, self)
 
 

@@ -20,6 +20,9 @@ _REGION_ALWAYS_COUNTS = {"pt"}
 _SAME_LANGUAGE = {"ps": ["pbt-Arab"], "sat": ["sat-Beng"], "nb": ["no"], "no": ["nb"], "ku": ["kmr"], "qu": ["quy"]}
 _SAME_LANGUAGE |= {"ff": ["fuv"], "kr": ["knc"], "din": ["dik"], "ak": ["tw"], "tw": ["ak"]}
 _TEXT_TO_TEXT = "-x-"  # en-x-summary is a text-to-text target, written in English
+# A medium stands where a source language does: en.speech is spoken English.
+SPEECH, IMAGE = "speech", "image"
+PIXELS = "zxx"  # ISO's code for what has no language. Under a palette, pictures are texts in it
 
 
 @lru_cache(maxsize=4096)
@@ -94,6 +97,8 @@ def without_region(language: str) -> str:
 @lru_cache(maxsize=4096)
 def script_of(language: str) -> str | None:
     """Its ISO 15924 code. None for a private code, unless that names one."""
+    if medium_of(language) or language == PIXELS:
+        return None
     parsed = langcodes.Language.get(language_written(language), normalize=False)
     return parsed.script or (None if "qaa" <= base_language(language) <= "qtz" else parsed.maximize().script)
 
@@ -104,6 +109,25 @@ def language_written(language: str) -> str:
 
 def is_text_to_text(language: str) -> bool:
     return _TEXT_TO_TEXT in language
+
+
+def speech_in(language: str) -> str:
+    return f"{language}.{SPEECH}"
+
+
+def medium_of(source: str) -> str | None:
+    """SPEECH, IMAGE, or None for text."""
+    return SPEECH if source.endswith(f".{SPEECH}") else IMAGE if source == IMAGE else None
+
+
+def language_in(source: str) -> str | None:
+    """That of a text or a recording. A picture has none."""
+    return None if source == IMAGE else source.removesuffix(f".{SPEECH}")
+
+
+def are_translations(languages: Collection[str]) -> bool:
+    """Whether such columns say the same, in text of about the same length."""
+    return not any(is_text_to_text(language) or medium_of(language) for language in languages)
 
 
 def nearest_known(language: str, known: Collection[str]) -> str:
@@ -124,12 +148,14 @@ def known_language(code: str, known: Collection[str]) -> str:
 
 def match_directions(patterns: Collection[str] | None, languages: Collection[str]) -> set[Direction]:
     """The directions that patterns such as `cs-en`, `en-*` and `zh-Hant-en` name. No patterns name them all."""
-    every = {(source, target) for source, target in permutations(languages, 2) if not is_text_to_text(source)}
+    every = {(a, b) for a, b in permutations(languages, 2) if not is_text_to_text(a) and not medium_of(b)}
     if patterns is None:
         return every
 
     def side(code: str) -> set[str]:
-        return set(languages) if code == "*" else {language_if_any(code) or code}
+        if code in ("*", SPEECH):
+            return {language for language in languages if code in ("*", medium_of(language))}
+        return {code if medium_of(code) else language_if_any(code) or code}
 
     matched: set[Direction] = set()
     for pattern in patterns:

@@ -20,6 +20,9 @@ TASKS = (
     "span_boundary",
     "next_sentence",
     "btmlm",
+    "w2v_bert",
+    "matching",
+    "ctc",
 )
 
 

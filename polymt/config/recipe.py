@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from polymt.config.entries import CorpusEntry, Entry, TextSet
+from polymt.config.languages import medium_of
 from polymt.config.section import Count, Section
 
 SPLITS = ("corpora", "valid", "test")
@@ -25,8 +26,10 @@ class TokenizerSpec(Section):
     """A model whose tokenizer is fitted to this text, as `model.init`'s is."""
     trim: bool = False
     """Keeps only the pieces and tags of that model's that the text needs."""
-    type: Literal["bpe", "unigram", "character"] = "bpe"
-    """SentencePiece's algorithm."""
+    type: Literal["bpe", "unigram", "character", "palette"] = "bpe"
+    """SentencePiece's algorithm, or a `palette` for [pictures as tokens](media.md#a-language-model-of-pixels)."""
+    picture_size: Annotated[int, Field(ge=2, le=64)] = 16
+    """For `palette`: the pixels along each side."""
     vocab_size: Annotated[int, Field(gt=0, le=4_000_000)] = 32000
     """A small text may give fewer pieces."""
     sample_lines: Count = 2_000_000
@@ -71,6 +74,8 @@ class Recipe(Section):
         """By split. A holdout has no files, and so no sets here."""
         entries = (self.corpora, self.valid if isinstance(self.valid, list) else [], self.test)
         sets = ([text_set for entry in own for text_set in entry.sets(self.root)] for own in entries)
+        if self.tokenizer.type == "palette":
+            sets = ([each.under_a_palette(self.tokenizer.picture_size) for each in own] for own in list(sets))
         return dict(zip(SPLITS, sets, strict=True))
 
     @property
@@ -83,7 +88,8 @@ class Recipe(Section):
 
     @property
     def languages(self) -> list[str]:
-        return sorted({language for corpus in self.sets["corpora"] for language in corpus.languages})
+        """Those of its text."""
+        return sorted({code for corpus in self.sets["corpora"] for code in corpus.languages if not medium_of(code)})
 
     def adapting(self, model: Path | None) -> Self:
         """With `tokenizer.adapt` set to a model's own folder."""

@@ -19,21 +19,14 @@ from pydantic import (
 )
 
 from polymt.config.languages import Language
+from polymt.config.model import ModelSpec
 from polymt.config.objectives import TASKS, Augment, Corruption, Masking, MinimumRisk, Noise, Share, is_users_task
 from polymt.config.recipe import Recipe
 from polymt.config.section import Count, Name, OneOrMore, Section
 from polymt.errors import suggest
 
-SIZE_KEYS = ("encoder_layers", "decoder_layers", "width", "feed_forward", "heads")
 BUDGETS = ("tokens", "steps", "epochs")
-_ARCHITECTURE_OF = {"attention": "lstm", "kernel_width": "conv", "window": "transformer"}
 MINING_THRESHOLD = 1.15
-PRESETS = {
-    "tiny": (4, 4, 128, 256, 4),
-    "small": (3, 3, 256, 1024, 4),
-    "base": (6, 6, 512, 2048, 8),
-    "large": (12, 12, 1024, 4096, 16),
-}
 
 
 def _or_auto(given: Any, check: ValidatorFunctionWrapHandler) -> Any:
@@ -45,78 +38,6 @@ def _or_auto(given: Any, check: ValidatorFunctionWrapHandler) -> Any:
 
 
 _OR_AUTO = WrapValidator(_or_auto)
-
-
-class ModelSpec(Section):
-    init: str | None = None
-    """A model to start from: any MODEL, a transformers folder or a hub name. The sizes are then its own."""
-    architecture: Literal["transformer", "lstm", "conv"] = "transformer"
-    """The kind of model: see [Classic systems](classic.md)."""
-    attention: Literal["luong", "bahdanau", "none"] = "luong"
-    """For `lstm`: how the decoder sees the source."""
-    kernel_width: Annotated[int, Field(gt=0, le=63)] = 5
-    """For `conv`: the tokens that a convolution covers. It must be odd."""
-    window: Annotated[int, Field(gt=0, le=16384)] | None = None
-    """For `transformer`: in self-attention, a token sees only those within so many places."""
-    preset: Literal["tiny", "small", "base", "large"] | None = "base"
-    """The sizes: see [Training](training.md#the-model)."""
-    encoder_layers: Annotated[int, Field(ge=0, le=256)] | None = None
-    """In place of the preset's. 0 makes the model decoder-only."""
-    decoder_layers: Annotated[int, Field(ge=0, le=256)] | None = None
-    """In place of the preset's. 0 makes the model encoder-only."""
-    width: Annotated[int, Field(gt=0, le=1 << 15)] | None = None
-    """In place of the preset's."""
-    feed_forward: Annotated[int, Field(gt=0, le=1 << 18)] | None = None
-    """In place of the preset's."""
-    heads: Count | None = None
-    """In place of the preset's."""
-    norm: Literal["auto", "pre", "post"] | None = "pre"
-    """Where the layer norm stands. `auto` is `post` for `tiny`, and otherwise `pre`."""
-    source_gain: Annotated[float, Field(gt=0, le=100)] = 6.0
-    """What a new encoder's input is scaled by at first. With 1, a small model can learn to ignore its source."""
-    max_length: Annotated[int, Field(ge=8, le=16384)] | None = 256
-    """Tokens. Longer pairs are skipped, and counted in a warning. With `init` it only bounds training."""
-    dropout: Share = 0.1
-    """Of the embeddings, and of each branch's result."""
-
-    @property
-    def sizes(self) -> dict[str, Any]:
-        """With `init`, only those that were given."""
-        sizes: dict[str, Any] = dict(zip(SIZE_KEYS, PRESETS[self.preset], strict=True)) if self.preset else {}
-        sizes |= self.model_dump(include={*SIZE_KEYS, "norm", "max_length"}, exclude_none=True)
-        if self.norm == "auto":  # the first release's default
-            sizes["norm"] = "post" if tuple(map(sizes.get, SIZE_KEYS)) == PRESETS["tiny"] else "pre"
-        return sizes
-
-    @property
-    def traits(self) -> dict[str, Any]:
-        """The keys of single architectures, where they are not at their defaults."""
-        return self.model_dump(include={"architecture", *_ARCHITECTURE_OF}, exclude_defaults=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _no_defaults_beside_init(cls, given: Any) -> Any:
-        has_init = isinstance(given, dict) and given.get("init")
-        return dict.fromkeys(["preset", "norm", "max_length"]) | given if has_init else given
-
-    @model_validator(mode="after")
-    def _can_be_built(self) -> Self:
-        if not self.init and not (self.preset and self.norm and self.max_length):
-            raise ValueError("preset, norm and max_length can be null only beside `init`")
-        if self.encoder_layers == self.decoder_layers == 0:
-            raise ValueError("encoder_layers and decoder_layers cannot both be 0")
-        for key in () if self.init else _ARCHITECTURE_OF.keys() & self.traits.keys():
-            if _ARCHITECTURE_OF[key] != self.architecture:
-                raise ValueError(f"`{key}` is for `architecture: {_ARCHITECTURE_OF[key]}`")
-        if not self.init and self.architecture == "lstm" and self.sizes["width"] % 2:
-            raise ValueError("an LSTM's width must be even, since each direction has half")
-        if not self.init and self.architecture != "transformer" and self.norm == "post":
-            raise ValueError("`norm: post` is for `architecture: transformer`")
-        if self.kernel_width % 2 == 0:
-            raise ValueError("kernel_width must be odd, so that a token is in its middle")
-        if not self.init and self.architecture == "transformer" and self.sizes["width"] % self.sizes["heads"]:
-            raise ValueError(f"{self.sizes['heads']} heads do not divide the width of {self.sizes['width']}")
-        return self
 
 
 class Lora(Section):
@@ -173,10 +94,12 @@ class TrainSettings(Section):
     """For the encoder's tasks."""
     augment: Augment | None = None
     """`{}` roughens some pairs, so that the model copes with real text: see [Training](training.md#rough-text)."""
+    spec_augment: bool = True
+    """For `translate` and `ctc` from speech: blanks some bands and moments of each recording."""
     consistency: NonNegativeFloat = 0.0
     """The weight of a loss that makes translating into a sentence agree with copying it. It doubles the cost."""
     freeze: list[str] = []
-    """Layers that are not trained: `embeddings`, `encoder`, `decoder`, or patterns such as `encoder_[0-5]`."""
+    """What is not trained: `embeddings`, `encoder`, `decoder`, `pretrained`, or layers such as `encoder_[0-5]`."""
     lora: Lora | None = None
     """Trains only small adapters: see [Fine-tuning](fine-tuning.md#lora)."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"

@@ -14,7 +14,7 @@ Count = Annotated[int, Field(gt=0, le=10**15)]
 # For each key that the first release lacked, the value that does what polymt did without it. A run that began without
 # the key gets this value, whatever the default has become. A section also has the keys of those that it derives from.
 ADDED_SINCE_FIRST_RELEASE: Defaults = {
-    "TokenizerSpec": {"upper_case": 0.0},
+    "TokenizerSpec": {"upper_case": 0.0, "picture_size": 16},
     "Cleaning": {"placeholders": False},
     "ModelSpec": {
         "architecture": "transformer",
@@ -22,8 +22,10 @@ ADDED_SINCE_FIRST_RELEASE: Defaults = {
         "kernel_width": 5,
         "window": None,
         "source_gain": 1.0,
+        "speech": None,
+        "image": None,
     },
-    "TrainSettings": {"optimizer": "adamw", "lora": None, "augment": None},
+    "TrainSettings": {"optimizer": "adamw", "lora": None, "augment": None, "spec_augment": True},
     "TrainStage": {"epochs": None},
     "Config": {"tensorboard": False},
     "Search": {"int8": False, "shortlist": False, "vote": False},

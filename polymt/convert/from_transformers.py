@@ -2,6 +2,8 @@
 
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -44,12 +46,18 @@ def _ask_the_hub(name: str) -> None:
         raise PolymtError("the hub has no such model, or keeps it for those who log in (`hf auth login`)") from None
 
 
-def _load(transformers: Any, name: str) -> tuple[Family, Shape, Any, Any]:
-    safely = {"trust_remote_code": False}
+@contextmanager
+def reading(name: str) -> Iterator[None]:
     # For a model with only .bin weights, transformers would otherwise have the hub convert it, and fetch that too.
     with remote_errors("read it"), mock.patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"):
         if not Path(name).exists():
             _ask_the_hub(name)
+        yield
+
+
+def _load(transformers: Any, name: str) -> tuple[Family, Shape, Any, Any]:
+    safely = {"trust_remote_code": False}
+    with reading(name):
         settings = transformers.PreTrainedConfig.get_config_dict(name)[0]
         if (family := BY_MODEL_TYPE.get(settings.get("model_type"))) is None:
             found = (settings.get("architectures") or [settings.get("model_type")])[0]

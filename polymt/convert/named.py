@@ -10,7 +10,7 @@ from polymt.store.find import find_model
 from polymt.store.saved import DESCRIPTION, SavedModel
 
 
-def _import_folder(name: str) -> Path | None:
+def import_folder(name: str) -> Path | None:
     """Where the cache keeps a transformers model once it is imported. None for a model of polymt's."""
     if is_hub_name(name):
         return cache_folder(f"hub:{name}") / "model"
@@ -21,13 +21,13 @@ def _import_folder(name: str) -> Path | None:
 
 
 def is_at_hand(name: str) -> bool:
-    folder = _import_folder(name)
+    folder = import_folder(name)
     return Path(name).exists() or (folder is not None and folder.exists())
 
 
 def named_model(name: str) -> SavedModel:
     """A model of polymt's, or else a transformers folder or hub name, which is imported once."""
-    if (folder := _import_folder(name)) is None:
+    if (folder := import_folder(name)) is None:
         return find_model(Path(name))
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder.parent / ".lock"):

@@ -9,7 +9,7 @@ from typing import Any, Self
 import regex
 
 from polymt.config.entries import Cleaning
-from polymt.config.languages import is_text_to_text
+from polymt.config.languages import are_translations
 from polymt.corpus.formats.file import MARK, Row, reason_and_text
 from polymt.text.identify import other_language
 from polymt.text.lines import normalize
@@ -69,9 +69,9 @@ def _lines_joined(text: str, keep_lines: bool) -> str:
 
 
 @cache
-def _has_task(*languages: str) -> bool:
+def _are_translations(*languages: str) -> bool:
     """A summary may be of any length, and a correction the same as its source."""
-    return any(map(is_text_to_text, languages))
+    return are_translations(languages)
 
 
 def broken_rule(
@@ -85,7 +85,7 @@ def broken_rule(
         return "empty"
     if placeholders and not placeholders.isdisjoint(sides):
         return "placeholder"
-    if len(sides) > 1 and not _has_task(*languages):
+    if len(sides) > 1 and _are_translations(*languages):
         lengths = list(map(len, sides))
         if rules.max_characters and max(lengths) > rules.max_characters:
             return "too_long"

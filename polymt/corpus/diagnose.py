@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import regex
 
-from polymt.config.languages import base_language, is_text_to_text
+from polymt.config.languages import are_translations, base_language
 from polymt.corpus.cleaning import MIN_TELLING_SIZE, text_size
 from polymt.corpus.formats.file import Row, blank_if_unusable
 from polymt.corpus.rows import Run
@@ -94,7 +94,7 @@ def _slip(a: np.ndarray, b: np.ndarray) -> int | None:
 
 
 def _slips(rows: list[Row], run: Run, languages: Sequence[str]) -> Findings:
-    if len(languages) < 2 or any(map(is_text_to_text, languages)) or len(rows) < _WINDOW * _WINDOWS_IN_A_ROW:
+    if len(languages) < 2 or not are_translations(languages) or len(rows) < _WINDOW * _WINDOWS_IN_A_ROW:
         return {}
     lengths = np.log1p([np.fromiter(map(len, side), float, len(rows)) for side in zip(*rows, strict=True)])
     lengths -= lengths.mean(axis=1, keepdims=True)

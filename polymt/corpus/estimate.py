@@ -9,8 +9,9 @@ from polymt.config.entries import Column, TextSet
 from polymt.config.recipe import Recipe
 from polymt.corpus.formats import rows_of_stream
 from polymt.corpus.manifest import Corpus
+from polymt.corpus.media import TYPICAL_BYTES
 from polymt.corpus.rows import columns_by_file, text_file
-from polymt.corpus.sharding import shard_ranges
+from polymt.corpus.sharding import kind_of, shard_ranges
 from polymt.corpus.shards import Shard
 from polymt.corpus.sources import Address, addresses
 from polymt.corpus.spill import CHUNK_CHARACTERS, CHUNK_ROWS, CHUNKS_PER_GROUP
@@ -85,9 +86,7 @@ def corpus_sizes(recipe: Recipe) -> list[Size]:
 def estimated_corpus(corpus: TextSet, size: Size) -> Corpus:
     lines, tokens = math.ceil(size.lines), [math.ceil(text / _BYTES_PER_TOKEN) for text in size.text_bytes]
     shards, histogram = [Shard("", lines, 0, "", 0)], [[0, lines, *tokens]]
-    return Corpus(
-        Path(), corpus.name, "parallel" if len(tokens) > 1 else "monolingual", corpus.languages, shards, histogram
-    )
+    return Corpus(Path(), corpus.name, kind_of(corpus), corpus.languages, shards, histogram)
 
 
 @dataclass(frozen=True)
@@ -103,6 +102,7 @@ class Cost:
 def preparing_cost(corpora: Sequence[TextSet], sizes: Sequence[Size], vocab_size: int, cores: int) -> Cost:
     texts = [sum(size.text_bytes) for size in sizes]
     shard_bytes = sum(texts) / _BYTES_PER_TOKEN * (2 if vocab_size <= 1 << 16 else 4)
+    shard_bytes += sum(size.lines * TYPICAL_BYTES for size, c in zip(sizes, corpora, strict=True) if c.medium)
     unpacked = sum(text for text, c in zip(texts, corpora, strict=True) if any(a.member for a in addresses([c])))
     shards = sum(len(shard_ranges(text)) for text in texts)
     chunks = [math.ceil(max(sum(s.text_bytes) / CHUNK_CHARACTERS, s.lines / CHUNK_ROWS)) for s in sizes]

@@ -1,34 +1,41 @@
 """Validation and test sets, and recognising their sentences in training text."""
 
+import io
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from polymt.config.languages import is_text_to_text
+from polymt.config.entries import TextSet
+from polymt.config.languages import is_text_to_text, medium_of
 from polymt.console import warn
 from polymt.corpus.cleaning import MIN_TELLING_SIZE, normalized, text_size
 from polymt.corpus.diagnose import diagnose
 from polymt.corpus.formats.file import Row, blank_if_unusable, reason_and_text
 from polymt.corpus.manifest import Corpus, HeldOutSet
+from polymt.corpus.media import digest, read_named, stored_in
 from polymt.corpus.placeholders import placeholders_in
 from polymt.corpus.rows import Run
 from polymt.corpus.shards import Shard, read_blocks, read_index
-from polymt.errors import PolymtError
-from polymt.files import write_lines
+from polymt.errors import PolymtError, UnusableFile
+from polymt.files import write_bytes, write_lines
 from polymt.parallel import ParallelMap
 from polymt.text.pieces import EOS
 from polymt.text.sentences import split_sentences
 from polymt.text.tokenizer import Tokenizer
 
 MAX_LINES = 1_000_000  # a set is held in memory
+_MOST_FILES_NAMED = 20
 
 
-def save_held_out(folder: Path, languages: list[str], runs: Iterable[Run]) -> HeldOutSet:
+def save_held_out(folder: Path, languages: list[str], runs: Iterable[Run], origin: TextSet | None = None) -> HeldOutSet:
+    """`origin` is needed where the first column names files."""
     title = f"the held-out set '{folder.name}'"
     every, unusable = list[Row](), Counter[str]()
     for run in runs:
@@ -43,15 +50,36 @@ def save_held_out(folder: Path, languages: list[str], runs: Iterable[Run]) -> He
         warn(f"{title}: {count:,} texts count as blank: {reason}")
     for side in sorted(placeholders_in(every, languages))[:5]:
         warn(f"{title}: {side[:60]!r} stands against many different lines. If it is a placeholder, leave it blank.")
+    held_out = HeldOutSet(folder, languages)
+    if origin and origin.medium:
+        every = _with_media_saved(every, origin, held_out.media_path, title)
     kept = [row for row in every if any(row)]
     if not kept:
         raise PolymtError(f"{title} is empty")
     if len(kept) < len(every):
         warn(f"{title}: left out {len(every) - len(kept):,} lines that are blank in every language")
-    held_out = HeldOutSet(folder, languages)
     for language, lines in zip(languages, zip(*kept, strict=True), strict=True):
         write_lines(held_out.path(language), lines)
     return held_out
+
+
+def _with_media_saved(rows: list[Row], origin: TextSet, path: Path, title: str) -> list[Row]:
+    kept, arrays, problems = list[Row](), dict[str, Any](), list[UnusableFile]()
+    for name, *texts in rows:
+        try:
+            if name:
+                stored = read_named(name, origin)
+                arrays[digest(stored)] = np.frombuffer(stored, np.uint8)
+                name = f"{digest(stored)} {' '.join(unquote(name).split())}"
+            kept.append([name, *texts])
+        except UnusableFile as problem:
+            problems.append(problem)
+    if problems:
+        named = "; ".join(map(str, problems[:_MOST_FILES_NAMED])) + "; ..." * (len(problems) > _MOST_FILES_NAMED)
+        warn(f"{title}: left out {len(problems):,} of {len(rows):,} rows for their files: {named}")
+    np.savez(content := io.BytesIO(), **arrays)
+    write_bytes(path, content.getvalue())
+    return kept
 
 
 def key_of(text: str) -> int:
@@ -60,6 +88,8 @@ def key_of(text: str) -> int:
 
 def keys_of(line: str, language: str) -> list[int]:
     """A line is recognised whole, or by any sentence in it that is too long to recur by chance."""
+    if medium_of(language):
+        return [key_of(line.partition(" ")[0])]
     sentences = split_sentences(line, language)
     if len(sentences) == 1:
         return [key_of(line)]
@@ -95,7 +125,11 @@ def _keys_in_shard(scan: _Scan) -> set[int]:
     for record in read_index(folder, scan.shard)[:, None]:
         (block,) = read_blocks(folder, scan.shard, record)
         for column, language in zip(block.examples(), scan.corpus.languages, strict=True):
-            for text in tokenizer.decode_all(column.split_at(EOS)[0].tolist()):
+            if medium_of(language):
+                texts = list(map(digest, stored_in(column)))
+            else:
+                texts = tokenizer.decode_all(column.split_at(EOS)[0].tolist())
+            for text in texts:
                 found |= wanted.intersection(keys_of(text, language))
     return found
 

@@ -15,7 +15,7 @@ from polymt.files import checksum
 
 Inputs = dict[str, Any]  # `tokenizer`, `holdout`, and for each split: name -> {settings, files}
 
-_EXPANDED = {"name", "root", "files", "file", "languages", "each_language", "each_pair", "columns"}
+_EXPANDED = {"name", "root", "files", "file", "languages", "each_language", "each_pair", "columns", "audio", "image"}
 
 
 def _settings(text_set: TextSet) -> dict[str, Any]:
@@ -57,6 +57,7 @@ def tokenizer_input(recipe: Recipe) -> dict[str, Any]:
     if recipe.tokenizer.adapt:  # the tokenizer itself records from which
         return {"adapted": True, "trim": recipe.tokenizer.trim, "sample_lines": recipe.tokenizer.sample_lines}
     unused = set() if recipe.tokenizer.upper_case else {"upper_case"}  # which the first release did not note
+    unused |= set() if recipe.tokenizer.type == "palette" else {"picture_size"}
     return recipe.tokenizer.model_dump(mode="json", exclude={"path", "adapt", "trim", *unused})
 
 

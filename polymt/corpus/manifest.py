@@ -8,13 +8,14 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from polymt.config.languages import medium_of
 from polymt.corpus.shards import Examples, Folder, Shard, check_sizes
 from polymt.errors import PolymtError
 from polymt.files import fingerprint, read_versioned, write_json
 from polymt.text.lines import read_lines
 from polymt.text.tokenizer import Tokenizer
 
-FORMAT = 1
+FORMAT, FORMAT_WITH_MEDIA = 1, 2
 MANIFEST = "manifest.json"
 
 # Rows of [the longest side's length, examples, tokens in each column...]. With them, the exact number of
@@ -22,9 +23,11 @@ MANIFEST = "manifest.json"
 Histogram = list[list[int]]
 
 
-def histogram_of(examples: Examples) -> Histogram:
-    lengths = np.stack([column.lengths for column in examples], axis=1)
-    return _summed(np.column_stack([lengths.max(axis=1), np.ones(len(lengths), np.int64), lengths]))
+def histogram_of(examples: Examples, medium_tokens: np.ndarray | None = None) -> Histogram:
+    """A medium's column comes before the `examples`, and is never their longest side."""
+    media, texts = [] if medium_tokens is None else [medium_tokens], [column.lengths for column in examples]
+    longest = np.max([*texts, *map(np.zeros_like, media)], axis=0)
+    return _summed(np.column_stack([longest, np.ones_like(longest), *media, *texts]))
 
 
 def merge_histograms(histograms: Iterable[Histogram]) -> Histogram:
@@ -44,11 +47,12 @@ class Corpus:
     """A parallel corpus has one column per language. A monolingual one has one, with `</s>` between sentences.
 
     A synthetic one has the columns of `SYNTHETIC_COLUMNS`, one target language and any number of source languages.
+    One of media has a column of recordings or pictures, and then one for each language of its text, if it has any.
     """
 
     folder: Folder
     name: str
-    kind: Literal["parallel", "monolingual", "synthetic"]
+    kind: Literal["parallel", "monolingual", "synthetic", "media"]
     languages: list[str]
     shards: list[Shard]
     histogram: Histogram
@@ -93,7 +97,10 @@ def fingerprint_of(corpora: Iterable[Corpus]) -> str:
 
 @dataclass(frozen=True)
 class HeldOutSet:
-    """A validation or test set: one text file per language, aligned by line."""
+    """A validation or test set: one text file per language, aligned by line.
+
+    A medium's line is a digest and a file's name. What was read from that file is in `media_path`, under the digest.
+    """
 
     folder: Path
     languages: list[str]
@@ -111,6 +118,19 @@ class HeldOutSet:
 
     def lines(self, language: str) -> list[str]:
         return list(read_lines(self.path(language)))
+
+    @property
+    def media_path(self) -> Path:
+        return self.folder / "media.npz"
+
+    @property
+    def files(self) -> list[Path]:
+        return [*map(self.path, self.languages), *[self.media_path] * bool(medium_of(self.languages[0]))]
+
+    def stored(self, lines: Iterable[str]) -> list[bytes]:
+        """For lines of its medium that are not blank."""
+        with np.load(self.media_path) as saved:
+            return [saved[line.partition(" ")[0]].tobytes() for line in lines]
 
 
 @dataclass(frozen=True)
@@ -130,8 +150,9 @@ class PreparedData:
         return {c.name: lines for c in self.corpora if (lines := c.report["overlap"].get(held_out.title))}
 
     def save(self) -> None:
+        everything: list[Corpus | HeldOutSet] = [*self.corpora, *self.valid, *self.test]
         manifest = {
-            "format": FORMAT,
+            "format": FORMAT_WITH_MEDIA if any(medium_of(each.languages[0]) for each in everything) else FORMAT,
             "corpora": [corpus.to_json() for corpus in self.corpora],
             "valid": {held_out.name: held_out.languages for held_out in self.valid},
             "test": {held_out.name: held_out.languages for held_out in self.test},
@@ -144,7 +165,7 @@ class PreparedData:
         """With `shards_at`, a URL, `folder` has only the small files."""
         if not (folder / MANIFEST).is_file():
             raise PolymtError(f"{folder} is not a prepared folder: it has no {MANIFEST}. `polymt prepare` makes one.")
-        manifest = read_versioned(folder / MANIFEST, FORMAT)
+        manifest = read_versioned(folder / MANIFEST, FORMAT_WITH_MEDIA)
         corpora = [
             Corpus.from_json(f"{shards_at}/corpora/{name}" if shards_at else folder / "corpora" / name, saved)
             for saved in manifest["corpora"]

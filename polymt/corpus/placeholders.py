@@ -9,7 +9,7 @@ import fastchrf
 import numpy as np
 import regex
 
-from polymt.config.languages import is_text_to_text
+from polymt.config.languages import are_translations
 from polymt.corpus.cleaning import MIN_TELLING_SIZE, text_size
 from polymt.corpus.formats.file import MARK, Row
 
@@ -38,7 +38,7 @@ def _is_placeholder(side: str, others: Counter[str], rows: int) -> bool:
 def placeholders_in(rows: Sequence[Row], languages: Sequence[str]) -> set[str]:
     """Sides that stand against many different lines. A text-to-text target may rightly do so."""
     found: set[str] = set()
-    for at in range(len(languages)) if len(languages) > 1 and not any(map(is_text_to_text, languages)) else ():
+    for at in range(len(languages)) if len(languages) > 1 and are_translations(languages) else ():
         repeated = {side for side, count in Counter(row[at] for row in rows).items() if count >= _FEW}
         others: dict[str, Counter[str]] = defaultdict(Counter)
         for row in rows:

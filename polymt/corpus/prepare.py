@@ -10,6 +10,7 @@ from polymt.console import progress, say
 from polymt.corpus.held_out import count_overlap, held_out_keys, save_held_out
 from polymt.corpus.inputs import Inputs, added_sets, changed_inputs, record_inputs
 from polymt.corpus.manifest import FORMAT, MANIFEST, Corpus, HeldOutSet, PreparedData
+from polymt.corpus.media import check_readable
 from polymt.corpus.rows import Reader, Run
 from polymt.corpus.sharding import build_shard, gather_corpus, shard_jobs
 from polymt.corpus.sources import fetch
@@ -60,7 +61,9 @@ def prepare(
     inputs = _begin(recipe, new, old)
     reader = Reader([each for sets in new.values() for each in sets], folder / _WORK / "unpacked")
     saved = {
-        split: [save_held_out(folder / split / each.name, each.languages, reader.runs(each)) for each in new[split]]
+        split: [
+            save_held_out(folder / split / each.name, each.languages, reader.runs(each), each) for each in new[split]
+        ]
         for split in ("valid", "test")
     }
     spills = [(corpus, _spill(corpus, reader, folder, parallel_map)) for corpus in new["corpora"]]
@@ -88,6 +91,7 @@ def _begin(recipe: Recipe, new: dict[str, list[TextSet]], old: PreparedData) -> 
     """An unfinished attempt is continued if it was at the same data, and otherwise cleared away."""
     folder, attempt = old.folder, old.folder / _WORK / _ATTEMPT
     check_given_tokenizer(recipe)
+    check_readable(each for sets in new.values() for each in sets)
     fetch([each for sets in new.values() for each in sets], recipe.checksums)
     made_here = ["tokenizer", *SPLITS]
     if attempt.exists():
@@ -110,9 +114,10 @@ def _begin(recipe: Recipe, new: dict[str, list[TextSet]], old: PreparedData) -> 
     return inputs
 
 
-def _require_examples(name: str, kept: int, dropped: dict[str, int]) -> None:
+def _require_examples(name: str, kept: int, dropped: dict[str, int], findings: Sequence[str] = ()) -> None:
     if not kept:
         reasons = ", ".join(f"{count:,} as {rule}" for rule, count in dropped.items())
+        reasons += "".join(f". For one, {finding}" for finding in findings[:1])
         raise PolymtError(f"the corpus '{name}' " + (f"lost every line: {reasons}" if dropped else "is empty"))
 
 
@@ -134,11 +139,13 @@ def _hold_out(corpus: TextSet, spilled: Spill, count: int, folder: Path) -> Held
     if len(corpus.languages) == 1:
         rows = [[line] for (text,) in rows for line in text.split("\n")]
     names = [f"the holdout of '{corpus.name}'"] * len(corpus.languages)
-    return save_held_out(folder / "valid" / corpus.name, corpus.languages, [Run(names, 1, rows[:count])])
+    return save_held_out(folder / "valid" / corpus.name, corpus.languages, [Run(names, 1, rows[:count])], corpus)
 
 
 def _gathered(corpus: Corpus, text_set: TextSet, held_out: Sequence[HeldOutSet]) -> Corpus:
-    _require_examples(corpus.name, corpus.examples, corpus.report["dropped"])
+    _require_examples(
+        corpus.name, corpus.examples, corpus.report["dropped"], corpus.report["findings"] if text_set.medium else ()
+    )
     overlap = {each.title: 0 for each in held_out if text_set.clean.held_out}
     return replace(corpus, report=corpus.report | {"overlap": overlap})
 

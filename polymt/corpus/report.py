@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 
+from polymt.config.languages import PIXELS, medium_of
 from polymt.console import print_table, say, warn
 from polymt.corpus.manifest import MANIFEST, HeldOutSet, PreparedData
 from polymt.text.identify import label_of
@@ -41,7 +42,8 @@ def _print_languages(data: PreparedData) -> None:
     totals: dict[str, Counter[str]] = defaultdict(Counter)
     for corpus in data.corpora:
         for language, counts in zip(corpus.languages, corpus.report["text"], strict=True):
-            totals[language].update(counts)
+            if not medium_of(language):
+                totals[language].update(counts)
     rows = [
         [
             code,
@@ -53,7 +55,7 @@ def _print_languages(data: PreparedData) -> None:
     ]
     title = f"Tokens, with a vocabulary of {len(data.tokenizer):,}; a word is what lies between spaces"
     print_table(title, ["language", "tokens", "pieces per word", "byte fallbacks"], rows)
-    if unknown := [language for language in sorted(totals) if label_of(language) is None]:
+    if unknown := [language for language in sorted(totals) if label_of(language) is None and language != PIXELS]:
         say(f"The identifier does not know {', '.join(unknown)}, so that text was not checked or filtered by language.")
 
 

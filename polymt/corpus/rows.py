@@ -11,6 +11,7 @@ from polymt.config.entries import Column, CorpusEntry, TextSet
 from polymt.corpus.archives import unpack
 from polymt.corpus.formats import format_of, read_rows
 from polymt.corpus.formats.file import HEADER, Row, TextFile
+from polymt.corpus.media import with_files_located
 from polymt.corpus.sources import Address, addresses, matching
 from polymt.errors import PolymtError
 
@@ -93,6 +94,8 @@ class Reader:
             raise PolymtError(f"'{text_set.name}' has several files for each language, so `lines` is ambiguous")
         for files in groups:
             rows = _in_range(read_rows(files), text_set, files[0].name) if text_set.entry.lines else read_rows(files)
+            if text_set.medium or text_set.picture_size:
+                rows = with_files_located(rows, text_set, files[0].path)
             names = [file.name for file in files for _ in file.columns]
             yield Run(names, text_set.line_range[0], _documents(rows) if text_set.has_blank_line_documents else rows)
 

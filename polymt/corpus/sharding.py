@@ -4,16 +4,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from polymt.config.entries import TextSet
+from polymt.corpus import media
 from polymt.corpus.cleaning import Tally
 from polymt.corpus.formats.file import Row
 from polymt.corpus.held_out import is_telling, key_of, keys_of
 from polymt.corpus.manifest import Corpus, Histogram, histogram_of, merge_histograms
 from polymt.corpus.shards import Examples, Shard, write_shard
 from polymt.corpus.spill import BUCKETS, TEXT_IN_MEMORY, Spill, distinct, divided, sides_of
+from polymt.errors import UnusableFile
 from polymt.files import read_versioned, write_json
 from polymt.ragged import Ragged
 from polymt.text.pieces import EOS
@@ -22,7 +25,8 @@ from polymt.text.tokenizer import Tokenizer
 
 _MIN_SHARD_TEXT, MAX_SHARD_TEXT = 16 << 20, 1 << 30
 _SHARDS_BEFORE_GROWING = 64
-_ROWS_AT_ONCE = 8192
+_ROWS_AT_ONCE, _FILES_AT_ONCE = 8192, 128
+_MOST_FILES_NAMED = 1000  # for each shard
 _MAX_EXAMPLE_TOKENS = 16384  # longer documents are stored in parts, which keeps steps near their token count
 
 
@@ -47,7 +51,8 @@ def shard_ranges(text_bytes: float) -> list[range]:
 
 
 def shard_jobs(corpus: TextSet, spill: Spill, keys: np.ndarray, tokenizer: Path, folder: Path) -> list[ShardJob]:
-    keys, parts = keys if corpus.clean.held_out else keys[:0], shard_ranges(spill.text_bytes)
+    keys = keys if corpus.clean.held_out else keys[:0]
+    parts = shard_ranges(spill.text_bytes + (spill.rows * media.TYPICAL_BYTES if corpus.medium else 0))
     return [ShardJob(corpus, spill, part, keys, tokenizer, folder / f"{n:05d}.tar") for n, part in enumerate(parts)]
 
 
@@ -56,7 +61,7 @@ def _rows(job: ShardJob, tally: Tally) -> Iterator[list[Row]]:
     for buckets in divided(job.buckets, text / TEXT_IN_MEMORY):
         rows = iter(job.spill.read(buckets))
         rows = distinct(rows, tally) if job.corpus.clean.duplicates else rows
-        while some := list(map(sides_of, islice(rows, _ROWS_AT_ONCE))):
+        while some := list(map(sides_of, islice(rows, _FILES_AT_ONCE if job.corpus.medium else _ROWS_AT_ONCE))):
             yield some
 
 
@@ -72,6 +77,26 @@ def _parallel_examples(
     return [
         Ragged.of(tokenizer.encode_normalized([row[at] for row in kept], code)) for at, code in enumerate(languages)
     ]
+
+
+def _media_examples(
+    rows: list[Row], corpus: TextSet, held_out: set[int], tokenizer: Tokenizer, tally: Tally
+) -> Examples:
+    stored, texts, languages = [], [], corpus.languages[1:]
+    for row in rows:
+        try:
+            content = media.read_named(row[0], corpus)
+        except UnusableFile as problem:
+            tally.drop(problem.rule, row)
+            if len(tally.findings) < _MOST_FILES_NAMED:
+                tally.findings[row[0]] = str(problem)
+            continue
+        if all(map(held_out.isdisjoint, map(keys_of, [media.digest(content), *row[1:]], corpus.languages))):
+            stored.append(content)
+            texts.append(row[1:])
+        else:
+            tally.drop("held_out", row)
+    return [media.as_column(stored), *_parallel_examples(texts, languages, set(), tokenizer, tally)]
 
 
 def _monolingual_examples(
@@ -130,14 +155,25 @@ def build_shard(job: ShardJob) -> None:
     def parts() -> Iterator[Examples]:
         nonlocal histogram, pieces
         for rows in _rows(job, tally):
-            examples = tokenize(rows, languages, held_out, tokenizer, tally)
-            histogram = merge_histograms([histogram, histogram_of(examples)])
-            pieces += [_piece_counts(column, tokenizer) for column in examples]
+            if medium := job.corpus.medium:
+                examples = _media_examples(rows, job.corpus, held_out, tokenizer, tally)
+                texts, medium_tokens = examples[1:], media.tokens_for_stored(medium, examples[0])
+                pieces[0, -1] += len(medium_tokens)
+            else:
+                examples = texts = tokenize(rows, languages, held_out, tokenizer, tally)
+                medium_tokens = None
+            histogram = merge_histograms([histogram, histogram_of(texts, medium_tokens)])
+            for at, column in enumerate(texts, bool(medium)):
+                pieces[at] += _piece_counts(column, tokenizer)
             yield examples
 
     shard = asdict(write_shard(job.path, parts()))
     receipt = {"shard": shard, "histogram": histogram, "tally": tally.to_json(), "pieces": pieces.tolist()}
     write_json(job.receipt, {"format": 1, **receipt})
+
+
+def kind_of(corpus: TextSet) -> Literal["media", "parallel", "monolingual"]:
+    return "media" if corpus.medium else "parallel" if len(corpus.languages) > 1 else "monolingual"
 
 
 def gather_corpus(jobs: Sequence[ShardJob]) -> Corpus:
@@ -151,7 +187,7 @@ def gather_corpus(jobs: Sequence[ShardJob]) -> Corpus:
     return Corpus(
         folder=jobs[0].path.parent,
         name=corpus.name,
-        kind="parallel" if len(corpus.languages) > 1 else "monolingual",
+        kind=kind_of(corpus),
         languages=corpus.languages,
         shards=[Shard(**receipt["shard"]) for receipt in receipts if receipt["shard"]["examples"]],
         histogram=merge_histograms(receipt["histogram"] for receipt in receipts),

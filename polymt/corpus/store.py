@@ -21,7 +21,7 @@ def _small_files(data: PreparedData) -> Iterator[Path]:
     yield (scheme := data.folder / "tokenizer" / SCHEME_FILE)
     yield scheme.with_name(json.loads(scheme.read_bytes())["file"])
     yield from [scheme.with_name(TARGET_FILE)] * bool(json.loads(scheme.read_bytes()).get("target_side"))
-    yield from (held_out.path(language) for held_out in data.valid + data.test for language in held_out.languages)
+    yield from (path for held_out in data.valid + data.test for path in held_out.files)
 
 
 def copy_from_store(url: str, folder: Path | None = None) -> PreparedData | None:

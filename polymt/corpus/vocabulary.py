@@ -3,9 +3,11 @@
 import shutil
 from collections import Counter
 from collections.abc import Sequence
+from itertools import filterfalse
 from pathlib import Path
 
 from polymt.config.entries import TextSet
+from polymt.config.languages import medium_of
 from polymt.config.recipe import Recipe, TokenizerSpec
 from polymt.console import say
 from polymt.corpus.held_out import key_of
@@ -54,15 +56,19 @@ def balanced_sample(
 ) -> dict[str, list[str]]:
     """Lines shared among languages by temperature. A language with too few for its share repeats them."""
     available: Counter[str] = Counter()
+    spills = [(corpus, spilled) for corpus, spilled in spills if not medium_of(corpus.languages[-1])]
+    if not spills:
+        raise PolymtError("there is no text to make a tokenizer of. Add a corpus with some, or set tokenizer.path.")
     for corpus, spilled in spills:
         size = max(spilled.rows, spilled.text_bytes // len(corpus.languages) // _BYTES_PER_LINE)
-        available.update(dict.fromkeys(corpus.languages, size))
+        available.update(dict.fromkeys(filterfalse(medium_of, corpus.languages), size))
     quota = divide(min(spec.sample_lines, available.total()), available, spec.temperature)
     sample: dict[str, list[str]] = {language: [] for language in available}
     for corpus, spilled in spills:
-        wanted = {language: -(-quota[language] * spilled.rows // available[language]) for language in corpus.languages}
+        languages = list(filterfalse(medium_of, corpus.languages))
+        wanted = {language: -(-quota[language] * spilled.rows // available[language]) for language in languages}
         unseen = held_out if corpus.clean.held_out else set()
-        columns = zip(*spilled.sample(max(1, *wanted.values())), strict=True)
+        columns = list(zip(*spilled.sample(max(1, *wanted.values())), strict=True))[-len(languages) :]
         for (language, count), column in zip(wanted.items(), columns, strict=True):
             texts = [lines for text in column if (lines := [x for x in text.split("\n") if key_of(x) not in unseen])]
             sample[language] += (line for index in range(count if texts else 0) for line in texts[index % len(texts)])

@@ -20,6 +20,7 @@ from polymt.text.sentences import may_have_sentences, sentence_separator, split_
 
 _ORDINAL = regex.compile(r"\b\d\d?\.\s*$")
 
+CUT_OFF = "reached the length limit, and were cut off"
 Candidate = tuple[str, float]  # a translation and its score
 
 
@@ -118,5 +119,5 @@ def translate_lines(
     hypotheses = iter(searcher.translate(texts, source, to, search, key, scored=n_best is not None))
     by_line = [list(islice(hypotheses, len(line))) for line in parts]
     cut_off = {number for number, line in enumerate(by_line) if any(best.cut_off for best, *_ in line)}
-    troubles["reached the length limit, and were cut off"] = cut_off
+    troubles[CUT_OFF] = cut_off
     return Translations([_joined(searcher, line, to, n_best or 1) for line in by_line], troubles)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from polymt.baselines.saved import Baseline
-from polymt.config.languages import is_text_to_text
+from polymt.config.languages import IMAGE, is_text_to_text
 from polymt.config.schema import Search
 from polymt.decode.ensemble import Ensemble
 from polymt.decode.mbr import by_expected_chrf
@@ -125,7 +125,8 @@ class Searcher:
             found = self.translate(texts, source, pivot, search.model_copy(update={"vote": False}), key)
             pivoted, frame = Ragged.of([best.tokens for best, *_ in found]), self.tokenizer.frame(pivot, to)
             framings.append((pivoted.framed(frame.before_source, frame.after_source), nothing.framed(frame.opening)))
-        request = Request(framings, length_limits(texts.lengths, to, self.longest))
+        says_as_much = np.full(len(texts), self.longest) if source == IMAGE else texts.lengths
+        request = Request(framings, length_limits(says_as_much, to, self.longest))
         rules = Rules(search, [*self.tokenizer.never_generated, *banned], scored)
         if search.shortlist and self.device.type == "cpu" and to not in self._shortlists:
             self._shortlists[to] = shortlist_of(to, self.saved)

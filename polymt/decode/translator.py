@@ -1,9 +1,10 @@
 """The public way to translate."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -11,11 +12,14 @@ from polymt.config.languages import known_language
 from polymt.console import warn
 from polymt.decode.lines import Candidate
 from polymt.decode.measures import encoded, ratings, sentence_vectors
+from polymt.decode.media import translate_file
 from polymt.decode.protected.segments import translate_text
 from polymt.decode.searcher import Searcher
 from polymt.decode.way import checked_way, require_translator, warn_if_unwritten
 from polymt.errors import PolymtError
 from polymt.store.find import find_ensemble
+
+Item = TypeVar("Item")
 
 
 class Translator:
@@ -91,6 +95,14 @@ class Translator:
         """
         return self._translate(lines, to, n, **options)
 
+    def translate_media(self, files: Iterable[str | PathLike[str]], to: str, **options: Any) -> list[str]:
+        """One line for each recording or picture. It takes the options of `translate`, apart from `glossary`."""
+        way = checked_way(self._searcher.saved, to, **options)
+        found = [translate_file(self._searcher, way, Path(file)) for file in _listed(files)]
+        for warning, count in sum((each.warnings for each in found), Counter[str]()).items():
+            warn(f"{count} of {len(found)} lines {warning}")
+        return [each.lines[0] for each in found]
+
     def rate(
         self, sources: Iterable[str], targets: Iterable[str], to: str, *, source: str | None = None
     ) -> list[float]:
@@ -123,7 +135,7 @@ class Translator:
         return found
 
 
-def _listed(lines: Iterable[str]) -> list[str]:
+def _listed(lines: Iterable[Item]) -> list[Item]:
     if isinstance(lines, str):
         raise PolymtError("this takes a list of lines; put a single one in a list")
     return list(lines)

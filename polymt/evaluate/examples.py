@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from polymt.config.languages import medium_of
 from polymt.decode.attention import attention_of
 from polymt.decode.searcher import shared_searcher
 from polymt.evaluate.job import Evaluation, Route
@@ -34,7 +35,9 @@ def _example(job: Evaluation, chosen: tuple[str, Route, float, int]) -> Example:
         "output": list(read_lines(route.path(job.folder)))[line],
         "reference": route.test.lines(route.target)[line],
     }
-    if job.model.shape.is_baseline:
+    if medium_of(route.source):
+        texts["source"] = texts["source"].partition(" ")[2]
+    if job.model.shape.is_baseline or medium_of(route.source):
         return Example(verdict, route, line + 1, chrf, texts, [], [])
     tokenizer, most = searcher.tokenizer, min(searcher.longest, _MOST_PIECES)
     source, output = (

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from polymt.config.languages import is_text_to_text, known_language
+from polymt.config.languages import are_translations, is_text_to_text, known_language
 from polymt.config.schema import EvaluateStage
 from polymt.corpus.manifest import HeldOutSet
 from polymt.decode.lines import require_plain_search
@@ -18,7 +18,7 @@ from polymt.evaluate.comet import COMMAND, INSTALL
 from polymt.model.shape import Shape
 from polymt.store.history import History
 from polymt.store.saved import SavedModel
-from polymt.stream.mixture import allowed_directions, allowed_languages, names_matching
+from polymt.stream.mixture import allowed_directions, allowed_languages, allowed_media, names_matching
 from polymt.text.lines import read_lines
 
 
@@ -78,7 +78,8 @@ def plan_work(
         names = [test.name for test in sets]
         chosen = {name for pattern in stage.corpora for name in names_matching(pattern, names, f"{stage.split} set")}
         sets = [test for test in sets if test.name in chosen]
-    directions, allowed = allowed_directions(stage, languages), allowed_languages(stage, languages)
+    media = allowed_media(stage, filter(shape.reads, (test.languages[0] for test in sets)))
+    directions, allowed = allowed_directions(stage, languages, media), allowed_languages(stage, languages)
     routes = [Route(test, *pair) for test in sets for pair in permutations(test.languages, 2) if pair in directions]
     if shape.is_baseline:  # it has no way to try any other direction
         require_plain_search(stage.search)
@@ -87,7 +88,9 @@ def plan_work(
     texts = [(test, code) for test in sets for code in test.languages if code in allowed and not is_text_to_text(code)]
     work = Work(
         translation=routes if shape.translates else [],
-        retrieval=[route for route in routes if shape.encoder_layers and not is_text_to_text(route.target)],
+        retrieval=[
+            route for route in routes if shape.encoder_layers and are_translations([route.source, route.target])
+        ],
         perplexity=texts if "lm" in history.tasks or not (shape.encoder_layers or shape.translates) else [],
     )
     if not any(vars(work).values()):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from polymt.config.languages import medium_of
 from polymt.console import say, warn
 from polymt.corpus.manifest import HeldOutSet
 from polymt.errors import PolymtError
@@ -24,6 +25,8 @@ def _beginning(test: HeldOutSet, lines: int, folder: Path) -> HeldOutSet:
     shorter = HeldOutSet(folder / "references" / test.name, test.languages)
     for language in test.languages:
         write_lines(shorter.path(language), test.lines(language)[:lines])
+    if test.media_path in test.files:
+        write_bytes(shorter.media_path, test.media_path.read_bytes())
     return shorter
 
 
@@ -53,7 +56,9 @@ def evaluate(
     """`overlap` has each set's lines that occur in the training data, or None where that is not known."""
     model, languages = job.model, job.model.tokenizer.languages
     for test in sets:
-        if unknown := sorted(set(test.languages) - set(languages)):
+        if unknown := sorted(
+            x for x in test.languages if not (model.shape.reads(x) if medium_of(x) else x in languages)
+        ):
             shown = ", ".join(unknown) if len(unknown) < 10 else f"{len(unknown)} of its languages"
             warn(f"{test.name}: the model does not know {shown}, which cannot be scored")
     sets = [_beginning(test, job.stage.lines, job.folder) for test in sets] if job.stage.lines else sets

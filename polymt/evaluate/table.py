@@ -19,6 +19,7 @@ SCORES, RESAMPLES = "scores.json", "resamples.npy"
 KINDS = ("supervised", "synthetic", "zero-shot", "unknown")
 NAMES = {"bleu": "BLEU", "chrf": "chrF++", "spbleu": "spBLEU", "comet": "COMET"}
 NAMES |= {"copy_bleu": "copy BLEU", "copy_chrf": "copy chrF++"}  # what the source itself scores
+NAMES |= {"wer": "WER", "cer": "CER", "shuffled_chrf": "shuffled chrF++", "shuffled_cer": "shuffled CER"}
 NAMES |= {"off_target": "off-target %", "identifier_error": "identifier's error %"}
 MOST_DIRECTIONS_LISTED = 200
 _IN_EVERY_ROW = {"test", "source", "target", "method", "pivot", "kind", "bleu", "chrf", "references"}
@@ -99,7 +100,7 @@ def score_table(results: Results, test: str, pivot: str | None, each_direction: 
     rows = sorted((results.rows[at] for at in direct.values()), key=lambda row: KINDS.index(row["kind"]))
     groups = {f"{row['source']}-{row['target']}": [(row["source"], row["target"])] for row in rows if each_direction}
     groups |= {f"{label} ({len(members)})": members for label, members in groups_of(rows, pivot).items()}
-    keys = [key for key in NAMES if key in rows[0]]
+    keys = [key for key in NAMES if any(key in row for row in rows)]
     pivot_keys = METRICS if pivoted else ()
     lines = []
     for label, members in groups.items():

@@ -9,8 +9,10 @@ import numpy as np
 import sentencepiece
 from sacrebleu.metrics import BLEU, CHRF
 
+from polymt.config.languages import medium_of, speech_in
 from polymt.console import progress, warn
 from polymt.decode.lines import translate_lines
+from polymt.decode.media import translate_held_out
 from polymt.decode.searcher import shared_searcher
 from polymt.errors import PolymtError
 from polymt.evaluate import bootstrap
@@ -19,9 +21,10 @@ from polymt.evaluate.job import Evaluation, Route
 from polymt.evaluate.table import Row
 from polymt.files import checksum, write_lines
 from polymt.parallel import ParallelMap
+from polymt.seeds import generator
 from polymt.text.identify import languages_found, off_target_percent, percent_off_target
 from polymt.text.lines import normalize, read_lines
-from polymt.text.metrics import sacrebleu_metric
+from polymt.text.metrics import error_rates, sacrebleu_metric
 
 _EXAMPLE_CHARACTERS = range(25, 161)  # enough to be telling, and few enough to draw
 _ROUTES_PER_COMET_CALL = 200
@@ -78,6 +81,12 @@ def _whole(name: str, statistics: np.ndarray) -> float:
     return float(bootstrap.FORMULAS[name](statistics.sum(0, keepdims=True))[0])
 
 
+def _shuffled(lines: list[str]) -> list[str]:
+    """As if each line had been given another's source."""
+    order = generator("shuffled").permutation(len(lines))
+    return [lines[at] for at in np.roll(order, 1)[np.argsort(order)]]
+
+
 def _score(job: Evaluation, route: Route) -> Scored:
     (sources, lines, references), among = _texts(job, route), job.model.tokenizer.languages
     reference = _reference(tuple(references), route.target, tuple(among))
@@ -88,9 +97,14 @@ def _score(job: Evaluation, route: Route) -> Scored:
         statistics = bootstrap.line_statistics(metric, lines)
         resamples.append(bootstrap.resampled(name, statistics))
         row[name] = _whole(name, statistics)
-        if not route.pivot:
+        if medium_of(route.source):
+            row[f"shuffled_{name}"] = _whole(name, bootstrap.line_statistics(metric, _shuffled(lines)))
+        elif not route.pivot:
             row[f"copy_{name}"] = _whole(name, bootstrap.line_statistics(metric, sources))
         row |= {f"{name}_interval": bootstrap.interval(resamples[-1]), f"{name}_signature": str(metric.get_signature())}
+    if route.source == speech_in(route.target):
+        row |= error_rates(lines, references)
+        row |= {f"shuffled_{name}": rate for name, rate in error_rates(_shuffled(lines), references).items()}
     found = languages_found(lines, route.target, among)
     row |= {"off_target": percent_off_target(found, route.target), "identifier_error": reference.identifier_error}
     row |= {"sources": checksum(route.test.path(route.source)), "references": checksum(route.test.path(route.target))}
@@ -107,11 +121,12 @@ def _translate_and_score(job: Evaluation, leg: tuple[Route, bool]) -> tuple[Scor
     (route, is_scored), warnings = leg, Counter[str]()
     path, test = route.path(job.folder), route.test
     if not path.exists():
-        source = Route(test, route.source, route.pivot).path(job.folder) if route.pivot else test.path(route.source)
-        searcher, lines = shared_searcher(job.model, job.device), list(read_lines(source))
-        done = translate_lines(
-            searcher, lines, route.pivot or route.source, route.target, job.stage.search, (path.name,)
-        )
+        searcher, way = shared_searcher(job.model, job.device), (route.target, job.stage.search, (path.name,))
+        if route.pivot:
+            lines = list(read_lines(Route(test, route.source, route.pivot).path(job.folder)))
+            done = translate_lines(searcher, lines, route.pivot, *way)
+        else:
+            done = translate_held_out(searcher, test, route.source, *way)
         write_lines(path, done.lines)
         warnings = done.warnings
     return _score(job, route) if is_scored else None, warnings
@@ -122,6 +137,7 @@ def _comet_of(job: Evaluation, checkpoint: str, routes: Sequence[Route]) -> list
 
 
 def _add_comet(job: Evaluation, checkpoint: str, results: Sequence[Scored], parallel_map: ParallelMap) -> None:
+    results = [result for result in results if not medium_of(result.route.source)]  # it reads the source
     routes = [result.route for result in results]
     calls = [routes[at : at + _ROUTES_PER_COMET_CALL] for at in range(0, len(routes), _ROUTES_PER_COMET_CALL)]
     scores = [score for some in parallel_map(partial(_comet_of, job, checkpoint), calls) for score in some]

@@ -30,6 +30,8 @@ def _quantized_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 class Int8Linear(nn.Module):
     """For inference only."""
 
+    precision = torch.float32  # of what it takes and gives
+
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         whole, factors = quantized_weight(weight)

@@ -15,7 +15,7 @@ from torch import Tensor
 from polymt.seeds import generator
 
 MASKS_PER_LAYER = 4
-_STARTS = 1 << 22
+_STARTS, _BETWEEN_PARTS = 1 << 22, 1_000_003
 
 
 def draw_starts(layers: Sequence[str], key: tuple[int | str, ...]) -> np.ndarray:
@@ -47,6 +47,10 @@ class Dropout(NamedTuple):
 
     values: Tensor
     starts: Tensor  # [MASKS_PER_LAYER]
+
+    def of_part(self, number: int) -> "Dropout":
+        """For a layer that needs more masks."""
+        return Dropout(self.values, (self.starts + number * _BETWEEN_PARTS) % _STARTS)
 
     def mask(self, number: int, like: Tensor) -> Tensor:
         if like.is_cpu and not torch.compiler.is_compiling():  # a view costs nothing, but needs the start on the host

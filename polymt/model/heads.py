@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from polymt.devices import upload
 from polymt.kernels.int8 import Int8Linear
 from polymt.kernels.matmul import linear
 from polymt.kernels.tuning import PLAIN
-from polymt.model.loss import Table, cross_entropy, divergence
+from polymt.model.front_ends import w2v
+from polymt.model.loss import Table, connectionist, cross_entropy, divergence
 from polymt.model.parts import Embedding, Linear, Norm, normal, sinusoids
 from polymt.model.seams import Flow, Pass
 from polymt.model.shape import Shape
@@ -53,6 +55,8 @@ class _SpanBoundary(nn.Module):
 class Predictions(nn.Module):
     """One vector for each label, and then one for each label that a copy of the target predicts again.
 
+    Those for CTC follow, one for each row of a transcribed recording.
+
     A head runs even on no rows, because the engines agree only if every parameter gets a gradient.
     """
 
@@ -60,8 +64,10 @@ class Predictions(nn.Module):
         super().__init__()
         self.masked = _Transform(shape.width, shape.width, shape.norm_epsilon) if shape.masked_head else None
         self.span = _SpanBoundary(shape.width) if shape.span_head else None
+        self.ctc = _Transform(shape.width, shape.width) if shape.ctc_head else None
+        self.codes = w2v.CodePrediction(shape.width) if shape.w2v_head else None
 
-    def forward(self, flow: Flow, run: Pass) -> Tensor:
+    def forward(self, flow: Flow, run: Pass) -> Flow:
         inputs, encoded = run.inputs, flow.hidden if flow.memory is None else flow.memory
         parts = [flow.hidden.index_select(0, inputs["decoder_rows"])]  # without a decoder, these are all padding
         if self.masked:
@@ -70,7 +76,12 @@ class Predictions(nn.Module):
             parts.append(self.span(encoded, inputs["spans"]))
         if len(inputs["copy_rows"]):
             parts.append(flow.hidden.index_select(0, inputs["copy_rows"]))
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
+        speech, carried = inputs.media.speech, None
+        if self.ctc:
+            parts.append(self.ctc(encoded[upload(inputs.media.transcribed.tokens, inputs.device)]))
+        if self.codes:
+            carried = self.codes(encoded[upload(speech.rows[speech.is_hidden], inputs.device)], flow.carried)
+        return Flow(torch.cat(parts) if len(parts) > 1 else parts[0], carried=carried)
 
 
 class Loss(NamedTuple):
@@ -120,7 +131,22 @@ class Output(nn.Module):
     def _whole_in_int8(self) -> Int8Linear:
         return Int8Linear(self.weight, self.bias)
 
-    def forward(self, predictions: Tensor, run: Pass) -> Loss:
+    def forward(self, flow: Flow, run: Pass) -> Loss:
+        media = run.inputs.media
+        if flow.carried is None and not len(media.transcripts):
+            return self._of_labels(flow.hidden, run)
+        predictions, for_ctc = flow.hidden.tensor_split([len(flow.hidden) - len(media.transcribed.tokens)])
+        losses = [] if flow.carried is None else [flow.carried[:, w2v.LOSS]]
+        if len(media.transcripts):
+            logits = functional.linear(for_ctc, self.weight, self.bias)
+            losses.append(connectionist(logits, media.transcribed.lengths, media.transcripts))
+        weighted, (total, by_label) = (
+            torch.cat(losses) * upload(media.weights, run.inputs.device),
+            self._of_labels(predictions, run),
+        )
+        return Loss(total + weighted.sum(), torch.cat([by_label, weighted.detach()]))
+
+    def _of_labels(self, predictions: Tensor, run: Pass) -> Loss:
         tuning = self.tuning if torch.is_grad_enabled() else replace(self.tuning, compiled=False)
         if self.bias is None:
             table = Table(self.weight, self._for_products(), tuning)

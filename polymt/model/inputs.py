@@ -46,6 +46,7 @@ class Inputs:
         # Detached, or the compiler would also watch the size of the whole.
         self._vectors = {name: part.detach() for name, part in zip(names, numbers.split(sizes), strict=True)}
         self.lengths, self._heads, self.device = packed.lengths, shape.heads, numbers.device
+        self.media = packed.media
         self._sizes = np.max(list(packed.lengths.values()), axis=0)
         suits_torch = numbers.is_cpu and self._sizes.max() > LONGEST_ON_CPU and not (tuning.compiled or tuning.graphs)
         self._uses_kernel = tuning.kernels and not suits_torch

@@ -7,13 +7,19 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
+from polymt.devices import upload
 from polymt.kernels import cpu
 from polymt.kernels.matmul import add_weight_gradient, times_transposed
 from polymt.kernels.tuning import Tuning, compile_whole
+from polymt.ragged import Ragged
 from polymt.stream.packing import ROW_MULTIPLE
+from polymt.text.pieces import PAD
 
 _LOGITS_PER_CHUNK = {"cpu": 1 << 22, "cuda": 1 << 28}
 _MIN_CHUNK_ROWS = 256
@@ -158,3 +164,10 @@ class _Divergence(torch.autograd.Function):
 def divergence(first: Tensor, second: Tensor, table: Table, weights: Tensor) -> tuple[Tensor, Tensor]:
     """Like `cross_entropy`, for KL(the first's prediction || the second's). Both get a gradient."""
     return _Divergence.apply(first, second, table.weight, table, weights)
+
+
+def connectionist(logits: Tensor, rows: np.ndarray, transcripts: Ragged) -> Tensor:
+    """CTC's loss for each transcript, from so many `rows` of logits. It is 0 for one that they are too few for."""
+    padded = pad_sequence(list(logits.log_softmax(1).split(rows.tolist())))
+    labels, lengths = upload(transcripts.tokens, logits.device).long(), tuple(transcripts.lengths.tolist())
+    return functional.ctc_loss(padded, labels, tuple(rows.tolist()), lengths, PAD, "none", zero_infinity=True)  # type: ignore[arg-type]

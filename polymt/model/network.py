@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -14,6 +15,7 @@ from polymt.kernels.matmul import packed_product
 from polymt.kernels.tuning import PLAIN, Tuning, prepare_compiler
 from polymt.model.architectures import ARCHITECTURES
 from polymt.model.dropout import Dropout
+from polymt.model.front_ends import with_front_ends
 from polymt.model.heads import Loss, Output, Predictions
 from polymt.model.inputs import Inputs
 from polymt.model.parts import EMBEDDING, Embedding, Linear
@@ -26,7 +28,7 @@ WeightSource = Callable[[str], Tensor]  # a parameter's value, from its stored n
 
 
 def _predict(heads: Predictions, flow: Flow, run: Pass, _: Dropout | None) -> Flow:
-    return Flow(heads(flow, run))
+    return heads(flow, run)
 
 
 def _pass_on(_: nn.Module, flow: Flow, run: Pass, dropout: Dropout | None) -> Flow:
@@ -37,7 +39,7 @@ def layers_of(shape: Shape) -> list[Layer]:
     """The last stands for `Output`: it has that cost, and brings the embedding to a pipeline's last part."""
     name, build = (EMBEDDING, partial(Embedding, shape)) if shape.tied else ("before_output", nn.Identity)
     return [
-        *ARCHITECTURES[shape.architecture].layers(shape),
+        *with_front_ends(ARCHITECTURES[shape.architecture].layers(shape), shape),
         Layer("predictions", partial(Predictions, shape), _predict, kept_floats=shape.width),
         Layer(name, build, _pass_on, cost=shape.width * shape.vocab_size, is_output=True),
     ]
@@ -151,15 +153,16 @@ class Model(nn.Module):
         for layer in layers:
             arguments = self.get_submodule(layer.name), flow, run, run.dropout.get(layer.name)
             if recompute and layer.is_block:
-                flow = checkpoint(layer.run, *arguments, use_reentrant=False, preserve_rng_state=False)
+                made = checkpoint(layer.run, *arguments, use_reentrant=False, preserve_rng_state=False)
             else:
-                flow = layer.run(*arguments)
+                made = layer.run(*arguments)
+            flow = replace(made, carried=flow.carried) if flow.carried is not None and made.carried is None else made
         return flow
 
     def forward(self, run: Pass, flow: Flow | None = None, recompute: bool = False) -> Flow | Loss:
         """With `recompute`, the backward pass runs each block again instead of keeping its activations."""
         flow = self._through(self.layers, run, flow, recompute)
-        return self.output(flow.hidden, run) if self.ends_in_loss else flow
+        return self.output(flow, run) if self.ends_in_loss else flow
 
     def encode(self, sources: Ragged) -> Tensor:
         """[tokens and filler rows, width]. Sources of ascending length pad least."""

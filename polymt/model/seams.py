@@ -23,6 +23,7 @@ class Flow:
 
     hidden: Tensor  # [rows, width]
     memory: Tensor | None = None  # the encoder's result, while the decoder runs
+    carried: Tensor | None = None  # [hidden rows of speech, width], for the loss. `Model` takes it past other layers
 
 
 @dataclass(frozen=True)

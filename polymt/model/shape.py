@@ -4,13 +4,37 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
-from polymt.config.schema import Lora, ModelSpec
+from polymt.config.languages import IMAGE, SPEECH, medium_of
+from polymt.config.model import ModelSpec
+from polymt.config.schema import Lora
 from polymt.errors import PolymtError
 from polymt.stream.tasks import task_named
 
 Activation = Literal["gelu", "gelu_new", "relu", "swish"]
 # A norm follows only the first. The others are GPT-2's, M2M100's, Marian's and T5's.
 Positions = Literal["learned", "learned_without_norm", "sinusoidal", "sinusoidal_from_0", "relative"]
+
+
+@dataclass(frozen=True)
+class SpeechShape:
+    layers: int  # Conformer's
+    # Of Whisper's encoder, where that takes the place of the ConvNet.
+    whisper_layers: int = 0
+    whisper_width: int = 0
+    whisper_heads: int = 0
+
+
+@dataclass(frozen=True)
+class ImageShape:
+    size: int
+    stem_width: int
+    depths: tuple[int, ...]  # each of the ResNet's stages
+    widths: tuple[int, ...]
+    has_bottlenecks: bool
+
+    def __post_init__(self) -> None:
+        for name in ("depths", "widths"):  # JSON has only lists
+            object.__setattr__(self, name, tuple(getattr(self, name)))
 
 
 @dataclass(frozen=True)
@@ -30,6 +54,11 @@ class Shape:
     # The stage's tasks decide these.
     masked_head: bool = False
     span_head: bool = False
+    w2v_head: bool = False
+    ctc_head: bool = False
+    # A model gains a front end when it first trains on that medium.
+    speech: SpeechShape | None = None
+    image: ImageShape | None = None
 
     architecture: str = "transformer"
     attention: Literal["luong", "bahdanau", "none"] = "luong"  # an LSTM's
@@ -61,7 +90,7 @@ class Shape:
     @property
     def suits_compiling(self) -> bool:
         """Whether its work has fixed shapes, with nothing that is planned on the host."""
-        return self.architecture == "transformer" and not self.is_t5 and not self.window
+        return self.architecture == "transformer" and not (self.is_t5 or self.window or self.speech or self.image)
 
     @property
     def is_baseline(self) -> bool:
@@ -81,7 +110,9 @@ class Shape:
     def for_tasks(self, tasks: Iterable[str], spec: ModelSpec) -> Self:
         """With the heads that the tasks need. A starting model that lacks a stack may gain it."""
         needed_by = {part: task for task in tasks for part in task_named(task).needs}
-        changes: dict[str, Any] = {head: head in needed_by for head in ("masked_head", "span_head")}
+        changes: dict[str, Any] = {
+            head: head in needed_by for head in ("masked_head", "span_head", "w2v_head", "ctc_head")
+        }
         for stack in ("encoder", "decoder"):
             key = f"{stack}_layers"
             if not getattr(self, key):
@@ -93,6 +124,15 @@ class Shape:
             return replace(grown, family="", norm_epsilon=Shape.norm_epsilon)
         return grown
 
+    def reads(self, source: str) -> bool:
+        """Whether it has a front end for that, or needs none."""
+        medium = medium_of(source)
+        return medium is None or getattr(self, medium) is not None
+
+    @property
+    def for_text(self) -> Self:
+        return replace(self, speech=None, image=None, w2v_head=False, ctc_head=False)
+
     def with_lora(self, lora: Lora | None) -> Self:
         rank, scale = (lora.rank, lora.scale) if lora else (0, 0.0)
         return replace(self, lora_rank=rank, lora_scale=scale)
@@ -101,3 +141,8 @@ class Shape:
     def of(cls, spec: ModelSpec, vocab_size: int) -> Self:
         one_head: dict[str, Any] = {} if spec.architecture == "transformer" else {"heads": 1}
         return cls(vocab_size=vocab_size, **spec.traits, **spec.sizes | one_head)
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        kinds = {SPEECH: SpeechShape, IMAGE: ImageShape}
+        return cls(**saved | {medium: kind(**saved[medium]) for medium, kind in kinds.items() if saved.get(medium)})

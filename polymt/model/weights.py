@@ -13,7 +13,8 @@ from polymt.model.seams import Layer
 from polymt.model.shape import Shape
 from polymt.seeds import derive_seed
 
-_SOURCE_NORM = "encoder_positions.norm.weight"
+_SOURCE_NORMS = ("encoder_positions.norm.weight", "speech.norm.weight", "image.norm.weight")
+PRETRAINED = "pretrained"  # a front end's Whisper or ResNet
 _FREEZE_GROUPS = {
     "embeddings": [EMBEDDING, "output", "*_positions"],
     "encoder": ["encoder_*"],
@@ -40,7 +41,7 @@ class InitialWeights:
     def __init__(self, shape: Shape, seed: int, source_gain: float = 1.0) -> None:
         self._model, self._seed = _outline(shape), seed
         # Early steps add much the same vector to every token in each block. A larger input keeps the tokens apart.
-        self._gains = {_SOURCE_NORM: source_gain} if shape.translates else {}
+        self._gains = dict.fromkeys(_SOURCE_NORMS, source_gain) if shape.translates else {}
         self._paths = {self._model.stored_name(path): path for path, _ in self._model.named_parameters()}
 
     def __call__(self, name: str) -> Tensor:
@@ -59,13 +60,14 @@ def frozen_parameters(shape: Shape, patterns: Sequence[str]) -> set[str]:
     if not (patterns or shape.lora_rank or shape.is_t5):
         return set()
     names = list(parameter_sizes(shape))
-    layers, named = {name.partition(".")[0] for name in names}, set()
+    layer_of = {name: PRETRAINED if f".{PRETRAINED}." in name else name.partition(".")[0] for name in names}
+    layers, named = set(layer_of.values()), set()
     for pattern in patterns:
         meanings = _FREEZE_GROUPS.get(pattern, [pattern])
         if not (matched := {layer for layer in layers if any(fnmatchcase(layer, each) for each in meanings)}):
             raise PolymtError(f"freeze: there is no layer '{pattern}'; {suggest(pattern, [*_FREEZE_GROUPS, *layers])}")
         named |= matched
-    frozen = {name for name in names if name.partition(".")[0] in named or ".distances." in name}
+    frozen = {name for name in names if layer_of[name] in named or ".distances." in name}
     frozen |= {name for name in names if shape.lora_rank and not is_lora(name)}
     if len(frozen) == len(names):
         raise PolymtError("freeze leaves nothing to train")

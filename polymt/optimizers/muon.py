@@ -16,7 +16,7 @@ from polymt.config.schema import TrainSettings
 from polymt.optimizers.adamw import MOMENTS, AdamW, AdamWSteps
 from polymt.optimizers.seam import Group, Layout, Place
 
-_IN_A_BLOCK = regex.compile(r"(en|de)coder_\d+\.")
+_IN_A_BLOCK = regex.compile(r"((en|de)coder_|speech\.blocks\.)\d+\.")
 _FUSED = {"self_qkv.weight": 3, "cross_kv.weight": 2}  # projections that lie in one matrix, and are treated apart
 _MOMENTUM, _SIZE_OF_ADAMS_STEPS = 0.95, 0.2
 _ITERATIONS, _COEFFICIENTS = 5, (3.4445, -4.775, 2.0315)

@@ -1,10 +1,11 @@
 """Exporting a model, for `polymt export` and `kind: export`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from polymt.cluster.workers import Workers
 from polymt.config.schema import ExportStage
-from polymt.console import say
+from polymt.console import say, warn
 from polymt.convert.card import model_card
 from polymt.convert.families import family_for, require_transformer
 from polymt.convert.to_ctranslate2 import write_ctranslate2
@@ -46,6 +47,9 @@ def check_exportable(shape: Shape, format_: str) -> None:
 def export(model: SavedModel, folder: Path, format_: str, quantization: str) -> None:
     check_exportable(model.shape, format_)
     model.verify()
+    if model.shape.speech or model.shape.image:
+        warn("the export has the model for text, without its front ends for recordings or pictures")
+        model = replace(model, shape=model.shape.for_text)
     with written_aside(folder) as aside:
         aside.mkdir()
         if format_ == "hf":

@@ -17,6 +17,7 @@ from polymt.model.parts import EMBEDDING
 from polymt.model.shape import Shape
 from polymt.model.weights import frozen_parameters, parameter_sizes
 from polymt.planning.memory import require_memory
+from polymt.stages.front_ends import with_front_ends_for
 from polymt.stages.record import Result, StageRecord
 from polymt.stages.seam import Mixture, Plan, StageKind, Start
 from polymt.store.average import average
@@ -50,16 +51,21 @@ def train_job(name: str, stage: TrainStage, start: Start) -> TrainJob:
     longest = (config.model.max_length or shape.max_length) - tokenizer.overhead
     stage = in_steps(stage, start.corpora, tokenizer.languages, longest)
     streams = plan_mixture(stage, start.corpora, tokenizer.languages, longest)
+    shape, parts = with_front_ends_for(streams, stage, shape, config.model, config.run_dir)
+    image_size = shape.image.size if shape.image else 0
     return TrainJob(
         name=name,
         stage=stage,
         seed=config.seed,
         shape=shape,
         dropout=config.model.dropout if stage.dropout is None else stage.dropout,
-        plan=StreamPlan(streams, tokenizer.folder, longest, stage, (config.seed, name), shape.encoder_layers > 0),
+        plan=StreamPlan(
+            streams, tokenizer.folder, longest, stage, (config.seed, name), shape.encoder_layers > 0, image_size
+        ),
         valid=start.data.valid,
         data_fingerprint=fingerprint([tokenizer.fingerprint, fingerprint_of(start.corpora)]),
         init=start.model,
+        pretrained=[part.kept_in(folder) for folder, part in parts.items()],
         deadline=start.deadline,
         source_gain=config.model.source_gain,
     )
@@ -144,6 +150,7 @@ class Train(StageKind):
             raise PolymtError(f"this model can fill {most} pipeline stages, and not {parts}")
         stage = in_steps(stage, before.corpora, before.languages, longest)
         streams = plan_mixture(stage, before.corpora, before.languages, longest)
+        shape, _ = with_front_ends_for(streams, stage, shape, model, self.config.run_dir)
         if "btmlm" in stage.tasks and len({stream.target for stream in streams}) < 2:
             raise PolymtError("btmlm needs text in at least two languages")
         if stage.minimum_risk and stage.minimum_risk.metric == "simile" and not (model.init or before.mixtures):

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, replace
-from itertools import permutations
+from itertools import filterfalse, permutations
 from typing import Any
 
-from polymt.config.languages import Direction
+from polymt.config.languages import Direction, medium_of
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class History:
         return self.knows_import or not self.imported
 
     def only_source(self, target: str) -> str | None:
-        sources = {source for source, to in self.supervised if to == target}
+        sources = {source for source, to in self.supervised if to == target and not medium_of(source)}
         return sources.pop() if len(sources) == 1 else None
 
     def kind(self, direction: Direction) -> str:
@@ -60,13 +60,15 @@ class History:
         return not self.is_whole or any(target == language for _, target in self.supervised | self.synthetic)
 
     def among(self, languages: Collection[str]) -> "History":
-        known = set(permutations(languages, 2))
+        known = set(permutations([*languages, *{source for source, _ in self.supervised if medium_of(source)}], 2))
         return replace(self, supervised=self.supervised & known, synthetic=self.synthetic & known)
 
     def best_pivot(self) -> str | None:
         """The language with the most supervised directions. English wins a tie."""
         ends = Counter(() if self.imported else (language for direction in self.supervised for language in direction))
-        return max(sorted(ends), key=lambda language: (ends[language], language == "en"), default=None)
+        return max(
+            sorted(filterfalse(medium_of, ends)), key=lambda language: (ends[language], language == "en"), default=None
+        )
 
     def goes_through(self, pivot: str | None, source: str, target: str, named: bool = False) -> bool:
         """Whether a direction has no bitext and, unless the user named the pivot, both its legs have."""

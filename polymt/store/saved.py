@@ -37,7 +37,11 @@ class SavedModel:
         history = History.from_json(saved["trained_on"])
         files = {name: TensorFile(**file) for name, file in saved["files"].items()}
         return cls(
-            folder, Shape(**saved["shape"]), history, files, saved.get("adapter") and Adapter(**saved["adapter"])
+            folder,
+            Shape.from_json(saved["shape"]),
+            history,
+            files,
+            saved.get("adapter") and Adapter(**saved["adapter"]),
         )
 
     def together_with(self, partners: Sequence["SavedModel"]) -> Self:

@@ -12,6 +12,7 @@ from polymt.text.pieces import BOS, EOS
 from polymt.text.tokenizer import Frame
 
 NO_LABEL = -1
+MEDIUM_ROW, HIDDEN_ROW = -2, -3  # in a source, these keep places for a front end's rows. w2v-BERT predicts the latter
 ENCODER_FRAME = Frame((BOS,), (EOS,), (EOS,))  # as RoBERTa's, with no language tag
 
 
@@ -29,6 +30,8 @@ class Batch:
     span_labels: Ragged | None = None  # the same, from the two positions around its run of labels
     positions: Ragged | None = None  # of `source`, where they are not 0, 1, 2...
     copy: Ragged | None = None  # the target, framed as a source: the consistency loss reads both
+    media: np.ndarray | None = None  # [examples] of objects: a decoded recording or picture, or None
+    transcripts: Ragged | None = None  # what CTC finds in a recording's rows
 
     @staticmethod
     def of(source: Ragged, target: Ragged, frame: Frame) -> "Batch":
@@ -67,9 +70,12 @@ class Batch:
         joined: dict[str, Any] = {}
         for name in vars(batches[0]):
             parts = [getattr(batch, name) for batch in batches]
-            if isinstance(parts[0], np.ndarray):
-                joined[name] = np.concatenate(parts)
-            elif any(part is not None for part in parts):
+            if all(part is None for part in parts):
+                continue
+            if any(isinstance(part, np.ndarray) for part in parts):
+                pairs = zip(parts, batches, strict=True)
+                joined[name] = np.concatenate([np.full(len(b), None) if part is None else part for part, b in pairs])
+            else:
                 filled = [part or Ragged.empty(len(batch)) for part, batch in zip(parts, batches, strict=True)]
                 joined[name] = Ragged.concatenate(filled)
         return Batch(**joined)

@@ -1,12 +1,20 @@
 """Which streams a stage reads, and each one's share of the target tokens."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import compress, filterfalse, permutations
 
-from polymt.config.languages import Direction, is_text_to_text, known_language, match_directions
+from polymt.config.languages import (
+    SPEECH,
+    Direction,
+    is_text_to_text,
+    known_language,
+    language_in,
+    match_directions,
+    medium_of,
+)
 from polymt.config.schema import DataFilter, TrainStage
 from polymt.corpus.manifest import Corpus
 from polymt.corpus.shares import temperature_shares, unimax_shares
@@ -29,6 +37,10 @@ class Stream:
     share: float = 0.0
 
     @property
+    def medium(self) -> str | None:
+        return medium_of(self.corpus.languages[0])
+
+    @property
     def label(self) -> str:
         if self.corpus.kind == "synthetic":
             return f"*-{self.target}"
@@ -43,8 +55,14 @@ def allowed_languages(stage: DataFilter, languages: Collection[str]) -> list[str
     return sorted({known_language(code, languages) for code in stage.languages or languages})
 
 
-def allowed_directions(stage: DataFilter, languages: Collection[str]) -> set[Direction]:
-    return match_directions(stage.directions, allowed_languages(stage, languages))
+def allowed_media(stage: DataFilter, columns: Iterable[str]) -> set[str]:
+    """Those that are media. A stage's `languages` also choose among recordings."""
+    media = set(filter(medium_of, columns))
+    return {each for each in media if not stage.languages or language_in(each) in (None, *stage.languages)}
+
+
+def allowed_directions(stage: DataFilter, languages: Collection[str], media: Collection[str] = ()) -> set[Direction]:
+    return match_directions(stage.directions, [*allowed_languages(stage, languages), *media])
 
 
 def names_matching(pattern: str, names: Collection[str], what: str = "corpus") -> set[str]:
@@ -53,11 +71,11 @@ def names_matching(pattern: str, names: Collection[str], what: str = "corpus") -
     raise PolymtError(f"there is no {what} '{pattern}'; {suggest(pattern, names)}")
 
 
-def allowed_corpora(stage: DataFilter, corpora: Sequence[Corpus]) -> list[Corpus]:
+def allowed_corpora(stage: DataFilter, corpora: Sequence[Corpus], with_media: bool = False) -> list[Corpus]:
     """A back-translation stage's corpora all carry that stage's name."""
     names = {corpus.name for corpus in corpora}
     allowed = set().union(*(names_matching(pattern, names) for pattern in stage.corpora or ["*"]))
-    return [corpus for corpus in corpora if corpus.name in allowed]
+    return [corpus for corpus in corpora if corpus.name in allowed and (with_media or corpus.kind != "media")]
 
 
 def _weight(stage: TrainStage, corpus: Corpus) -> float:
@@ -84,6 +102,18 @@ def _joined_streams(task: str, corpora: Sequence[Corpus], directions: set[Direct
         if stream.corpus.kind == "parallel" and not is_text_to_text(stream.target):
             source_tokens = sum(stream.corpus.count(stream.corpus.languages.index(stream.sources[0]), longest))
             yield replace(stream, task=task, tokens=stream.tokens + source_tokens)
+
+
+def _media_streams(name: str, corpora: Sequence[Corpus], directions: set[Direction], longest: int) -> Iterator[Stream]:
+    task = task_named(name)
+    for corpus in corpora if task.from_media else ():
+        medium, *languages = corpus.languages
+        if task.reads == "text" and medium_of(medium) == SPEECH:
+            yield Stream(corpus, name, (), medium, sum(corpus.count(0)))
+        for column, target in enumerate(languages if task.reads != "text" else (), 1):
+            if (medium, target) in directions and (target == language_in(medium) or not task.only_transcripts):
+                examples, tokens = corpus.count(column, longest)
+                yield Stream(corpus, name, (medium,), target, examples + tokens, corpus.examples - examples)
 
 
 def _with_synthetic_share(streams: list[Stream], parts: list[float], stage: TrainStage, budget: float) -> list[float]:
@@ -126,17 +156,23 @@ def plan_mixture(
 
     `longest` is the most tokens that a side of a pair may have.
     """
-    corpora = [corpus for corpus in allowed_corpora(stage, corpora) if _weight(stage, corpus)]
+    allowed = [corpus for corpus in allowed_corpora(stage, corpora, with_media=True) if _weight(stage, corpus)]
+    media = allowed_media(stage, (corpus.languages[0] for corpus in corpora))
+    of_text, of_media = [c for c in allowed if c.kind != "media"], [c for c in allowed if c.languages[0] in media]
     mixture = []
     for task, weight in stage.tasks.items():
         reads, side = task_named(task).reads, task_named(task).longest_side(longest)
+        corpora = of_text if task_named(task).make else []
+        directions = set() if reads == "text" else allowed_directions(stage, languages, media)
         if reads == "pairs":
-            candidates = _translation_streams(corpora, allowed_directions(stage, languages), side)
+            candidates = _translation_streams(corpora, directions, side)
         elif reads == "joined pairs":
-            candidates = _joined_streams(task, corpora, allowed_directions(stage, languages), side)
+            candidates = _joined_streams(task, corpora, directions, side)
         else:
             candidates = _monolingual_streams(task, corpora, allowed_languages(stage, languages))
-        streams = [stream for stream in candidates if stream.tokens]
+        streams = [
+            stream for stream in (*candidates, *_media_streams(task, of_media, directions, side)) if stream.tokens
+        ]
         if not streams:
             raise PolymtError(
                 f"there is no data for the task '{task}'. Check the stage's corpora, languages and directions, "

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from polymt.ragged import Ragged, ranges
-from polymt.stream.batch import NO_LABEL, Batch
+from polymt.stream.batch import MEDIUM_ROW, NO_LABEL, Batch
+from polymt.stream.media_rows import NO_MEDIA, MediaSources, PackedMedia
 from polymt.text.pieces import PAD
 
 ROW_MULTIPLE = 64  # libraries choose or compile a kernel for each shape, so numbers of rows are rounded up to this
@@ -22,23 +23,24 @@ class Packed:
     numbers: np.ndarray  # int32; a vector of floats keeps its bits
     sizes: tuple[tuple[str, int], ...]
     lengths: Mapping[str, np.ndarray]  # of each side's sequences, for attention that is planned on the host
+    media: PackedMedia
 
     @staticmethod
-    def of(fields: Fields, lengths: Mapping[str, np.ndarray]) -> "Packed":
+    def of(fields: Fields, lengths: Mapping[str, np.ndarray], media: PackedMedia = NO_MEDIA) -> "Packed":
         vectors = [
             field.astype(np.float32).view(np.int32) if field.dtype.kind == "f" else field for field in fields.values()
         ]
         numbers = np.concatenate(vectors, dtype=np.int32, casting="unsafe")
-        return Packed(numbers, tuple((name, len(field)) for name, field in fields.items()), lengths)
+        return Packed(numbers, tuple((name, len(field)) for name, field in fields.items()), lengths, media)
 
 
-def _rounded_up(count: int, multiple: int = ROW_MULTIPLE) -> int:
+def rounded_up(count: int, multiple: int = ROW_MULTIPLE) -> int:
     """Always to more than `count`, so that there is a filler row."""
     return (count // multiple + 1) * multiple
 
 
 def _coarsely_rounded_up(count: int) -> int:
-    return _rounded_up(count, max((1 << count.bit_length()) // (2 * _SHAPES_PER_DOUBLING), ROW_MULTIPLE))
+    return rounded_up(count, max((1 << count.bit_length()) // (2 * _SHAPES_PER_DOUBLING), ROW_MULTIPLE))
 
 
 def _padded(vector: np.ndarray, size: int, filler: int = 0) -> np.ndarray:
@@ -47,6 +49,10 @@ def _padded(vector: np.ndarray, size: int, filler: int = 0) -> np.ndarray:
 
 def _side(name: str, text: Ragged, rows: int, own_positions: Ragged | None = None) -> Fields:
     positions = text.positions
+    if (is_medium := text.tokens <= MEDIUM_ROW).any():  # a front end tells its rows their positions
+        positions = np.zeros_like(positions)
+        positions[~is_medium] = text.keep(~is_medium).positions
+        text = text.with_tokens(np.where(is_medium, PAD, text.tokens))
     if own_positions:
         positions[_rows_of(own_positions, text)] = own_positions.tokens
     return {
@@ -77,7 +83,8 @@ def _spans(rows: np.ndarray) -> np.ndarray:
 
 
 def pack_sources(sources: Ragged) -> Packed:
-    return Packed.of(_side("source", sources, _rounded_up(len(sources.tokens))), {"source": sources.lengths})
+    media = PackedMedia.of(sources, sources.media) if isinstance(sources, MediaSources) else NO_MEDIA
+    return Packed.of(_side("source", sources, rounded_up(len(sources.tokens))), {"source": sources.lengths}, media)
 
 
 def pack(batch: Batch, few_shapes: bool = False, more: Fields | None = None) -> Packed:
@@ -97,7 +104,7 @@ def pack(batch: Batch, few_shapes: bool = False, more: Fields | None = None) -> 
     copy_rows = len(batch.decoder_input.tokens) + np.flatnonzero(batch.labels.take(has_copy).tokens != NO_LABEL)
 
     def size_for(count: int) -> int:
-        return (_coarsely_rounded_up if few_shapes else _rounded_up)(count) if count else 0
+        return (_coarsely_rounded_up if few_shapes else rounded_up)(count) if count else 0
 
     source_size, target_size = size_for(len(source.tokens)), size_for(len(target.tokens))
     decoded_size = size_for(decoded.shape[1]) or ROW_MULTIPLE
@@ -118,4 +125,8 @@ def pack(batch: Batch, few_shapes: bool = False, more: Fields | None = None) -> 
         "copied": _padded(copied, size_for(len(copied)), decoded_size - 1),  # the last label is always padding
         "copy_rows": _padded(copy_rows, size_for(len(copied))),
     }
-    return Packed.of(fields | (more or {}), {"source": source.lengths, "target": target.lengths})
+    media = NO_MEDIA
+    if batch.media is not None:
+        media = PackedMedia.of(batch.source, batch.media, batch.transcripts, batch.target_tokens)
+        fields["label_groups"] = np.concatenate([fields["label_groups"], batch.groups[media.owners]])
+    return Packed.of(fields | (more or {}), {"source": source.lengths, "target": target.lengths}, media)

@@ -9,52 +9,14 @@ from typing import Any, Literal
 import numpy as np
 
 from polymt.config.languages import is_text_to_text
-from polymt.config.schema import TrainSettings
 from polymt.errors import PolymtError
 from polymt.ragged import Ragged
-from polymt.stream import masking, noise
+from polymt.stream import media_tasks, noise
 from polymt.stream.augment import augmented
 from polymt.stream.batch import NO_LABEL, Batch
-from polymt.text.pieces import BOS, EOS
-from polymt.text.tokenizer import Frame, Tokenizer
-
-FOLLOWS, DOES_NOT_FOLLOW = EOS, BOS  # no masked token is ever one of these, so the same head serves
-
-
-@dataclass(frozen=True)
-class Context:
-    tokenizer: Tokenizer
-    longest: int  # the most tokens that a text may have, before it is framed
-    settings: TrainSettings
-    has_encoder: bool
-    source: str
-    target: str
-    rng: np.random.Generator
-
-    @property
-    def frame(self) -> Frame:
-        return self.tokenizer.frame(self.source, self.target)
-
-    @property
-    def mask(self) -> int:
-        if self.tokenizer.mask is None:
-            raise PolymtError("this task needs a mask, and this tokenizer has none. Prepare with tokenizer.adapt.")
-        return self.tokenizer.mask
-
-    @property
-    def sentinels(self) -> list[int]:
-        if not self.tokenizer.sentinels:
-            raise PolymtError("this task needs sentinel tokens, which only a tokenizer that polymt trained has")
-        return self.tokenizer.sentinels
-
-    def instances(self, documents: Ragged, room: int = 0) -> Ragged:
-        return noise.pack_instances(documents, self.longest - room).joined()
-
-    def masked(self, text: Ragged, in_spans: bool = False) -> tuple[Ragged, Ragged]:
-        settings, tokenizer = self.settings.masking, self.tokenizer
-        units = tokenizer.starts_word if settings.whole_words or in_spans else np.ones(len(tokenizer), bool)
-        hide = partial(masking.mask, text, units, settings.share, self.mask, tokenizer.text_ids, self.rng)
-        return hide(masking.geometric_spans(self.rng)) if in_spans else hide()
+from polymt.stream.context import DOES_NOT_FOLLOW, FOLLOWS, Context
+from polymt.stream.media_rows import MediaSources
+from polymt.text.pieces import EOS
 
 
 def translate(source: Ragged, target: Ragged, context: Context) -> Batch:
@@ -172,26 +134,41 @@ def btmlm(_: Ragged, text: Ragged, context: Context) -> Batch:
 
 @dataclass(frozen=True)
 class Task:
-    make: Callable[[Ragged, Ragged, Context], Batch]  # from source and target; only the latter, for `text`
+    make: Callable[[Ragged, Ragged, Context], Batch] | None  # from source and target; only the latter, for `text`
     reads: Literal["text", "pairs", "joined pairs"] = "text"
-    needs: tuple[Literal["encoder", "decoder", "masked_head", "span_head"], ...] = ("encoder", "decoder")
+    needs: tuple[Literal["encoder", "decoder", "masked_head", "span_head", "w2v_head", "ctc_head"], ...] = (
+        "encoder",
+        "decoder",
+    )
+    from_media: Callable[[np.ndarray, Ragged, Context], Batch] | None = None  # with recordings or pictures as sources
+    only_transcripts: bool = False  # whether those must be speech, with text in its own language
+
+    def batch(self, source: Ragged, target: Ragged, context: Context) -> Batch:
+        if isinstance(source, MediaSources):
+            assert self.from_media
+            return self.from_media(source.media, target, context)
+        assert self.make
+        return self.make(source, target, context)
 
     def longest_side(self, longest: int) -> int:
         return (longest - 1) // 2 if self.reads == "joined pairs" else longest
 
 
 BUILT_IN = {
-    "translate": Task(translate, "pairs"),
+    "translate": Task(translate, "pairs", from_media=media_tasks.translate),
     "denoise": Task(denoise),
     "span_corruption": Task(span_corruption),
     "lm": Task(lm, needs=("decoder",)),
     "prefix_lm": Task(prefix_lm, needs=("decoder",)),
     "mlm": Task(mlm, needs=("encoder", "masked_head")),
-    "tlm": Task(tlm, "joined pairs", ("encoder", "masked_head")),
+    "tlm": Task(tlm, "joined pairs", ("encoder", "masked_head"), media_tasks.tlm, only_transcripts=True),
     "camlm": Task(camlm, "joined pairs", ("encoder", "masked_head")),
     "next_sentence": Task(next_sentence, needs=("encoder", "masked_head")),
     "btmlm": Task(btmlm, needs=("encoder", "masked_head")),
     "span_boundary": Task(span_boundary, needs=("encoder", "masked_head", "span_head")),
+    "w2v_bert": Task(None, "text", ("encoder", "w2v_head"), media_tasks.w2v_bert),
+    "matching": Task(None, "pairs", ("encoder", "masked_head"), media_tasks.matching),
+    "ctc": Task(None, "pairs", ("encoder", "ctc_head"), media_tasks.ctc, only_transcripts=True),
 }
 
 

@@ -14,11 +14,14 @@ import numpy as np
 
 from polymt.config.languages import is_text_to_text
 from polymt.config.schema import TrainSettings
+from polymt.corpus.media import stored_in
 from polymt.corpus.reader import CorpusReader
 from polymt.corpus.shards import BLOCK_EXAMPLES, read_index
+from polymt.media.files import decoded
 from polymt.ragged import Ragged
 from polymt.seeds import generator
 from polymt.stream.batch import Batch, Split, Steps, cut_evenly
+from polymt.stream.media_rows import MediaSources
 from polymt.stream.mixture import Stream
 from polymt.stream.tasks import Context, task_named
 from polymt.text.tokenizer import Tokenizer
@@ -26,6 +29,7 @@ from polymt.text.tokenizer import Tokenizer
 VERSION = 1  # of this algorithm: raise it with any change to the batches that a seed gives
 
 _MIN_WINDOW_TOKENS, _MAX_WINDOW_TOKENS = 1 << 17, 1 << 22
+_MEDIA_PER_WINDOW = 512  # since each takes as much memory as thousands of sentences
 _INDICES_PER_CORPUS = 8  # of shards, kept from one window to the next
 
 
@@ -37,6 +41,7 @@ class StreamPlan:
     settings: TrainSettings
     key: tuple[int | str, ...]  # seeds everything
     has_encoder: bool = True
+    image_size: int = 0
 
     @cached_property
     def groups(self) -> list[tuple[str, str]]:
@@ -47,7 +52,10 @@ class StreamPlan:
     def window_steps(self) -> int:
         """Enough for the average stream to use up two blocks."""
         tokens = sum(2 * BLOCK_EXAMPLES * stream.tokens / stream.corpus.examples for stream in self.streams)
-        return math.ceil(min(max(tokens, _MIN_WINDOW_TOKENS), _MAX_WINDOW_TOKENS) / self.settings.batch_tokens)
+        tokens = min(max(tokens, _MIN_WINDOW_TOKENS), _MAX_WINDOW_TOKENS)
+        if media_per_token := sum(s.share * s.corpus.examples / s.tokens for s in self.streams if s.medium):
+            tokens = min(tokens, _MEDIA_PER_WINDOW / media_per_token)
+        return math.ceil(tokens / self.settings.batch_tokens)
 
 
 class Windows:
@@ -89,12 +97,15 @@ class Windows:
                 context = Context(
                     self._tokenizer, plan.longest, plan.settings, plan.has_encoder, language, stream.target, rng
                 )
-                batches.append(task_named(stream.task).make(source, target, context))
+                batches.append(task_named(stream.task).batch(source, target, context))
         return Batch.concatenate(batches).in_group(self._group_of[stream.task, stream.target])
 
     def _sides(self, stream: Stream, start: int, stop: int) -> Iterator[tuple[str, Ragged, Ragged]]:
         """The source language, source and target of each part that needs a frame of its own."""
         corpus, tokenizer = stream.corpus, self._tokenizer
+        if stream.medium:
+            yield corpus.languages[0], *self._media_and_text(stream, start, stop)
+            return
         longest, is_synthetic = task_named(stream.task).longest_side(self._plan.longest), corpus.kind == "synthetic"
         columns = None if is_synthetic else list(map(corpus.languages.index, [*stream.sources, stream.target]))
         reader = CorpusReader(corpus, (*self._plan.key, stream.name), columns, self._read_index)
@@ -114,3 +125,14 @@ class Windows:
             # A row with any side too long is left out of every direction, as the manifest counts it.
             source, target = reader.read(start, stop, longest)
             yield stream.sources[0], source, target
+
+    def _media_and_text(self, stream: Stream, start: int, stop: int) -> tuple[MediaSources, Ragged]:
+        corpus, plan = stream.corpus, self._plan
+        stored, *texts = CorpusReader(corpus, (*plan.key, stream.name), None, self._read_index).read(start, stop)
+        target = Ragged.empty(len(stored))
+        if stream.sources:
+            fits = np.max([text.lengths for text in texts], axis=0) <= task_named(stream.task).longest_side(
+                plan.longest
+            )
+            stored, target = stored.take(fits), texts[corpus.languages.index(stream.target) - 1].take(fits)
+        return MediaSources.holding(decoded(str(stream.medium), stored_in(stored), plan.image_size)), target

@@ -7,6 +7,7 @@ from typing import Protocol
 
 import sentencepiece
 
+from polymt.text.palette import PALETTE_FILE, Palette
 from polymt.text.pieces import SPACE, Pieces
 
 MODEL_FILE, JSON_FILE = "sentencepiece.model", "tokenizer.json"
@@ -69,6 +70,8 @@ class _Tokenizers:
 
 @lru_cache(maxsize=4)  # a large vocabulary takes seconds
 def _backend(name: str, content: bytes) -> Backend:
+    if name == PALETTE_FILE:
+        return Palette(content)
     return _SentencePiece(content) if name == MODEL_FILE else _Tokenizers(content)
 
 

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 
 from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
-from polymt.config.languages import base_language, script_of
+from polymt.config.languages import PIXELS, base_language, medium_of, script_of
 from polymt.text.scripts import other_script
 
 _LABELS = {"nb": "no", "fil": "tl"}  # where the identifier's name is not the standard one
@@ -24,6 +24,8 @@ def _full_identifier() -> LanguageIdentifier:
 def label_of(language: str) -> str | None:
     """The identifier's name for a language, or None if it does not know it."""
     base = base_language(language)
+    if medium_of(language) or language == PIXELS:
+        return None
     if script_of(language) != script_of(base) and base not in ("zh", "yue", "sr"):
         return None  # it knows any other language only in its usual script
     label = _LABELS.get(base_language(language), base_language(language))

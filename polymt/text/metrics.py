@@ -1,10 +1,11 @@
-"""BLEU, chrF++ and the off-target rate."""
+"""BLEU, chrF++, the off-target rate and error rates."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import regex
 from sacrebleu.metrics import BLEU, CHRF
 
 from polymt.config.languages import base_language
@@ -36,6 +37,17 @@ def sacrebleu_metric(name: str, language: str, **options: Any) -> BLEU | CHRF:
 def sentence_scorer(name: str, language: str) -> Callable[[str, str], float]:
     metric = sacrebleu_metric(name, language, **({"effective_order": True} if name == "bleu" else {}))
     return lambda hypothesis, reference: metric.sentence_score(hypothesis, [reference]).score
+
+
+def error_rates(hypotheses: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+    """Of words and of characters, in percent. Letter case and punctuation cannot be heard, and do not count."""
+    import jiwer
+
+    made, wanted = (
+        [" ".join(regex.sub(r"\p{P}", " ", line.lower()).split()) for line in lines]
+        for lines in (hypotheses, references)
+    )
+    return {"wer": 100 * jiwer.wer(wanted, made), "cer": 100 * jiwer.cer(wanted, made)}
 
 
 def score(

@@ -11,10 +11,11 @@ import numpy as np
 import regex
 import sentencepiece
 
-from polymt.config.languages import english_name, is_text_to_text
+from polymt.config.languages import PIXELS, english_name, is_text_to_text, language_in, medium_of
 from polymt.config.recipe import TokenizerSpec
 from polymt.errors import Damaged, PolymtError
 from polymt.files import checksum, read_versioned, write_json, written_aside
+from polymt.text import palette
 from polymt.text.backends import JSON_FILE, MODEL_FILE, Backend, backend_of
 from polymt.text.lines import normalize
 from polymt.text.pieces import BOS, BYTES, EOS, PAD, SPACE, UNK, Pieces
@@ -98,10 +99,17 @@ class Tokenizer:
     def needs_source(self) -> bool:
         return "source" in self.scheme.encoder or self.scheme.uses_prompts
 
+    @property
+    def picture_size(self) -> int | None:
+        """If it is a palette."""
+        return self._backend.picture_size if isinstance(self._backend, palette.Palette) else None
+
     def derives_from(self, other: "Tokenizer") -> bool:
         return other.fingerprint in (self.fingerprint, self.scheme.base)
 
     def frame(self, source: str | None, target: str) -> Frame:
+        if source and medium_of(source):
+            source = spoken if (spoken := language_in(source)) in self.tags else target
         if source is None and self.needs_source:
             raise PolymtError("this model must be told the input's language: give --from, or `source` in Python")
         ids = {"source": [self.tags[source or target]], "target": [self.tags[target]], "end": [EOS]}
@@ -220,6 +228,10 @@ class Tokenizer:
 
     @classmethod
     def train(cls, lines: Sequence[str], languages: Iterable[str], spec: TokenizerSpec, folder: Path) -> Self:
+        if spec.type == "palette":
+            scheme = Scheme({PIXELS: palette.SPECIAL.index(f"<2{PIXELS}>")}, palette.SPECIAL.index("<mask>"))
+            content = palette.train_palette(lines, spec.vocab_size, spec.picture_size)
+            return cls._saved(palette.PALETTE_FILE, content, scheme, folder)
         tags = {language: f"<2{language}>" for language in sorted(languages)}
         # Control symbols, unlike user-defined ones, never match typed text.
         symbols = ["<mask>", _SYNTHETIC_TAG, *_SENTINELS, *tags.values()]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from polymt.config.schema import TrainStage
+from polymt.convert.front_ends import Pretrained
 from polymt.corpus.manifest import HeldOutSet
 from polymt.model.shape import Shape
 from polymt.model.weights import InitialWeights
@@ -46,6 +47,7 @@ class TrainJob:
     valid: list[HeldOutSet]
     data_fingerprint: str
     init: SavedModel | None = None
+    pretrained: Sequence[Pretrained] = ()  # for the front ends that `init` lacks
     source_gain: float = 1.0
     deadline: float = math.inf  # by `time.time`. The stage then ends, with what it has
     resume: Checkpoint | None = None
@@ -73,14 +75,15 @@ class TrainJob:
     def weights(self) -> StartingWeights:
         resumed = [self.resume.model.own_tensors] if self.resume else []
         fresh = InitialWeights(self.shape, self.seed, self.source_gain)
-        return StartingWeights(fresh, [*resumed, *([self.init.weights] if self.init else [])])
+        given = [each.weights for each in (self.init, *self.pretrained) if each]
+        return StartingWeights(fresh, [*resumed, *given])
 
     @property
     def history(self) -> History:
         streams = [stream for stream in self.plan.streams if stream.task == "translate"]
         pairs = [(s.corpus.kind, (source, s.target)) for s in streams for source in s.sources]
         return (self.init.history if self.init else History()).plus(
-            supervised=[direction for kind, direction in pairs if kind == "parallel"],
+            supervised=[direction for kind, direction in pairs if kind != "synthetic"],
             synthetic=[direction for kind, direction in pairs if kind == "synthetic"],
             corpora=[stream.corpus.summary for stream in self.plan.streams],
             tasks=self.stage.tasks,

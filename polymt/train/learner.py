@@ -62,10 +62,14 @@ class Learner(nn.Module):
         return Pass(self.model.inputs(batch.packed))
 
     def _flow_from(self, activations: Tensor, run: Pass) -> Flow:
+        carried = None
+        if self.model.shape.w2v_head:
+            hidden_rows = int(run.inputs.media.speech.is_hidden.sum())
+            activations, carried = activations.tensor_split([len(activations) - hidden_rows])
         if self.model.shape.translates and self.model.layers[0].stack == "decoder":
             memory, hidden = activations.tensor_split([len(run.inputs["source_tokens"])])
-            return Flow(hidden, memory)
-        return Flow(activations)
+            return Flow(hidden, memory, carried)
+        return Flow(activations, carried=carried)
 
     def forward(self, run: Pass, loss_sums: Tensor, activations: Tensor | None = None) -> Tensor:
         """The loss to differentiate, with each group's added to `loss_sums`; or what the pipeline's next part needs.
@@ -75,6 +79,7 @@ class Learner(nn.Module):
         flow = None if activations is None else self._flow_from(activations, run)
         result = self.model(run, flow, recompute=self._stage.activation_checkpointing and torch.is_grad_enabled())
         if isinstance(result, Flow):
-            return result.hidden if result.memory is None else torch.cat([result.memory, result.hidden])
+            parts = [part for part in (result.memory, result.hidden, result.carried) if part is not None]
+            return torch.cat(parts) if len(parts) > 1 else result.hidden
         loss_sums.index_add_(0, run.inputs["label_groups"], result.by_label.double())
         return result.total * (run.inputs.floats("loss_factor")[0] * self.loss_scale)

@@ -73,7 +73,7 @@ def _shrunk(batch: Batch) -> Batch:
     batch = batch.take(np.arange(min(len(batch), _EXAMPLES_FOR_KERNELS)))
     texts = {
         name: getattr(batch, name)
-        for name in ("source", "decoder_input", "labels", "masked_labels", "span_labels", "copy")
+        for name in ("source", "decoder_input", "labels", "masked_labels", "span_labels", "copy", "transcripts")
     }
     folded = {
         name: text.with_tokens(np.fmod(text.tokens, _VOCABULARY_FOR_KERNELS)) for name, text in texts.items() if text

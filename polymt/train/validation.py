@@ -4,17 +4,21 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import compress
 
 import numpy as np
 
-from polymt.config.languages import is_text_to_text
+from polymt.config.languages import is_text_to_text, medium_of
 from polymt.config.schema import Search
-from polymt.decode.lines import translate_lines
+from polymt.corpus.manifest import HeldOutSet
+from polymt.decode.media import translate_held_out
 from polymt.decode.searcher import Searcher
+from polymt.media.files import decoded
 from polymt.ragged import Ragged
 from polymt.seeds import generator
 from polymt.store.saved import SavedModel
 from polymt.stream.batch import Batch
+from polymt.stream.media_rows import MediaSources
 from polymt.stream.tasks import Context, task_named
 from polymt.text.lines import normalize
 from polymt.text.metrics import sacrebleu_metric
@@ -37,25 +41,37 @@ def validation_groups(job: TrainJob) -> list[Group]:
 
 def _validation_parts(job: TrainJob, groups: Sequence[Group]) -> Iterator[Batch]:
     plan, tokenizer = job.plan, Tokenizer(job.plan.tokenizer)
-    settings = job.stage.model_copy(update={"consistency": 0, "augment": None})
+    settings = job.stage.model_copy(update={"consistency": 0, "augment": None, "spec_augment": False})
 
     @cache
     def encoded(index: int, language: str) -> Ragged:
-        return Ragged.of(tokenizer.encode(job.valid[index].lines(language), language))
+        """A medium has one token, which shows that it is there."""
+        lines = job.valid[index].lines(language)
+        return Ragged.of(
+            [[0] * bool(line) for line in lines] if medium_of(language) else tokenizer.encode(lines, language)
+        )
 
     for group, (name, languages) in enumerate(groups):
         task = task_named(name)
         for index, valid in enumerate(job.valid):
-            if set(languages) <= set(valid.languages):
-                source, target = encoded(index, languages[0]), encoded(index, languages[-1])
-                source = source.truncated(plan.longest) if is_text_to_text(languages[-1]) else source
-                usable = (source.lengths > 0) & (target.lengths > 0)
-                if task.reads != "text":
-                    usable &= np.maximum(source.lengths, target.lengths) <= task.longest_side(plan.longest)
-                rng = generator(valid.name, *languages)
-                context = Context(tokenizer, plan.longest, settings, plan.has_encoder, languages[0], languages[-1], rng)
-                if usable.any():
-                    yield task.make(source.take(usable), target.take(usable), context).in_group(group)
+            if not set(languages) <= set(valid.languages):
+                continue
+            rng = generator(valid.name, *languages)
+            context = Context(tokenizer, plan.longest, settings, plan.has_encoder, languages[0], languages[-1], rng)
+            source, target = encoded(index, languages[0]), encoded(index, languages[-1])
+            if is_text_to_text(languages[-1]) and not medium_of(languages[0]):
+                source = source.truncated(plan.longest)
+            usable = (source.lengths > 0) & (target.lengths > 0)
+            if task.reads != "text":
+                usable &= np.maximum(source.lengths, target.lengths) <= task.longest_side(plan.longest)
+            if usable.any():
+                source = _media(valid, usable, plan.image_size) if medium_of(languages[0]) else source.take(usable)
+                yield task.batch(source, target.take(usable), context).in_group(group)
+
+
+def _media(valid: HeldOutSet, usable: np.ndarray, image_size: int) -> MediaSources:
+    stored = valid.stored(compress(valid.lines(valid.languages[0]), usable))
+    return MediaSources.holding(decoded(str(medium_of(valid.languages[0])), stored, image_size))
 
 
 def validation_batches(job: TrainJob, tokens_at_once: int) -> Iterator[Batch]:
@@ -78,7 +94,8 @@ def right_and_shuffled(job: TrainJob) -> Iterator[Batch]:
         rows = np.arange(len(part))[:: len(part) // _LINES_TO_SHUFFLE + 1]
         right = part.take(rows[np.argsort(part.source.lengths[rows], kind="stable")]).in_group(0)
         if len(right) > 1:
-            shuffled = replace(right, source=right.source.take(np.roll(np.arange(len(right)), 1)))
+            others = right.take(np.roll(np.arange(len(right)), 1))
+            shuffled = replace(right, source=others.source, media=others.media)
             yield Batch.concatenate([right, shuffled.in_group(1)])
 
 
@@ -96,11 +113,19 @@ def validation_scores(
     searcher, scores = Searcher(model, device), {}
     for source, target in directions:
         sets = [valid for valid in job.valid if {source, target} <= set(valid.languages)]
-        every = (pair for valid in sets for pair in zip(valid.lines(source), valid.lines(target), strict=True))
-        pairs = list(filter(all, every))
+        pairs = [
+            (normalize(made), reference)
+            for valid in sets
+            for made, line, reference in zip(
+                translate_held_out(searcher, valid, source, target, Search(beam=1)).lines,
+                valid.lines(source),
+                valid.lines(target),
+                strict=True,
+            )
+            if line and reference
+        ]
         if pairs:
-            lines, references = zip(*pairs, strict=True)
-            translated = list(map(normalize, translate_lines(searcher, lines, source, target, Search(beam=1)).lines))
+            translated, references = zip(*pairs, strict=True)
             found = sacrebleu_metric(job.stage.valid_metric, target).corpus_score(translated, [references])
             scores[f"valid_{job.stage.valid_metric}/{source}-{target}"] = found.score
     return scores

@@ -5,7 +5,7 @@ import os
 import psutil
 import pytest
 
-from polymt.config.schema import ModelSpec
+from polymt.config.model import ModelSpec
 from polymt.model.network import layers_of
 from polymt.model.shape import Shape
 from polymt.planning.parts import cut_into_parts

@@ -1,7 +1,8 @@
 import pytest
 
 from polymt.config.load import load_config, load_site, read_config, to_yaml
-from polymt.config.schema import Config, ModelSpec
+from polymt.config.model import ModelSpec
+from polymt.config.schema import Config
 from polymt.config.section import current_defaults
 from polymt.errors import PolymtError
 from tests.support import ROOT

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from polymt.config.schema import ModelSpec
+from polymt.config.model import ModelSpec
 from polymt.kernels.attention import LONGEST_ON_CPU
 from polymt.kernels.tuning import PLAIN, Tuning, has_kernels
 from polymt.model.dropout import MASKS_PER_LAYER, Dropout, LongMask, draw_starts

@@ -9,8 +9,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import polymt as api
+from polymt.config.model import ModelSpec
 from polymt.config.objectives import TASKS
-from polymt.config.schema import Cluster, ModelSpec, TrainStage
+from polymt.config.schema import Cluster, TrainStage
 from polymt.devices import faults_named
 from polymt.errors import OutOfMemory, WorkersLost
 from polymt.kernels import attention

@@ -12,7 +12,8 @@ from polymt.text.lines import decode_lines
 
 Row = Sequence[str]
 MARK = "\0"  # it is in each side that cannot be used, and in no other
-_REASONS = ("malformed", "missing_language", "untranslated", "fuzzy", "obsolete", "not_text")
+_REASONS: tuple[str, ...] = ("malformed", "missing_language", "untranslated", "fuzzy", "obsolete", "not_text")
+_REASONS += ("missing_file", "damaged_file", "too_long")
 HEADER: Row = (f"{MARK}header",)  # stands for a table's header where `lines` counts it
 
 
