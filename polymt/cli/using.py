@@ -1,6 +1,5 @@
 """Commands that put a model to work on text."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,10 +28,8 @@ from polymt.cli.options import (
     language_and_file,
     reading_of,
 )
-from polymt.errors import PolymtError
 
 TwoFiles = Annotated[tuple[str, str], typer.Argument(metavar="LANG=FILE LANG=FILE")]
-_PROMPTS_AT_ONCE = 2048
 
 
 def translate(
@@ -87,6 +84,10 @@ def translate(
 
 def generate(
     model: Model,
+    pictures: Annotated[
+        list[Path] | None, typer.Argument(metavar="[PICTURE]...", help="For a model of pixels.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where the completed pictures go.")] = None,
     lang: Annotated[str | None, typer.Option(metavar="LANG", help="Needed if the model has several.")] = None,
     max_tokens: Annotated[int, typer.Option(min=1, max=10**9, metavar="N", help="The most to add to each line.")] = 100,
     beam: Beam = 1,
@@ -99,30 +100,20 @@ def generate(
     encoding: Encoding = "utf-8",
     device: Device = "auto",
 ) -> None:
-    """Continue each line of stdin with a language model."""
-    from polymt.commands.parts import as_they_come
-    from polymt.config.languages import known_language
+    """Continue each line of stdin with a language model, or the upper half of each picture."""
+    from polymt.commands.generate import complete_pictures, continue_stdin
     from polymt.config.load import check_values
     from polymt.config.schema import Search
-    from polymt.corpus.loose import read_input
-    from polymt.decode.prompts import continue_prompts
     from polymt.decode.searcher import Searcher
     from polymt.store.find import find_model
 
     options = {"beam": beam, "sample": sample, "temperature": temperature, "top_k": top_k, "top_p": top_p}
     search = check_values(Search, "generate", options | {"no_repeat_ngram": no_repeat_ngram})
     searcher = Searcher(find_model(model), device)
-    known = searcher.tokenizer.languages
-    if not lang and len(known) > 1:
-        raise PolymtError(f"give the prompts' language with --lang: {', '.join(known)}")
-    language = known_language(lang or known[0], known)
-    continue_prompts(searcher, [], language, search, max_tokens, seed, 1)  # refuses the model before anything is typed
-    done = 0
-    for lines in as_they_come(read_input([], language, reading_of("generate", "text", encoding)), _PROMPTS_AT_ONCE):
-        continued = continue_prompts(searcher, lines, language, search, max_tokens, seed, done + 1)
-        sys.stdout.buffer.write("".join(f"{line}\n" for line in continued).encode())
-        sys.stdout.buffer.flush()
-        done += len(lines)
+    if pictures or out or searcher.tokenizer.picture_size:
+        complete_pictures(searcher, pictures or [], out, search, seed)
+    else:
+        continue_stdin(searcher, lang, search, max_tokens, seed, reading_of("generate", "text", encoding))
 
 
 def rate(

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat
 from polymt.config.section import Section
 
 Share = Annotated[float, Field(ge=0, lt=1)]
-TASKS = (
+TEXT_TASKS = (
     "translate",
     "denoise",
     "span_corruption",
@@ -20,10 +20,8 @@ TASKS = (
     "span_boundary",
     "next_sentence",
     "btmlm",
-    "w2v_bert",
-    "matching",
-    "ctc",
 )
+TASKS = (*TEXT_TASKS, "w2v_bert", "matching", "ctc")
 
 
 def is_users_task(name: str) -> bool:

@@ -13,6 +13,7 @@ from polymt.model.seams import Stepper
 from polymt.text.pieces import EOS, PAD
 
 _MBR_EPSILON = 0.02  # less likely tokens are not drawn, which gives the best candidates (Freitag et al. 2023)
+_ALL_BUT_IMPOSSIBLE = -1e4  # only a finite score can end a hypothesis at its limit
 _LOGITS_IN_CPU_CACHE, _FEWEST_ROWS = 1 << 22, 128  # a CPU ranks a few rows' logits before it makes the next
 
 
@@ -32,6 +33,7 @@ class Rules:
     banned: Sequence[int]
     scored: bool = False  # scores would slow greedy search and sampling, so theirs may otherwise mean nothing
     may_be_empty: bool = False  # a prompt may be complete, but text never translates to nothing
+    fills_limit: bool = False  # a picture has all its pixels
 
     @property
     def beam(self) -> int:
@@ -106,6 +108,8 @@ class Chooser:
             _ban_repeats(logits, prefixes, lengths, search.no_repeat_ngram)
         ending = logits[:, EOS].float()
         ending = ending.clone() if rules.may_be_empty else ending.masked_fill(lengths == 0, -torch.inf)
+        if rules.fills_limit:
+            ending = torch.full_like(ending, _ALL_BUT_IMPOSSIBLE)
         if chances is not None:
             allowed = logits + self.penalties
             allowed[:, EOS] = ending

@@ -38,7 +38,9 @@ def continue_prompts(
         source, given = (texts, nothing) if encoder_reads_it else (nothing, texts)
         framing = source.framed(frame.before_source, frame.after_source), given.framed(frame.opening)
         request = Request([framing], np.full(len(rows), min(max_tokens, searcher.longest - length)))
-        rules = Rules(search, tokenizer.never_generated, may_be_empty=bool(length))
+        rules = Rules(
+            search, tokenizer.never_generated, may_be_empty=bool(length), fills_limit=bool(tokenizer.picture_size)
+        )
         found = searcher.search(request, np.full(len(rows), length + max_tokens), rules, generator)
         for row, prompt, (best, *_) in zip(rows, texts.tolist(), found, strict=True):
             outputs[row] = normalize(tokenizer.decode(prompt + best.tokens))

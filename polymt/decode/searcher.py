@@ -164,7 +164,7 @@ class Searcher:
         """The plain search takes sentences of similar `sizes` together."""
         if not len(request):
             return []
-        seating, search = None if rules.search.vote else self._seating, rules.search
+        seating, search = None if rules.search.vote or rules.fills_limit else self._seating, rules.search
         members = self._int8_members if search.int8 and self.device.type == "cpu" else self.members
         model = Ensemble(members) if len(members) > 1 else members[0]
         with torch.inference_mode():

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch
 
+from polymt.config.languages import PIXELS
 from polymt.corpus.manifest import HeldOutSet
 from polymt.decode.searcher import Searcher, shared_searcher
 from polymt.evaluate.job import Evaluation
@@ -37,5 +38,7 @@ def perplexity_row(job: Evaluation, text: tuple[HeldOutSet, str]) -> Row:
         "test": test.name,
         "language": language,
         "perplexity": math.exp(min(loss / max(np.sum(texts.lengths + 1), 1), 700)),
-        "bits_per_character": loss / math.log(2) / max(sum(map(len, lines)), 1),
+        "bits_per_character": loss
+        / math.log(2)
+        / max(len(texts.tokens) if language == PIXELS else sum(map(len, lines)), 1),
     }

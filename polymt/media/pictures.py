@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 PIXELS_PER_ROW = 32  # along each side
+DIGITS_PER_PIXEL = 6
 _STORED_SIZE, _QUALITY = 256, 95
 
 

@@ -5,14 +5,14 @@ import shutil
 import pytest
 
 import polymt as api
-from polymt.config.objectives import TASKS
+from polymt.config.objectives import TEXT_TASKS
 from polymt.layout import checkpoint_folders
 from polymt.train.checkpoint import Checkpoint
 from polymt.train.schedule import Optimization
 from tests.support import LONG, assert_same_training, metrics, polymt, saved_as, slow, small_job
 
 STEPS = 14
-MIXTURE = {task: 1 for task in TASKS if task != "btmlm"} | {"translate": 4}
+MIXTURE = {task: 1 for task in TEXT_TASKS if task != "btmlm"} | {"translate": 4}
 LAYOUTS = {
     "zero0": {"workers": 2, "zero": 0},
     "zero1": {"workers": 2, "zero": 1},

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import polymt as api
-from polymt.config.objectives import TASKS
+from polymt.config.objectives import TEXT_TASKS
 from polymt.store.find import find_model
 from tests.support import ROOT, card_example, metrics, polymt, refusal, saved_as, small_job, weights
 
@@ -110,10 +110,10 @@ def test_the_manuals_objective_trains(toy_folder, tmp_path, monkeypatch):
 
 
 def test_check_shows_examples_of_every_task(toy_folder, tmp_path):
-    config = saved_as(tmp_path / "job.yaml", job(toy_folder, tmp_path / "run", {}, dict.fromkeys(TASKS, 1), 5, {}))
+    config = saved_as(tmp_path / "job.yaml", job(toy_folder, tmp_path / "run", {}, dict.fromkeys(TEXT_TASKS, 1), 5, {}))
     parts = re.split(r"\nmain: (\w+)\n", polymt("check", config, "--examples", 4).stdout)
     shown = dict(zip(parts[1::2], parts[2::2], strict=True))
-    assert shown.keys() == set(TASKS)
+    assert shown.keys() == set(TEXT_TASKS)
     assert all(text.count(" input ") == text.count(" target ") == 4 for text in shown.values())
     assert shown["span_corruption"].count("<extra_id_0>") == 8
     assert "<mask>" in shown["mlm"] and "<2de>" in shown["translate"]

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from polymt.config.objectives import TASKS
+from polymt.config.objectives import TASKS, TEXT_TASKS
 from polymt.config.schema import TrainSettings
 from polymt.kernels.tuning import PLAIN
 from polymt.model.inputs import Inputs
@@ -60,7 +60,7 @@ def test_the_config_knows_every_task():
     assert set(TASKS) == set(BUILT_IN)
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", TEXT_TASKS)
 @settings(max_examples=15)
 @given(TEXTS, SEEDS)
 def test_an_example_fits_the_model_and_weighs_as_much_as_its_clean_text(make, task, texts, seed):

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import polymt as api
 from polymt.config.model import ModelSpec
-from polymt.config.objectives import TASKS
+from polymt.config.objectives import TEXT_TASKS
 from polymt.config.schema import Cluster, TrainStage
 from polymt.devices import faults_named
 from polymt.errors import OutOfMemory, WorkersLost
@@ -29,7 +29,7 @@ from tests.support import assert_same_training, metrics, slow, small_job, small_
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 KERNELS, GRAPHS = Tuning(kernels=True), Tuning(kernels=True, graphs=True)
-EVERY_TASK = dict.fromkeys(TASKS, 1)
+EVERY_TASK = dict.fromkeys(TEXT_TASKS, 1)
 
 
 def first_batches(job, count):

@@ -1,0 +1,86 @@
+"""Tables of recordings for configs/speech.yaml, from Debian's packages of Asterisk's telephone prompts.
+
+    python tools/build_speech.py OUT [--synthetic N]
+
+Each language has one speaker, and a prompt has the same name in all. Prompts are divided by their English text, so
+that nothing which is held out is heard or read in training, in any language.
+"""
+
+import argparse
+import csv
+import gzip
+import subprocess
+import zlib
+from pathlib import Path
+
+import regex
+from debian import unpacked
+
+LANGUAGES = ("en", "es", "fr", "it", "ru")
+SPLITS = {0: "valid", 1: "test"}  # by a hash of the text, modulo 8
+VOICES = [f"en-us+{variant}" for variant in ("f1", "f2", "f3", "f4", "f5", "m1", "m3")]
+
+
+def transcripts(share: Path, language: str) -> dict[str, str]:
+    """Without those that describe a sound, or have a remark in brackets."""
+    path = share / f"doc/asterisk-core-sounds-{language}/core-sounds-{language}.txt.gz"
+    rows = (line.partition(":") for line in gzip.decompress(path.read_bytes()).decode("utf-8-sig").splitlines())
+    texts = {
+        name.strip(): " ".join(text.removeprefix(f" {name}:").split())
+        for name, _, text in rows
+        if not name.startswith(";")
+    }
+    return {name: text for name, text in texts.items() if text and not regex.search(r"[\[(<]", text)}
+
+
+def split_of(english: str) -> str:
+    return SPLITS.get(zlib.crc32(regex.sub(r"\W", "", english.lower()).encode()) % 8, "train")
+
+
+def write_table(path: Path, header: list[str], rows: list[list[str]]) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([header, *rows])
+    print(f"{path.name}: {len(rows):,} rows")
+
+
+def synthesize(texts: list[str], times: int, out: Path) -> None:
+    (out / "synthetic").mkdir(exist_ok=True)
+    rows = [[f"synthetic/{number}.wav", text] for number, text in enumerate(texts * times)]
+    for number, (name, text) in enumerate(rows):
+        voice, speed = VOICES[number // len(texts) % len(VOICES)], str(140 + number * 7 % 50)
+        command = ["espeak-ng", "-v", voice, "-s", speed, "-w", out / name, "--stdin"]
+        subprocess.run(command, input=text.encode(), check=True)
+    write_table(out / "synthetic.csv", ["path", "en"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--synthetic", type=int, default=0, help="espeak-ng says each English training text so often")
+    arguments = parser.parse_args()
+    out = arguments.out
+    share = unpacked(
+        [f"asterisk-core-sounds-{code}{kind}" for code in LANGUAGES for kind in ("", "-wav")], out / "packages"
+    )
+    texts = {code: transcripts(share, code) for code in LANGUAGES}
+    names = [name for name in texts["en"] if all(name in own for own in texts.values())]
+    by_split = {
+        split: [name for name in names if split_of(texts["en"][name]) == split] for split in ("train", *SPLITS.values())
+    }
+    for split, own in by_split.items():
+        rows = []
+        for name in own:
+            files = [next(share.glob(f"asterisk/sounds/{code}_*/{name}.wav"), None) for code in LANGUAGES]
+            rows.append(
+                [
+                    *(str(file.relative_to(out)) if file else "" for file in files),
+                    *(texts[code][name] for code in LANGUAGES),
+                ]
+            )
+        write_table(out / f"{split}.csv", [*(f"{code}_path" for code in LANGUAGES), *LANGUAGES], rows)
+    if arguments.synthetic:
+        synthesize([texts["en"][name] for name in by_split["train"]], arguments.synthetic, out)
+
+
+if __name__ == "__main__":
+    main()
