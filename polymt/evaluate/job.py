@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from polymt.config.languages import are_translations, is_text_to_text, known_language
+from polymt.config.languages import are_translations, is_text_to_text, known_language, medium_of
 from polymt.config.schema import EvaluateStage
 from polymt.corpus.manifest import HeldOutSet
 from polymt.decode.lines import require_plain_search
@@ -81,6 +81,7 @@ def plan_work(
     media = allowed_media(stage, filter(shape.reads, (test.languages[0] for test in sets)))
     directions, allowed = allowed_directions(stage, languages, media), allowed_languages(stage, languages)
     routes = [Route(test, *pair) for test in sets for pair in permutations(test.languages, 2) if pair in directions]
+    routes = [r for r in routes if medium_of(r.source) or not medium_of(r.test.languages[0])]  # as in training
     if shape.is_baseline:  # it has no way to try any other direction
         require_plain_search(stage.search)
         pivot, known = history.best_pivot(), history.supervised

@@ -26,18 +26,37 @@ INLINED float sum_of_exponentials(const float *row, int width, float most, float
     return sum_of(total);
 }
 
-// Each row of logits becomes its gradient: the probabilities, less `on_label` at the label.
+// A row of logits becomes its gradient: the probabilities, less `on_label` at the label. Returns the loss.
+static float entropy_of_row(float *row, int width, int64_t label, float on_label) {
+    float most = row_maximum(row, width), of_label = row[label], total = sum_of_exponentials(row, width, most, row);
+    int at = 0;
+    for (; at + LANES <= width; at += LANES) VECTOR(row + at) *= 1 / total;
+    for (; at < width; at++) row[at] *= 1 / total;
+    row[label] -= on_label;
+    return most - on_label * of_label + logf(total);
+}
+
 void cross_entropy(float *logits, int rows, int width, int stride, const int64_t *labels, float on_label, float *losses,
                    int threads) {
 #pragma omp parallel for num_threads(threads)
-    for (int64_t n = 0; n < rows; n++) {
-        float *row = logits + n * stride, most = row_maximum(row, width), of_label = row[labels[n]];
-        float total = sum_of_exponentials(row, width, most, row);
-        int at = 0;
-        for (; at + LANES <= width; at += LANES) VECTOR(row + at) *= 1 / total;
-        for (; at < width; at++) row[at] *= 1 / total;
-        row[labels[n]] -= on_label;
-        losses[n] = most - on_label * of_label + logf(total);
+    for (int64_t n = 0; n < rows; n++) losses[n] = entropy_of_row(logits + n * stride, width, labels[n], on_label);
+}
+
+// Each row is widened into `scratch`, [threads, stride], where it stays in the cache. LANES must divide the stride.
+void cross_entropy_bf16(uint16_t *logits, float *scratch, int rows, int width, int stride, const int64_t *labels,
+                        float on_label, float *losses, int threads) {
+    typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+    typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+#pragma omp parallel for num_threads(threads)
+    for (int64_t thread = 0; thread < threads; thread++) {
+        float *wide = scratch + thread * stride;
+        for (int64_t n = thread; n < rows; n += threads) {
+            Halves *row = (Halves *)(logits + n * stride);
+            EACH(i, stride / LANES) VECTOR(wide + i * LANES) = (Floats)(__builtin_convertvector(row[i], Bits) << 16);
+            losses[n] = entropy_of_row(wide, width, labels[n], on_label);
+            EACH(i, stride / LANES)
+                row[i] = __builtin_convertvector(((Bits)VECTOR(wide + i * LANES) + 0x8000) >> 16, Halves);
+        }
     }
 }
 

@@ -80,8 +80,12 @@ def _entropy_of_chunk(logits: Tensor, vocab_size: int, labels: Tensor, on_label:
 
 
 def _entropy_of_chunk_in_c(logits: Tensor, vocab_size: int, labels: Tensor, on_label: float) -> tuple[Tensor, Tensor]:
-    gradient, losses = logits.float(), torch.empty(len(logits), dtype=torch.float32)
-    cpu.call("cross_entropy", gradient, len(logits), vocab_size, gradient.stride(0), labels, float(on_label), losses)
+    losses, stride = torch.empty(len(logits), dtype=torch.float32), logits.stride(0)
+    arguments = len(logits), vocab_size, stride, labels, float(on_label), losses
+    if logits.dtype == torch.bfloat16 and stride % ROW_MULTIPLE == 0:
+        cpu.call("cross_entropy_bf16", logits, losses.new_empty(torch.get_num_threads(), stride), *arguments)
+        return losses, logits
+    cpu.call("cross_entropy", gradient := logits.float(), *arguments)
     return losses, gradient.to(logits.dtype)  # the padding's logits were 0, and still are
 
 

@@ -22,13 +22,13 @@ _MOMENTUM, _SIZE_OF_ADAMS_STEPS = 0.95, 0.2
 _ITERATIONS, _COEFFICIENTS = 5, (3.4445, -4.775, 2.0315)
 
 
-def orthogonalized(matrices: Tensor) -> Tensor:
+def orthogonalized(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """[count, rows, columns], by Newton-Schulz iterations."""
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalized(matrices.mT).mT
+        return orthogonalized(matrices.mT, dtype).mT
     linear, cubic, quintic = _COEFFICIENTS
     x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
-    x = x if x.is_cpu else x.bfloat16()
+    x = x.to(dtype)
     for _ in range(_ITERATIONS):
         square = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(square, square, square, beta=cubic, alpha=quintic), x, beta=linear)
@@ -62,7 +62,8 @@ class _MuonAndAdamW(AdamWSteps):
             if is_cut:
                 self.layout.sum_over_ranks(wholes)
             rate = group["lr"] * _SIZE_OF_ADAMS_STEPS * max(size) ** 0.5
-            updates = orthogonalized(wholes.view(-1, *size)).flatten().float().mul_(rate)
+            dtype = torch.float32 if wholes.is_cpu and self.settings.precision != "bf16" else torch.bfloat16
+            updates = orthogonalized(wholes.view(-1, *size), dtype).flatten().float().mul_(rate)
             torch._foreach_sub_(_in_tensors(tensors, places), _in_wholes(updates, places))
 
 

@@ -85,7 +85,7 @@ def test_translate_takes_recordings_and_pictures(media_run, world, tmp_path):
     assert "never trained on recordings" in refusal("translate", media_run / "main", clip, "--to", "de")
     clip.write_text("no sound")
     assert "clip.FLAC is no whole" in refusal("translate", media_run, clip, "--to", "de")
-    assert "without its front ends" in polymt("export", media_run, "--out", tmp_path / "hf").stderr
+    assert "without its front ends" in polymt("export", media_run, tmp_path / "hf").stderr
 
 
 def test_a_model_of_pixels_beats_a_unigram_model_and_completes_a_picture(world, tmp_path):
