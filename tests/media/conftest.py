@@ -1,6 +1,7 @@
 """A toy world: each word is a tone, and a picture is one colour above another."""
 
 import csv
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -16,6 +17,13 @@ from tests.support import small_job
 WORDS = {
     "en": ["red", "green", "blue", "yellow", "black", "white"],
     "de": ["rot", "grün", "blau", "gelb", "schwarz", "weiß"],
+}
+QUICK_LEARNING = {
+    "optimizer": "muon",
+    "lr": 0.01,
+    "batch_tokens": 160,
+    "micro_batch_tokens": 4096,
+    "spec_augment": False,
 }
 
 
@@ -67,14 +75,16 @@ def media_job(once, world):
             {"name": "read", "file": file, "languages": ["en", "de"]},
         ]
 
+    front_ends = {"speech": {"layers": 1}, "image": {"init": str(world / "resnet"), "size": 64}}
+
     def prepare(folder):
         recipe = {"root": str(world), "corpora": entries("train.csv"), "valid": entries("valid.csv")}
-        api.run(small_job("", folder) | {"data": recipe | {"tokenizer": {"vocab_size": 450}}}, only="data")
+        job = small_job("", folder, model=front_ends)
+        api.run(job | {"data": recipe | {"tokenizer": {"vocab_size": 450}}}, only="data")
 
     data = once("media-data", prepare) / "data"
 
     def job(run_dir, model=(), **changes):
-        front_ends = {"speech": {"layers": 1}, "image": {"init": str(world / "resnet"), "size": 64}}
         return small_job(data, run_dir, model=front_ends | dict(model), **changes)
 
     return job
@@ -85,8 +95,8 @@ def media_run(once, media_job):
     """A model of text that then gains both front ends."""
     stages = {
         "main": {"steps": 20, "corpora": ["read"]},
-        "media": {"kind": "train", "steps": 260, "tasks": {"translate": 4, "ctc": 1, "matching": 1}},
+        "media": {"kind": "train", "steps": 260, "tasks": {"translate": 4, "ctc": 1}},
         "scores": {"kind": "evaluate", "split": "valid", "search": {"beam": 1}},
     }
-    train = {"optimizer": "muon", "lr": 0.01, "batch_tokens": 160, "micro_batch_tokens": 4096, "spec_augment": False}
-    return once("media-run", lambda folder: api.run(media_job(folder, {"width": 32}, train=train, stages=stages)))
+    job = partial(media_job, model={"width": 32}, train=QUICK_LEARNING, stages=stages)
+    return once("media-run", lambda folder: api.run(job(folder)))

@@ -11,7 +11,7 @@ from PIL import Image
 import polymt as api
 from polymt.convert.front_ends import pretrained
 from polymt.evaluate.table import saved_scores
-from tests.media.conftest import picture, tones
+from tests.media.conftest import QUICK_LEARNING, picture, tones
 from tests.support import LONG, assert_same_training, metrics, polymt, refusal, saved_as, slow, small_job, weights
 
 TASKS = {"translate": 3} | dict.fromkeys(["denoise", "w2v_bert", "tlm", "matching", "ctc"], 1)
@@ -65,7 +65,14 @@ def test_a_text_model_learns_to_hear_and_see(media_run):
         assert all(rows[source, to]["chrf"] > rows[source, to]["shuffled_chrf"] + 15 for to in ("en", "de"))
     assert rows["en.speech", "en"]["wer"] < 30 < rows["en.speech", "en"]["shuffled_wer"]
     assert "wer" not in rows["en.speech", "de"]
-    assert metrics(media_run, "valid_loss")[-1]["valid_matching_loss/en.speech-en"] < math.log(2)
+
+
+@slow
+def test_matching_learns_which_transcript_belongs(media_job, tmp_path):
+    main = {"steps": 400, "directions": ["en.speech-en"], "tasks": {"ctc": 1, "matching": 3}}
+    run = api.run(media_job(tmp_path, {"width": 32}, train=QUICK_LEARNING, stages={"main": main}))
+    guessing = math.log(2)
+    assert metrics(run, "valid_loss")[-1]["valid_matching_loss/en.speech-en"] < 0.85 * guessing
 
 
 @slow
