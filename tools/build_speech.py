@@ -1,6 +1,6 @@
 """Tables of recordings for configs/speech.yaml, from Debian's packages of Asterisk's telephone prompts.
 
-    python tools/build_speech.py OUT [--synthetic N]
+    python tools/build_speech.py OUT
 
 Each language has one speaker, and a prompt has the same name in all. Prompts are divided by their English text, so
 that nothing which is held out is heard or read in training, in any language.
@@ -9,7 +9,6 @@ that nothing which is held out is heard or read in training, in any language.
 import argparse
 import csv
 import gzip
-import subprocess
 import zlib
 from pathlib import Path
 
@@ -18,7 +17,6 @@ from debian import unpacked
 
 LANGUAGES = ("en", "es", "fr", "it", "ru")
 SPLITS = {0: "valid", 1: "test"}  # by a hash of the text, modulo 8
-VOICES = [f"en-us+{variant}" for variant in ("f1", "f2", "f3", "f4", "f5", "m1", "m3")]
 
 
 def transcripts(share: Path, language: str) -> dict[str, str]:
@@ -43,22 +41,10 @@ def write_table(path: Path, header: list[str], rows: list[list[str]]) -> None:
     print(f"{path.name}: {len(rows):,} rows")
 
 
-def synthesize(texts: list[str], times: int, out: Path) -> None:
-    (out / "synthetic").mkdir(exist_ok=True)
-    rows = [[f"synthetic/{number}.wav", text] for number, text in enumerate(texts * times)]
-    for number, (name, text) in enumerate(rows):
-        voice, speed = VOICES[number // len(texts) % len(VOICES)], str(140 + number * 7 % 50)
-        command = ["espeak-ng", "-v", voice, "-s", speed, "-w", out / name, "--stdin"]
-        subprocess.run(command, input=text.encode(), check=True)
-    write_table(out / "synthetic.csv", ["path", "en"], rows)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--synthetic", type=int, default=0, help="espeak-ng says each English training text so often")
-    arguments = parser.parse_args()
-    out = arguments.out
+    out = parser.parse_args().out
     share = unpacked(
         [f"asterisk-core-sounds-{code}{kind}" for code in LANGUAGES for kind in ("", "-wav")], out / "packages"
     )
@@ -78,8 +64,6 @@ def main() -> None:
                 ]
             )
         write_table(out / f"{split}.csv", [*(f"{code}_path" for code in LANGUAGES), *LANGUAGES], rows)
-    if arguments.synthetic:
-        synthesize([texts["en"][name] for name in by_split["train"]], arguments.synthetic, out)
 
 
 if __name__ == "__main__":
