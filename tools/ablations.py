@@ -44,8 +44,11 @@ VARIANTS = {
     "design/decoder-tag": [*from_scratch(), "data.tokenizer.target_tag=decoder"],
     "design/source-tag": [*from_scratch(), "data.tokenizer.source_tag=true"],
     "design/post-norm": [*from_scratch(), "model.norm=post"],
-    "pretraining/none": from_scratch(tokens=700_000),
-    **{f"pretraining/{task}": from_scratch(task) for task in ("denoise", "span_corruption", "mlm")},
+    "pretraining/none": [*from_scratch(tokens=700_000), "model.source_gain=6"],
+    **{
+        f"pretraining/{task}": [*from_scratch(task), "model.source_gain=6"]
+        for task in ("denoise", "span_corruption", "mlm")
+    },
     "branch/bitext": branch(),
     "branch/consistency": branch(train="consistency=0.25"),
     "branch/minimum-risk": branch(train="minimum_risk={samples: 4}", tokens=30_000),
