@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
-from polymt.config import entries, objectives, recipe, rules, schema, site
+from polymt.config import entries, model, objectives, recipe, rules, schema, site
 from polymt.config.section import Section
 
 PAGE = Path(__file__).parent.parent / "docs/reference.md"
@@ -25,7 +25,9 @@ its path, as in `train.noise.mask=0.3`.
 """
 SECTIONS = {
     "A config": schema.Config,
-    "`model`": schema.ModelSpec,
+    "`model`": model.ModelSpec,
+    "`speech`": model.SpeechSpec,
+    "`image`": model.ImageSpec,
     "`train`, or any train stage": schema.TrainSettings,
     "`noise`": objectives.Noise,
     "`corruption`": objectives.Corruption,
