@@ -1,4 +1,4 @@
-# The benchmark's data, with a smaller model under Muon, in half the time.
+# The benchmark's data, with a smaller model under Muon: quicker, and about 2 BLEU worse.
 extends: multi30k.yaml
 run_dir: runs/multi30k_quick
 data: {tokenizer: {vocab_size: 5000}}

@@ -1,6 +1,6 @@
 """The baseline for a finished or prepared run: transformers' MBart, trained on its bitext alone.
 
-    python tools/baseline.py RUN OUT [--tokens N] [--lr 0.003] [--split test]
+    python tools/baseline.py RUN OUT [--tokens N] [--lr 0.003] [--split test] [--directions PATTERN...]
 
 It has the run's shape, tokenizer, tags, sampling temperature and optimizer settings. OUT keeps its weights, so that
 another split can be scored without training again. It is imported and decoded by polymt, so that only training differs.
@@ -53,6 +53,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, help="default: the sum of the run's budgets")
     parser.add_argument("--lr", type=float, help="default: the run's")
     parser.add_argument("--split", choices=["valid", "test"], default="test")
+    parser.add_argument("--directions", nargs="+", help="to score; default: all")
     options = parser.parse_args()
 
     keep_freed_memory()
@@ -67,7 +68,7 @@ def main() -> None:
         save(peer, data.tokenizer, out / "hf")
     model = SavedModel.open(out / "model") if (out / "model").exists() else import_model(str(out / "hf"), out / "model")
     sets = getattr(data, options.split)
-    job = Evaluation(EvaluateStage(kind="evaluate"), out / options.split, model, "cpu")
+    job = Evaluation(EvaluateStage(kind="evaluate", directions=options.directions), out / options.split, model, "cpu")
     evaluate("transformers' MBart", job, sets, dict.fromkeys(test.name for test in sets), map)
 
 
