@@ -1,4 +1,4 @@
-# The benchmark's data, with a smaller model under Muon: quicker, and about 2 BLEU worse.
+# The benchmark's data, with a smaller model under Muon, and no consistency loss. It scores about 2 BLEU less.
 extends: multi30k.yaml
 run_dir: runs/multi30k_quick
 data: {tokenizer: {vocab_size: 5000}}
