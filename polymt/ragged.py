@@ -97,3 +97,8 @@ class Ragged:
     def tolist(self) -> list[list[int]]:
         tokens = self.tokens.tolist()
         return [tokens[at : at + n] for at, n in zip(self.starts.tolist(), self.lengths.tolist(), strict=True)]
+
+
+def predecessors(order: np.ndarray) -> np.ndarray:
+    """For each number, the one before it in `order`, which is taken as a ring. So only a lone one gets itself."""
+    return np.roll(order, 1)[np.argsort(order)]

@@ -1,9 +1,9 @@
 """The baseline for a finished or prepared run: transformers' MBart, trained on its bitext alone.
 
-    python tools/baseline.py RUN OUT [--tokens N] [--lr 0.003] [--split test] [--directions PATTERN...]
+    python tools/baseline.py RUN OUT [--tokens N] [--lr 0.003] [--warmup 0.1] [--split test] [--directions PATTERN...]
 
-It has the run's shape, tokenizer, tags, sampling temperature and optimizer settings. OUT keeps its weights, so that
-another split can be scored without training again. It is imported and decoded by polymt, so that only training differs.
+It has the run's shape, source gain, tokenizer, tags, sampling temperature and AdamW's settings. OUT keeps its weights,
+so that another split can be scored without training again. polymt imports and decodes it, so only training differs.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from pathlib import Path
 from peer import Peer
 
 from polymt.config.load import load_config
-from polymt.config.schema import EvaluateStage, TrainStage
+from polymt.config.stages import EvaluateStage, TrainStage
 from polymt.console import progress
 from polymt.convert.from_transformers import import_model
 from polymt.convert.library import RECORD, RECORD_FORMAT
@@ -52,18 +52,21 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--tokens", type=int, help="default: the sum of the run's budgets")
     parser.add_argument("--lr", type=float, help="default: the run's")
+    parser.add_argument("--warmup", type=float, help="default: the run's")
     parser.add_argument("--split", choices=["valid", "test"], default="test")
     parser.add_argument("--directions", nargs="+", help="to score; default: all")
     options = parser.parse_args()
 
     keep_freed_memory()
     config, data = load_config(options.run / "config.yaml"), PreparedData.load(options.run / "data")
-    settings = config.train.model_dump() | {"lr": options.lr or config.train.lr}
+    settings = config.train.model_dump()
+    settings |= {"lr": options.lr or config.train.lr, "warmup": options.warmup or config.train.warmup}
     tokens = options.tokens or sum(getattr(stage, "tokens", None) or 0 for stage in config.stages.values())
     stage = TrainStage(kind="train", tasks={"translate": 1}, tokens=tokens, **settings)
     peer = Peer(train_job("baseline", stage, Start(config, data, data.corpora)))
-    out = options.out / f"tokens-{tokens}-lr-{stage.lr}"
+    out = options.out / f"tokens-{tokens}-lr-{stage.lr}-warmup-{stage.warmup}"
     if not (out / "hf").exists():
+        peer.model.model.encoder.layernorm_embedding.weight.data *= config.model.source_gain
         train(peer)
         save(peer, data.tokenizer, out / "hf")
     model = SavedModel.open(out / "model") if (out / "model").exists() else import_model(str(out / "hf"), out / "model")

@@ -21,7 +21,7 @@ import psutil
 import sentencepiece
 
 from polymt.config.load import to_yaml
-from polymt.config.schema import TrainStage
+from polymt.config.stages import TrainStage
 from polymt.corpus.manifest import PreparedData
 from polymt.stream.batch import Split
 from polymt.stream.feed import local_feed

@@ -28,7 +28,7 @@ from turns import seconds_in_turns, speed_ratio
 
 from polymt import Translator
 from polymt.backtranslate.stage import back_translate
-from polymt.config.schema import BacktranslateStage, EvaluateStage
+from polymt.config.stages import BacktranslateStage, EvaluateStage
 from polymt.convert.to_ctranslate2 import forced_pieces
 from polymt.corpus.made import load_made
 from polymt.corpus.manifest import HeldOutSet, PreparedData

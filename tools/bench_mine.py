@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import polymt
-from polymt.config.schema import MINING_THRESHOLD
+from polymt.config.stages import MINING_THRESHOLD
 from polymt.curate.margin import best_pairs
 from polymt.files import write_lines
 from polymt.text.lines import read_lines

@@ -17,7 +17,7 @@ from turns import seconds_in_turns, speed_ratio
 
 from polymt.cluster.workers import workers_for
 from polymt.config.load import load_config
-from polymt.config.schema import TrainStage
+from polymt.config.stages import TrainStage
 from polymt.pipeline.data import data_of_run
 from polymt.stages.seam import Start
 from polymt.stages.train import train_job

@@ -27,7 +27,8 @@ from turns import seconds_in_turns, speed_ratio
 
 from polymt.cluster.workers import ThisProcess
 from polymt.config.load import load_config
-from polymt.config.schema import Cluster, TrainStage
+from polymt.config.schema import Cluster
+from polymt.config.stages import TrainStage
 from polymt.corpus.generated import write_corpus
 from polymt.devices import gpu_memory, keep_freed_memory, peak_flops, pick_dtype
 from polymt.files import write_lines

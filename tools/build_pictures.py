@@ -7,14 +7,13 @@ tones stay in one split.
 """
 
 import argparse
-import zlib
 from pathlib import Path
 from xml.etree import ElementTree
 
 import regex
-from build_speech import SPLITS, write_table
 from debian import unpacked
 from PIL import Image, ImageDraw, ImageFont
+from tables import SPLITS, split_of, write_table
 
 LANGUAGES = ("en", "de", "fr")
 FONT_SIZE, CELL = 109, (136, 128)  # of the font's only bitmaps
@@ -32,7 +31,7 @@ def main() -> None:
     out = parser.parse_args().out
     share = unpacked(["fonts-noto-color-emoji", "unicode-cldr-core"], out / "packages")
     font = ImageFont.truetype(share / "fonts/truetype/noto/NotoColorEmoji.ttf", FONT_SIZE)
-    names, tables = [names_in(share, code) for code in LANGUAGES], {split: [] for split in ("train", *SPLITS.values())}
+    names, tables = [names_in(share, code) for code in LANGUAGES], {split: [] for split in SPLITS}
     (out / "pictures").mkdir(exist_ok=True)
     for emoji in sorted(set.intersection(*map(set, names))):
         picture = Image.new("RGBA", CELL)
@@ -40,7 +39,7 @@ def main() -> None:
         if picture.getbbox() and font.getlength(emoji) <= CELL[0]:  # the font has it, as one picture
             picture.save(out / (file := f"pictures/{emoji.encode().hex()}.png"))
             plain = regex.sub(r"\p{Emoji_Modifier}", "", emoji)
-            tables[SPLITS.get(zlib.crc32(plain.encode()) % 10, "train")].append([file, *(own[emoji] for own in names)])
+            tables[split_of(plain, 10)].append([file, *(own[emoji] for own in names)])
     for split, rows in tables.items():
         write_table(out / f"{split}.csv", ["path", *LANGUAGES], rows)
 

@@ -7,16 +7,14 @@ that nothing which is held out is heard or read in training, in any language.
 """
 
 import argparse
-import csv
 import gzip
-import zlib
 from pathlib import Path
 
 import regex
 from debian import unpacked
+from tables import SPLITS, split_of, write_table
 
 LANGUAGES = ("en", "es", "fr", "it", "ru")
-SPLITS = {0: "valid", 1: "test"}  # by a hash of the text, modulo 8
 
 
 def transcripts(share: Path, language: str) -> dict[str, str]:
@@ -31,16 +29,6 @@ def transcripts(share: Path, language: str) -> dict[str, str]:
     return {name: text for name, text in texts.items() if text and not regex.search(r"[\[(<]", text)}
 
 
-def split_of(english: str) -> str:
-    return SPLITS.get(zlib.crc32(regex.sub(r"\W", "", english.lower()).encode()) % 8, "train")
-
-
-def write_table(path: Path, header: list[str], rows: list[list[str]]) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([header, *rows])
-    print(f"{path.name}: {len(rows):,} rows")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
@@ -51,7 +39,8 @@ def main() -> None:
     texts = {code: transcripts(share, code) for code in LANGUAGES}
     names = [name for name in texts["en"] if all(name in own for own in texts.values())]
     by_split = {
-        split: [name for name in names if split_of(texts["en"][name]) == split] for split in ("train", *SPLITS.values())
+        split: [name for name in names if split_of(regex.sub(r"\W", "", texts["en"][name].lower()), 8) == split]
+        for split in SPLITS
     }
     for split, own in by_split.items():
         rows = []

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from polymt.cluster.workers import workers_for
 from polymt.config.load import load_config
-from polymt.config.schema import TrainStage
+from polymt.config.stages import TrainStage
 from polymt.pipeline.data import data_of_run
 from polymt.planning.memory import memory_per_worker, split_for
 from polymt.stages.seam import Start

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
-from polymt.config import entries, model, objectives, recipe, rules, schema, site
+from polymt.config import entries, model, objectives, recipe, rules, schema, search, site, stages, training
 from polymt.config.section import Section
 
 PAGE = Path(__file__).parent.parent / "docs/reference.md"
@@ -28,24 +28,24 @@ SECTIONS = {
     "`model`": model.ModelSpec,
     "`speech`": model.SpeechSpec,
     "`image`": model.ImageSpec,
-    "`train`, or any train stage": schema.TrainSettings,
+    "`train`, or any train stage": training.TrainSettings,
     "`noise`": objectives.Noise,
     "`corruption`": objectives.Corruption,
     "`masking`": objectives.Masking,
     "`augment`": objectives.Augment,
-    "`lora`": schema.Lora,
-    "Any stage but export": schema.DataFilter,
-    "`kind: train`": schema.TrainStage,
+    "`lora`": training.Lora,
+    "Any stage but export": stages.DataFilter,
+    "`kind: train`": stages.TrainStage,
     "`minimum_risk`": objectives.MinimumRisk,
-    "Any backtranslate, distill, filter or mine stage": schema.Taught,
-    "`kind: backtranslate`": schema.BacktranslateStage,
-    "`kind: distill`": schema.DistillStage,
-    "`kind: filter`": schema.FilterStage,
-    "`kind: mine`": schema.MineStage,
-    "`kind: baseline`": schema.BaselineStage,
-    "`kind: evaluate`": schema.EvaluateStage,
-    "`kind: export`": schema.ExportStage,
-    "`search`": schema.Search,
+    "Any backtranslate, distill, filter or mine stage": stages.Taught,
+    "`kind: backtranslate`": stages.BacktranslateStage,
+    "`kind: distill`": stages.DistillStage,
+    "`kind: filter`": stages.FilterStage,
+    "`kind: mine`": stages.MineStage,
+    "`kind: baseline`": stages.BaselineStage,
+    "`kind: evaluate`": stages.EvaluateStage,
+    "`kind: export`": stages.ExportStage,
+    "`search`": search.Search,
     "`cluster`": schema.Cluster,
     "`wandb`": schema.Wandb,
     "A recipe": recipe.Recipe,

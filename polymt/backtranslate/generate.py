@@ -9,7 +9,7 @@ import numpy as np
 
 from polymt.backtranslate.plan import Chunk, route
 from polymt.backtranslate.quality import FLAWS, flaw_of, with_noise
-from polymt.config.schema import BacktranslateStage
+from polymt.config.stages import BacktranslateStage
 from polymt.corpus.manifest import Corpus
 from polymt.corpus.mapping import Mapped
 from polymt.corpus.reader import CorpusReader

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from polymt.config.languages import is_text_to_text
-from polymt.config.schema import BacktranslateStage
+from polymt.config.stages import BacktranslateStage
 from polymt.corpus.manifest import Corpus
 from polymt.corpus.shares import divide, divide_within
 from polymt.decode.shortlist import piece_counts

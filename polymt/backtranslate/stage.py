@@ -10,7 +10,7 @@ from typing import Any
 from polymt.backtranslate.generate import DROP_RULES, BacktranslateJob, back_translate_chunk
 from polymt.backtranslate.plan import foreign_ids, plan_chunks
 from polymt.config.languages import known_language
-from polymt.config.schema import BacktranslateStage
+from polymt.config.stages import BacktranslateStage
 from polymt.console import say, warn
 from polymt.corpus.made import by_shard, save_made, write_corpus
 from polymt.corpus.manifest import Corpus

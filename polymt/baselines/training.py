@@ -11,7 +11,7 @@ from polymt.baselines.ngrams import NGrams
 from polymt.baselines.phrases import dictionary, phrase_table
 from polymt.baselines.tokens import in_true_case, tokens_of
 from polymt.config.languages import Direction
-from polymt.config.schema import BaselineStage
+from polymt.config.stages import BaselineStage
 from polymt.console import warn
 from polymt.corpus.manifest import Corpus
 from polymt.corpus.reader import CorpusReader

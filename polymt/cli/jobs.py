@@ -110,8 +110,10 @@ def fetch(config: Path, overrides: Overrides = None) -> None:
 
     checked = _config(config, overrides)
     with _resumable():
+        media = set[str]()
         if isinstance(checked.data, Recipe):
             fetch(checked.data.every_set, checked.data.checksums)
+            media = {each.medium for each in checked.data.sets["corpora"] if each.medium}
         if checked.model.init or checked.teachers:
             from polymt.convert.named import named_model
             from polymt.pipeline.initial import models_to_download, starting_model
@@ -119,12 +121,12 @@ def fetch(config: Path, overrides: Overrides = None) -> None:
             starting_model(checked)
             for name in models_to_download(checked):
                 named_model(name)
-        if isinstance(checked.data, Recipe) and any(each.medium for each in checked.data.sets["corpora"]):
+        if media:
             from polymt.convert.front_ends import pretrained
             from polymt.stages.front_ends import starting_points
 
             for medium, name in starting_points(checked.model).items():
-                if any(each.medium == medium for each in checked.data.sets["corpora"]):
+                if medium in media:
                     pretrained(medium, name)
         for checkpoint in {getattr(stage, "comet", None) for stage in checked.stages.values()} - {None}:
             from polymt.evaluate.comet import fetch_tokenizer

@@ -123,7 +123,7 @@ def export(
 ) -> None:
     """Write a model for transformers or CTranslate2."""
     from polymt.config.load import check_values
-    from polymt.config.schema import ExportStage
+    from polymt.config.stages import ExportStage
     from polymt.files import require_free
 
     check_values(ExportStage, "export", {"kind": "export", "formats": [format_], "quantization": quantization})

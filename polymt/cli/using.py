@@ -103,7 +103,7 @@ def generate(
     """Continue each line of stdin with a language model, or the upper half of each picture."""
     from polymt.commands.generate import complete_pictures, continue_stdin
     from polymt.config.load import check_values
-    from polymt.config.schema import Search
+    from polymt.config.search import Search
     from polymt.decode.searcher import Searcher
     from polymt.store.find import find_model
 
@@ -147,7 +147,7 @@ def mine(
     It prints each pair's margin and texts, divided by tabs, best first.
     """
     from polymt.commands.pairs import print_mined
-    from polymt.config.schema import MINING_THRESHOLD
+    from polymt.config.stages import MINING_THRESHOLD
     from polymt.store.find import find_model
 
     texts, reading = [language_and_file("mine", given) for given in files], reading_of("mine", format_, encoding)

@@ -10,7 +10,8 @@ from rich.filesize import decimal
 from polymt.cluster.workers import usable_cores
 from polymt.config.model import PRESETS
 from polymt.config.recipe import Recipe
-from polymt.config.schema import Cluster, Config, TrainStage
+from polymt.config.schema import Cluster, Config
+from polymt.config.stages import TrainStage
 from polymt.console import print_table, warn
 from polymt.convert.families import require_transformer
 from polymt.corpus.estimate import can_be_sampled, corpus_sizes, estimated_corpus, preparing_cost

@@ -9,7 +9,8 @@ from polymt.config.differences import differences
 from polymt.config.entries import Reading
 from polymt.config.languages import known_language
 from polymt.config.load import check_values
-from polymt.config.schema import Cluster, EvaluateStage
+from polymt.config.schema import Cluster
+from polymt.config.stages import EvaluateStage
 from polymt.console import warn
 from polymt.corpus.held_out import count_overlap, save_held_out
 from polymt.corpus.loose import read_side_by_side

@@ -8,7 +8,7 @@ from pathlib import Path
 from polymt.commands.parts import as_they_come
 from polymt.config.entries import Reading
 from polymt.config.languages import IMAGE, PIXELS, known_language
-from polymt.config.schema import Search
+from polymt.config.search import Search
 from polymt.corpus.loose import read_input
 from polymt.decode.prompts import continue_prompts
 from polymt.decode.searcher import Searcher

@@ -4,7 +4,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from polymt.config.load import load_config
-from polymt.config.schema import Stage, TrainStage
+from polymt.config.stages import Stage, TrainStage
 from polymt.console import print_table
 from polymt.corpus.manifest import MANIFEST
 from polymt.errors import PolymtError

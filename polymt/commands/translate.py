@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -22,7 +23,7 @@ from polymt.config.schema import Cluster
 from polymt.console import progress, warn
 from polymt.corpus.loose import read_input
 from polymt.decode.lines import Candidate
-from polymt.decode.media import translate_file
+from polymt.decode.media import translate_media_files
 from polymt.decode.protected.segments import SegmentTranslator, translate_text
 from polymt.decode.searcher import shared_searcher
 from polymt.decode.way import Way, warn_if_unwritten
@@ -30,12 +31,12 @@ from polymt.documents.files import Saved
 from polymt.errors import PolymtError
 from polymt.files import written_aside
 from polymt.media.files import medium_by_name
-from polymt.parallel import ParallelMap
+from polymt.parallel import ParallelMap, in_lists_of
 from polymt.seeds import derive_seed
 from polymt.store.saved import SavedModel
 from polymt.text.marks import Segment
 
-_LINES_AT_ONCE, _SEGMENTS_AT_ONCE = 2048, 512
+_LINES_AT_ONCE, _SEGMENTS_AT_ONCE, _MEDIA_AT_ONCE = 2048, 512, 32
 Item = TypeVar("Item")
 
 
@@ -63,11 +64,13 @@ class _Work:
         found, warnings = translate_text(shared_searcher(self.model, self.device), self._way_at(first), lines)
         return list(map(self._record, lines, found)) if self.as_json else [own[0][0] for own in found], warnings
 
-    def medium(self, path: Path) -> str:
-        found = translate_file(shared_searcher(self.model, self.device), self.way, path)
-        for warning in found.warnings:
-            warn(f"{path}: 1 of 1 lines {warning}")
-        return self._record(str(path), found.candidates[0]) if self.as_json else found.lines[0]
+    def media(self, part: tuple[int, list[Path]]) -> list[str]:
+        first, paths = part
+        found = translate_media_files(shared_searcher(self.model, self.device), self._way_at(first), paths)
+        for trouble, numbers in found.troubles.items():
+            for number in sorted(numbers):
+                warn(f"{paths[number]}: 1 of 1 lines {trouble}")
+        return list(map(self._record, map(str, paths), found.candidates)) if self.as_json else found.lines
 
     def segments(self, part: tuple[int, list[Segment]]) -> tuple[list[Segment], Counter[str]]:
         first, segments = part
@@ -162,7 +165,7 @@ class _Run:
         assert given.format
 
         def translate_all(segments: list[Segment]) -> list[Segment]:
-            parts = [segments[at : at + _SEGMENTS_AT_ONCE] for at in range(0, len(segments), _SEGMENTS_AT_ONCE)]
+            parts = in_lists_of(_SEGMENTS_AT_ONCE, segments)
             total = len(segments) * (len(parts) > 1)
             return [segment for made in self._mapped(self.work.segments, parts, given.name, total) for segment in made]
 
@@ -218,14 +221,15 @@ def translate_files(
     reading = check_values(
         Reading, "translate", {"format": None if all(are_documents) else format_, "encoding": encoding}
     )
-    warn_if_unwritten(model, way.to)
+    for language in way.written:
+        warn_if_unwritten(model, language)
     with workers_for(check_values(Cluster, "translate", cluster)) as workers, workers.for_model() as parallel_map:
         work = _Work(model, workers.device, way, as_json, lists_best)
         if cluster["workers"] == 1:
             shared_searcher(model, work.device).load()  # before a run that goes on can delete this checkpoint
             work.lines((0, []))  # so that a wrong option is refused before anything is typed
         run = _Run(work, reading, parallel_map)
-        of_media = iter(parallel_map(work.medium, media))
+        of_media = chain.from_iterable(parallel_map(work.media, _numbered(in_lists_of(_MEDIA_AT_ONCE, media))))
         for given in inputs:
             with _written_to(given.out) as output:
                 if given.path and medium_by_name(given.path):

@@ -296,16 +296,18 @@ def load_recipe(path: Path, overrides: Sequence[str] = (), encoding: str | None 
     return settings.check(Recipe)
 
 
-def load_site(path: Path) -> Site:
+def _load_as_text(section: type[SomeSection], path: Path) -> SomeSection:
     settings = Settings(str(path))
     settings.values = settings.read(path, as_text=True)
-    return settings.check(Site)
+    return settings.check(section)
+
+
+def load_site(path: Path) -> Site:
+    return _load_as_text(Site, path)
 
 
 def load_rules(path: Path) -> Rules:
-    settings = Settings(str(path))
-    settings.values = settings.read(path, as_text=True)
-    return settings.check(Rules)
+    return _load_as_text(Rules, path)
 
 
 def check_values(section: type[SomeSection], name: str, values: dict[str, Any]) -> SomeSection:

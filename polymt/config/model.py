@@ -47,7 +47,7 @@ class ModelSpec(Section):
     encoder_layers: Annotated[int, Field(ge=0, le=256)] | None = None
     """In place of the preset's. 0 makes the model decoder-only."""
     decoder_layers: Annotated[int, Field(ge=0, le=256)] | None = None
-    """In place of the preset's. 0 makes the model encoder-only."""
+    """In place of the preset's. 0 makes the model encoder-only. With `init`, a Transformer keeps its first so many."""
     width: Annotated[int, Field(gt=0, le=1 << 15)] | None = None
     """In place of the preset's."""
     feed_forward: Annotated[int, Field(gt=0, le=1 << 18)] | None = None

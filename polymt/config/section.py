@@ -25,7 +25,7 @@ ADDED_SINCE_FIRST_RELEASE: Defaults = {
         "speech": None,
         "image": None,
     },
-    "TrainSettings": {"optimizer": "adamw", "lora": None, "augment": None, "spec_augment": True},
+    "TrainSettings": {"optimizer": "adamw", "muon_scale": 1.0, "lora": None, "augment": None, "spec_augment": True},
     "TrainStage": {"epochs": None},
     "Config": {"tensorboard": False},
     "Search": {"int8": False, "shortlist": False, "vote": False},

@@ -18,7 +18,7 @@ from polymt.console import warn
 from polymt.corpus.cleaning import MIN_TELLING_SIZE, normalized, text_size
 from polymt.corpus.diagnose import diagnose
 from polymt.corpus.formats.file import Row, blank_if_unusable, reason_and_text
-from polymt.corpus.manifest import Corpus, HeldOutSet
+from polymt.corpus.manifest import Corpus, HeldOutSet, MediumLine
 from polymt.corpus.media import digest, read_named, stored_in
 from polymt.corpus.placeholders import placeholders_in
 from polymt.corpus.rows import Run
@@ -70,7 +70,7 @@ def _with_media_saved(rows: list[Row], origin: TextSet, path: Path, title: str) 
             if name:
                 stored = read_named(name, origin)
                 arrays[digest(stored)] = np.frombuffer(stored, np.uint8)
-                name = f"{digest(stored)} {' '.join(unquote(name).split())}"
+                name = str(MediumLine(digest(stored), " ".join(unquote(name).split())))
             kept.append([name, *texts])
         except UnusableFile as problem:
             problems.append(problem)
@@ -89,7 +89,7 @@ def key_of(text: str) -> int:
 def keys_of(line: str, language: str) -> list[int]:
     """A line is recognised whole, or by any sentence in it that is too long to recur by chance."""
     if medium_of(language):
-        return [key_of(line.partition(" ")[0])]
+        return [key_of(MediumLine.of(line).digest)]
     sentences = split_sentences(line, language)
     if len(sentences) == 1:
         return [key_of(line)]

@@ -96,10 +96,24 @@ def fingerprint_of(corpora: Iterable[Corpus]) -> str:
 
 
 @dataclass(frozen=True)
+class MediumLine:
+    digest: str
+    file_name: str
+
+    @classmethod
+    def of(cls, line: str) -> "MediumLine":
+        digest, _, file_name = line.partition(" ")
+        return cls(digest, file_name)
+
+    def __str__(self) -> str:
+        return f"{self.digest} {self.file_name}"
+
+
+@dataclass(frozen=True)
 class HeldOutSet:
     """A validation or test set: one text file per language, aligned by line.
 
-    A medium's line is a digest and a file's name. What was read from that file is in `media_path`, under the digest.
+    A medium has a `MediumLine` for each file. What was read from that file is in `media_path`, under the digest.
     """
 
     folder: Path
@@ -130,7 +144,7 @@ class HeldOutSet:
     def stored(self, lines: Iterable[str]) -> list[bytes]:
         """For lines of its medium that are not blank."""
         with np.load(self.media_path) as saved:
-            return [saved[line.partition(" ")[0]].tobytes() for line in lines]
+            return [saved[MediumLine.of(line).digest].tobytes() for line in lines]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from polymt.backtranslate.generate import DROP_RULES, flaws_of, real_lines
 from polymt.backtranslate.plan import CHUNK_LINES
 from polymt.backtranslate.stage import gather_synthetic
 from polymt.config.languages import is_text_to_text
-from polymt.config.schema import DistillStage
+from polymt.config.stages import DistillStage
 from polymt.corpus.manifest import Corpus
 from polymt.corpus.mapping import CHUNKS, Mapped, MappedChunks, map_corpus
 from polymt.corpus.shares import divide

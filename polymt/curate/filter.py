@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from polymt.config.languages import Direction
-from polymt.config.schema import FilterStage
+from polymt.config.stages import FilterStage
 from polymt.console import say
 from polymt.corpus.made import by_shard, save_made, write_corpus
 from polymt.corpus.manifest import Corpus

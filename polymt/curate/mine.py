@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from polymt.config.languages import Direction
-from polymt.config.schema import MineStage
+from polymt.config.stages import MineStage
 from polymt.console import say, warn
 from polymt.corpus.made import save_made, write_corpus
 from polymt.corpus.manifest import Corpus

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polymt.config.schema import Search
+from polymt.config.search import Search
 from polymt.decode.teacher import Teacher
 from polymt.ragged import Ragged
 

@@ -9,7 +9,7 @@ from statistics import fmean
 import regex
 
 from polymt.config.languages import is_text_to_text
-from polymt.config.schema import Search
+from polymt.config.search import Search
 from polymt.decode.moves import Hypothesis
 from polymt.decode.searcher import Searcher
 from polymt.errors import PolymtError

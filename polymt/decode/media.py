@@ -1,16 +1,18 @@
 """Recordings and pictures to lines of text."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from polymt.config.languages import IMAGE, SPEECH, medium_of, speech_in
-from polymt.config.schema import Search
+from polymt.config.search import Search
 from polymt.corpus.manifest import HeldOutSet
 from polymt.decode.lines import CUT_OFF, Translations, translate_lines
 from polymt.decode.searcher import Searcher
 from polymt.decode.way import Way
 from polymt.errors import PolymtError
 from polymt.media.files import decoded, medium_by_name, read_medium, require_decoders
+from polymt.parallel import in_lists_of
 from polymt.stream.media_rows import MediaSources
 
 _AT_ONCE = 64
@@ -39,24 +41,34 @@ def translate_stored(
     return Translations(candidates, {CUT_OFF: {number for number, (best, *_) in enumerate(found) if best.cut_off}})
 
 
+def _in_places(count: int, parts: Iterable[tuple[Sequence[int], Translations]]) -> Translations:
+    """Each part comes with its lines' numbers. A line that is in none is blank."""
+    whole = Translations([[("", 0.0)]] * count, defaultdict(set))
+    for numbers, part in parts:
+        for number, candidates in zip(numbers, part.candidates, strict=True):
+            whole.candidates[number] = candidates
+        for trouble, own in part.troubles.items():
+            whole.troubles[trouble].update(numbers[at] for at in own)
+    return whole
+
+
 def translate_held_out(
-    searcher: Searcher, held_out: HeldOutSet, source: str, to: str, search: Search, key: tuple[int | str, ...] = ()
+    searcher: Searcher,
+    held_out: HeldOutSet,
+    lines: Sequence[str],
+    source: str,
+    to: str,
+    search: Search,
+    key: tuple[int | str, ...] = (),
 ) -> Translations:
-    """One for each line, of text or of a medium."""
-    lines = held_out.lines(source)
+    """One for each of `lines`, which are the set's own, of text or of a medium."""
     if not medium_of(source):
         return translate_lines(searcher, lines, source, to, search, key)
-    made, filled = (
-        Translations([[("", 0.0)]] * len(lines), {CUT_OFF: set()}),
-        [at for at, line in enumerate(lines) if line],
-    )
-    for start in range(0, len(filled), _AT_ONCE):
-        part = filled[start : start + _AT_ONCE]
-        found = translate_stored(searcher, held_out.stored(lines[at] for at in part), source, to, search, (*key, start))
-        made.troubles[CUT_OFF].update(part[number] for number in found.troubles[CUT_OFF])
-        for at, candidates in zip(part, found.candidates, strict=True):
-            made.candidates[at] = candidates
-    return made
+    parts = []
+    for numbers in in_lists_of(_AT_ONCE, [number for number, line in enumerate(lines) if line]):
+        stored = held_out.stored(lines[number] for number in numbers)
+        parts.append((numbers, translate_stored(searcher, stored, source, to, search, (*key, numbers[0]))))
+    return _in_places(len(lines), parts)
 
 
 def _source_of(searcher: Searcher, medium: str, way: Way) -> str:
@@ -71,12 +83,26 @@ def _source_of(searcher: Searcher, medium: str, way: Way) -> str:
     return speech_in(way.to)
 
 
-def translate_file(searcher: Searcher, way: Way, path: Path) -> Translations:
-    if (medium := medium_by_name(path)) is None:
-        raise PolymtError(f"{path} is not named as a WAV, FLAC, MP3, Ogg, PNG or JPEG")
+def _translate_alike(searcher: Searcher, way: Way, medium: str, paths: list[Path], first: int) -> Translations:
     require_decoders(medium)
-    source, stored = _source_of(searcher, medium, way), [read_medium(medium, path)]
+    source, key = _source_of(searcher, medium, way), (way.seed, first)
+    stored = [read_medium(medium, path) for path in paths]
     if not way.pivot:
-        return translate_stored(searcher, stored, source, way.to, way.search, (way.seed,), way.n_best)
-    lines = translate_stored(searcher, stored, source, way.pivot, way.search, (way.seed,)).lines
-    return translate_lines(searcher, lines, way.pivot, way.to, way.search, (way.seed,), way.split, way.n_best)
+        return translate_stored(searcher, stored, source, way.to, way.search, key, way.n_best)
+    halfway = translate_stored(searcher, stored, source, way.pivot, way.search, key)
+    done = translate_lines(searcher, halfway.lines, way.pivot, way.to, way.search, key, way.split, way.n_best)
+    return _in_places(len(paths), [(range(len(paths)), leg) for leg in (halfway, done)])
+
+
+def translate_media_files(searcher: Searcher, way: Way, paths: Sequence[Path]) -> Translations:
+    by_medium = defaultdict(list)
+    for number, path in enumerate(paths):
+        if (medium := medium_by_name(path)) is None:
+            raise PolymtError(f"{path} is not named as a WAV, FLAC, MP3, Ogg, PNG or JPEG")
+        by_medium[medium].append(number)
+    parts = [
+        (numbers, _translate_alike(searcher, way, medium, [paths[number] for number in numbers], numbers[0]))
+        for medium, own in by_medium.items()
+        for numbers in in_lists_of(_AT_ONCE, own)
+    ]
+    return _in_places(len(paths), parts)

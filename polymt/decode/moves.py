@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from polymt.config.schema import Search
+from polymt.config.search import Search
 from polymt.kernels.search import best_tokens, plain_best_tokens
 from polymt.model.seams import Stepper
 from polymt.text.pieces import EOS, PAD

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from polymt.config.schema import Search
+from polymt.config.search import Search
 from polymt.decode.moves import Rules
 from polymt.decode.searcher import Searcher
 from polymt.decode.steppers import Request

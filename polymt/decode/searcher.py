@@ -9,7 +9,7 @@ import torch
 
 from polymt.baselines.saved import Baseline
 from polymt.config.languages import IMAGE, is_text_to_text
-from polymt.config.schema import Search
+from polymt.config.search import Search
 from polymt.decode.ensemble import Ensemble
 from polymt.decode.mbr import by_expected_chrf
 from polymt.decode.moves import Hypothesis, Rules

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polymt.config.schema import Search
+from polymt.config.search import Search
 from polymt.decode.ensemble import Ensemble
 from polymt.decode.vote import VotingStepper
 from polymt.model.network import Model

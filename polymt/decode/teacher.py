@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from polymt.config.languages import known_language
-from polymt.config.schema import Search
+from polymt.config.search import Search
 from polymt.decode.lines import translate_lines
 from polymt.decode.measures import ratings, sentence_vectors
 from polymt.decode.searcher import Searcher, shared_searcher

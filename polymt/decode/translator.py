@@ -1,6 +1,5 @@
 """The public way to translate."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
@@ -12,10 +11,10 @@ from polymt.config.languages import known_language
 from polymt.console import warn
 from polymt.decode.lines import Candidate
 from polymt.decode.measures import encoded, ratings, sentence_vectors
-from polymt.decode.media import translate_file
+from polymt.decode.media import translate_media_files
 from polymt.decode.protected.segments import translate_text
 from polymt.decode.searcher import Searcher
-from polymt.decode.way import checked_way, require_translator, warn_if_unwritten
+from polymt.decode.way import Way, checked_way, require_translator, warn_if_unwritten
 from polymt.errors import PolymtError
 from polymt.store.find import find_ensemble
 
@@ -97,11 +96,10 @@ class Translator:
 
     def translate_media(self, files: Iterable[str | PathLike[str]], to: str, **options: Any) -> list[str]:
         """One line for each recording or picture. It takes the options of `translate`, apart from `glossary`."""
-        way = checked_way(self._searcher.saved, to, **options)
-        found = [translate_file(self._searcher, way, Path(file)) for file in _listed(files)]
-        for warning, count in sum((each.warnings for each in found), Counter[str]()).items():
-            warn(f"{count} of {len(found)} lines {warning}")
-        return [each.lines[0] for each in found]
+        found = translate_media_files(self._searcher, self._way(to, None, options), list(map(Path, _listed(files))))
+        for warning, count in found.warnings.items():
+            warn(f"{count} of {len(found.lines)} lines {warning}")
+        return found.lines
 
     def rate(
         self, sources: Iterable[str], targets: Iterable[str], to: str, *, source: str | None = None
@@ -124,12 +122,16 @@ class Translator:
     def _known(self, language: str | None) -> str | None:
         return known_language(language, self.languages) if language else None
 
-    def _translate(self, lines: Iterable[str], to: str, n_best: int | None, **options: Any) -> list[list[Candidate]]:
+    def _way(self, to: str, n_best: int | None, options: dict[str, Any]) -> Way:
         way = checked_way(self._searcher.saved, to, n_best, **options)
-        if way.to not in self._warned_of:
-            self._warned_of.add(way.to)
-            warn_if_unwritten(self._searcher.saved, way.to)
-        found, warnings = translate_text(self._searcher, way, _listed(lines))
+        for language in way.written:
+            if language not in self._warned_of:
+                self._warned_of.add(language)
+                warn_if_unwritten(self._searcher.saved, language)
+        return way
+
+    def _translate(self, lines: Iterable[str], to: str, n_best: int | None, **options: Any) -> list[list[Candidate]]:
+        found, warnings = translate_text(self._searcher, self._way(to, n_best, options), _listed(lines))
         for warning, count in warnings.items():
             warn(f"{min(count, len(found))} of {len(found)} lines {warning}")  # a line with marks counts by sentences
         return found

@@ -8,7 +8,7 @@ from typing import Any
 
 from polymt.config.languages import is_text_to_text, known_language
 from polymt.config.load import check_values
-from polymt.config.schema import Search
+from polymt.config.search import Search
 from polymt.console import warn
 from polymt.decode.protected.glossary import Glossary
 from polymt.errors import PolymtError
@@ -25,6 +25,11 @@ class Way:
     split: bool = True
     n_best: int | None = None
     glossary: Glossary = field(default_factory=Glossary)
+
+    @property
+    def written(self) -> list[str]:
+        """The languages that the model has to write."""
+        return [self.pivot, self.to] if self.pivot else [self.to]
 
 
 def checked_way(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from polymt.config.languages import medium_of
+from polymt.corpus.manifest import MediumLine
 from polymt.decode.attention import attention_of
 from polymt.decode.searcher import shared_searcher
 from polymt.evaluate.job import Evaluation, Route
@@ -36,7 +37,7 @@ def _example(job: Evaluation, chosen: tuple[str, Route, float, int]) -> Example:
         "reference": route.test.lines(route.target)[line],
     }
     if medium_of(route.source):
-        texts["source"] = texts["source"].partition(" ")[2]
+        texts["source"] = MediumLine.of(texts["source"]).file_name
     if job.model.shape.is_baseline or medium_of(route.source):
         return Example(verdict, route, line + 1, chrf, texts, [], [])
     tokenizer, most = searcher.tokenizer, min(searcher.longest, _MOST_PIECES)

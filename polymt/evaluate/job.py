@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from polymt.config.languages import are_translations, is_text_to_text, known_language, medium_of
-from polymt.config.schema import EvaluateStage
+from polymt.config.stages import EvaluateStage
 from polymt.corpus.manifest import HeldOutSet
 from polymt.decode.lines import require_plain_search
 from polymt.errors import PolymtError

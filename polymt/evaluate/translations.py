@@ -20,7 +20,8 @@ from polymt.evaluate.comet import comet_scores
 from polymt.evaluate.job import Evaluation, Route
 from polymt.evaluate.table import Row
 from polymt.files import checksum, write_lines
-from polymt.parallel import ParallelMap
+from polymt.parallel import ParallelMap, in_lists_of
+from polymt.ragged import predecessors
 from polymt.seeds import generator
 from polymt.text.identify import languages_found, off_target_percent, percent_off_target
 from polymt.text.lines import normalize, read_lines
@@ -83,8 +84,7 @@ def _whole(name: str, statistics: np.ndarray) -> float:
 
 def _shuffled(lines: list[str]) -> list[str]:
     """As if each line had been given another's source."""
-    order = generator("shuffled").permutation(len(lines))
-    return [lines[at] for at in np.roll(order, 1)[np.argsort(order)]]
+    return [lines[at] for at in predecessors(generator("shuffled").permutation(len(lines)))]
 
 
 def _score(job: Evaluation, route: Route) -> Scored:
@@ -126,7 +126,7 @@ def _translate_and_score(job: Evaluation, leg: tuple[Route, bool]) -> tuple[Scor
             lines = list(read_lines(Route(test, route.source, route.pivot).path(job.folder)))
             done = translate_lines(searcher, lines, route.pivot, *way)
         else:
-            done = translate_held_out(searcher, test, route.source, *way)
+            done = translate_held_out(searcher, test, test.lines(route.source), route.source, *way)
         write_lines(path, done.lines)
         warnings = done.warnings
     return _score(job, route) if is_scored else None, warnings
@@ -139,7 +139,7 @@ def _comet_of(job: Evaluation, checkpoint: str, routes: Sequence[Route]) -> list
 def _add_comet(job: Evaluation, checkpoint: str, results: Sequence[Scored], parallel_map: ParallelMap) -> None:
     results = [result for result in results if not medium_of(result.route.source)]  # it reads the source
     routes = [result.route for result in results]
-    calls = [routes[at : at + _ROUTES_PER_COMET_CALL] for at in range(0, len(routes), _ROUTES_PER_COMET_CALL)]
+    calls = in_lists_of(_ROUTES_PER_COMET_CALL, routes)
     scores = [score for some in parallel_map(partial(_comet_of, job, checkpoint), calls) for score in some]
     for result, score in zip(results, scores, strict=True):
         result.row["comet"] = score

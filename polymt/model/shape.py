@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from polymt.config.languages import IMAGE, SPEECH, medium_of
 from polymt.config.model import ModelSpec
-from polymt.config.schema import Lora
+from polymt.config.training import Lora
 from polymt.errors import PolymtError
 from polymt.stream.tasks import task_named
 

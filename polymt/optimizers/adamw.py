@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from polymt.config.schema import TrainSettings
+from polymt.config.training import TrainSettings
 from polymt.optimizers.seam import Group, Layout
 
 MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -1,7 +1,7 @@
 """Muon (Jordan et al. 2024) for the blocks' matrices, and AdamW for all other weights.
 
 A matrix moves along its momentum with every singular value brought near 1. That is scaled to the size of AdamW's
-steps (Liu et al. 2025), so that one rate serves both.
+steps (Liu et al. 2025), so that one rate can serve both.
 """
 
 from collections import defaultdict
@@ -12,7 +12,7 @@ import regex
 import torch
 from torch import Tensor, nn
 
-from polymt.config.schema import TrainSettings
+from polymt.config.training import TrainSettings
 from polymt.optimizers.adamw import MOMENTS, AdamW, AdamWSteps
 from polymt.optimizers.seam import Group, Layout, Place
 
@@ -46,11 +46,11 @@ class _MuonAndAdamW(AdamWSteps):
     def update(self, group: dict[str, Any]) -> None:
         if not group["is_muon"]:
             return super().update(group)
-        tensors = group["params"]
+        tensors, lr = group["params"], group["lr"] * self.settings.muon_scale
         gradients, momenta = [each.grad for each in tensors], [self.state[each]["momentum"] for each in tensors]
         torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
         directions = torch._foreach_lerp(gradients, momenta, _MOMENTUM)  # Nesterov's
-        torch._foreach_mul_(tensors, 1 - group["lr"] * self.settings.weight_decay)
+        torch._foreach_mul_(tensors, 1 - lr * self.settings.weight_decay)
 
         alike: dict[tuple[tuple[int, int], bool], list[Place]] = defaultdict(list)
         for place in self.layout.places[group["number"]]:
@@ -61,7 +61,7 @@ class _MuonAndAdamW(AdamWSteps):
             torch._foreach_copy_(_in_wholes(wholes, places), _in_tensors(directions, places))
             if is_cut:
                 self.layout.sum_over_ranks(wholes)
-            rate = group["lr"] * _SIZE_OF_ADAMS_STEPS * max(size) ** 0.5
+            rate = lr * _SIZE_OF_ADAMS_STEPS * max(size) ** 0.5
             dtype = torch.float32 if wholes.is_cpu and self.settings.precision != "bf16" else torch.bfloat16
             updates = orthogonalized(wholes.view(-1, *size), dtype).flatten().float().mul_(rate)
             torch._foreach_sub_(_in_tensors(tensors, places), _in_wholes(updates, places))

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from polymt.config.schema import TrainSettings
+from polymt.config.training import TrainSettings
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The model that `model.init` names, and the run's own copy of it, fitted to the run's tokenizer."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from polymt.config.recipe import Recipe
@@ -33,12 +33,20 @@ def _own_copy(name: str, folder: Path) -> SavedModel:
     return SavedModel.open(folder)
 
 
+def _with_fewer_layers(model: SavedModel, decoder_layers: int | None) -> SavedModel:
+    """A student that starts as its teacher's first layers learns much sooner (Shleifer and Rush 2020)."""
+    shape = model.shape
+    if decoder_layers and decoder_layers < shape.decoder_layers and shape.architecture == "transformer":
+        return replace(model, shape=replace(shape, decoder_layers=decoder_layers))
+    return model
+
+
 def starting_model(config: Config) -> SavedModel | None:
     """The run's own copy, once it has one."""
     name, own = config.model.init, config.run_dir / INITIAL_MODEL
     if not name:
         return None
-    model = _own_copy(name, own) if own.exists() else named_model(name)
+    model = _own_copy(name, own) if own.exists() else _with_fewer_layers(named_model(name), config.model.decoder_layers)
     model.require_weights()
     shape = asdict(model.shape)
     for key, trait in config.model.traits.items():
@@ -75,6 +83,10 @@ def fitted_copy(model: SavedModel, tokenizer: Tokenizer, config: Config) -> Save
     own = config.run_dir / INITIAL_MODEL
     check_tokenizer(tokenizer, model, config)
     if not own.exists():
+        if (kept := model.shape.decoder_layers) < (had := SavedModel.open(model.folder).shape.decoder_layers):
+            warn(
+                f"this run keeps {kept} of the {had} decoder layers of {config.model.init}, so the model needs training"
+            )
         with written_aside(own) as aside:
             write_fitted(model, tokenizer, aside)
             origin = {"format": RUN_FORMAT, "name": config.model.init, "fingerprint": model.fingerprint}

@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from polymt.config.schema import TrainStage
+from polymt.config.stages import TrainStage
 from polymt.devices import peak_flops
 from polymt.kernels.matmul import linear
 from polymt.model.network import flops_per_token

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from polymt.config.schema import Cluster, TrainStage
+from polymt.config.schema import Cluster
+from polymt.config.stages import TrainStage
 from polymt.devices import gpu_memory, pick_dtype
 from polymt.errors import PolymtError
 from polymt.model.loss import chunk_rows

@@ -1,4 +1,4 @@
-"""The kinds of stage, by their name in `kind`. Each has its settings in `config/schema.py`."""
+"""The kinds of stage, by their name in `kind`. Each has its settings in `config/stages.py`."""
 
 from polymt.config.schema import Config
 from polymt.stages.backtranslate import Backtranslate

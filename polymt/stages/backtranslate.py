@@ -7,7 +7,7 @@ from dataclasses import replace
 from polymt.backtranslate.plan import Chunk, plan_chunks, with_synthetic
 from polymt.backtranslate.stage import back_translate
 from polymt.config.languages import known_language
-from polymt.config.schema import BacktranslateStage
+from polymt.config.stages import BacktranslateStage
 from polymt.corpus.made import expected_synthetic, load_made
 from polymt.corpus.manifest import Corpus
 from polymt.decode.teacher import Teacher

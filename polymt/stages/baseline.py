@@ -11,7 +11,7 @@ from polymt.cluster.workers import Workers
 from polymt.config.languages import is_text_to_text, known_language
 from polymt.config.load import load_rules
 from polymt.config.rules import Rules
-from polymt.config.schema import BaselineStage
+from polymt.config.stages import BaselineStage
 from polymt.console import progress, say
 from polymt.corpus.manifest import Corpus
 from polymt.errors import Damaged, PolymtError

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from polymt.config.schema import DistillStage
+from polymt.config.stages import DistillStage
 from polymt.corpus.made import expected_synthetic, load_made
 from polymt.curate.distill import distill, plan_lessons
 from polymt.decode.teacher import Teacher

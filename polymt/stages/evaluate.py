@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from polymt.cluster.workers import Workers
 from polymt.config.languages import known_language
-from polymt.config.schema import EvaluateStage
+from polymt.config.stages import EvaluateStage
 from polymt.console import say
 from polymt.corpus.report import warn_of_overlap
 from polymt.errors import Damaged

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from polymt.cluster.workers import Workers
-from polymt.config.schema import ExportStage
+from polymt.config.stages import ExportStage
 from polymt.console import say, warn
 from polymt.convert.card import model_card
 from polymt.convert.families import family_for, require_transformer

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from polymt.config.schema import FilterStage
+from polymt.config.stages import FilterStage
 from polymt.corpus.made import load_made
 from polymt.curate.filter import bitexts_to_filter, filter_bitexts
 from polymt.decode.teacher import Teacher

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from polymt.config.languages import IMAGE, SPEECH
 from polymt.config.model import ImageSpec, ModelSpec, SpeechSpec
-from polymt.config.schema import TrainStage
+from polymt.config.stages import TrainStage
 from polymt.convert.front_ends import Pretrained, pretrained
 from polymt.errors import PolymtError
 from polymt.model.shape import ImageShape, Shape, SpeechShape

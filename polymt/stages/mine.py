@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from polymt.config.schema import MineStage
+from polymt.config.stages import MineStage
 from polymt.corpus.made import load_made
 from polymt.corpus.manifest import Corpus
 from polymt.corpus.shards import Shard

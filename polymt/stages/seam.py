@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 from polymt.cluster.workers import Workers
-from polymt.config.schema import Config, TrainStage
+from polymt.config.schema import Config
+from polymt.config.stages import TrainStage
 from polymt.console import warn
 from polymt.corpus.manifest import Corpus, HeldOutSet, PreparedData, fingerprint_of
 from polymt.model.shape import Shape

@@ -7,7 +7,7 @@ from typing import Any
 
 from polymt.cluster.workers import Workers
 from polymt.config.languages import known_language
-from polymt.config.schema import Taught
+from polymt.config.stages import Taught
 from polymt.console import say
 from polymt.convert.named import named_model
 from polymt.corpus.manifest import MANIFEST

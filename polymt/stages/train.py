@@ -6,7 +6,8 @@ from typing import Any
 
 from polymt.cluster.workers import Workers
 from polymt.config.languages import is_text_to_text
-from polymt.config.schema import BUDGETS, TrainStage
+from polymt.config.stages import TrainStage
+from polymt.config.training import BUDGETS
 from polymt.console import say, warn
 from polymt.corpus.manifest import HeldOutSet, fingerprint_of
 from polymt.errors import Damaged, Diverged, OutOfMemory, PolymtError, WorkersLost
@@ -41,7 +42,7 @@ _FREE_TO_CHANGE = {
     "checkpoint_every",
     "keep_checkpoints",
 }
-_AGAINST_DIVERGING = ("lr", "warmup", "decay", "clip_norm", "beta1", "beta2", "epsilon", "weight_decay")
+_AGAINST_DIVERGING = ("lr", "muon_scale", "warmup", "decay", "clip_norm", "beta1", "beta2", "epsilon", "weight_decay")
 
 
 def train_job(name: str, stage: TrainStage, start: Start) -> TrainJob:

@@ -1,8 +1,9 @@
-"""A model's weights, fitted to a tokenizer that was adapted from its own."""
+"""A model's weights, fitted to its shape, and to a tokenizer that was adapted from its own."""
 
 from dataclasses import replace
 from pathlib import Path
 
+import regex
 import torch
 from torch import Tensor
 
@@ -30,13 +31,18 @@ def _resized(table: Tensor, old: Tokenizer, new: Tokenizer) -> Tensor:
     return rows
 
 
+def _is_kept(weight: str, decoder_layers: int) -> bool:
+    layer = regex.match(r"decoder_(\d+)\.", weight)
+    return layer is None or int(layer[1]) < decoder_layers
+
+
 def write_fitted(model: SavedModel, tokenizer: Tokenizer, folder: Path) -> None:
     model.verify()
     folder.mkdir()
     read = model.weights
     files: TensorFiles = {}
     for name, keys in read.names_by_file().items():
-        tensors = {key: read(key) for key in keys}
+        tensors = {key: read(key) for key in keys if _is_kept(key, model.shape.decoder_layers)}
         if tokenizer.fingerprint != model.tokenizer.fingerprint:
             tensors |= {key: _resized(tensors[key], model.tokenizer, tokenizer) for key in BY_PIECE if key in tensors}
         files |= write_tensors(folder / name, tensors)

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from polymt.config.schema import TrainSettings
+from polymt.config.training import TrainSettings
 from polymt.errors import PolymtError
 from polymt.ragged import Ragged
 from polymt.stream import masking, noise

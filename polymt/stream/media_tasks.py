@@ -8,7 +8,7 @@ from polymt.config.languages import SPEECH, medium_of
 from polymt.corpus.media import tokens_for_frames
 from polymt.media.files import as_objects
 from polymt.media.speech import BANDS, FRAMES_PER_SECOND
-from polymt.ragged import Ragged
+from polymt.ragged import Ragged, predecessors
 from polymt.stream.batch import HIDDEN_ROW, MEDIUM_ROW, NO_LABEL, Batch
 from polymt.stream.context import DOES_NOT_FOLLOW, FOLLOWS, Context
 from polymt.stream.media_rows import places_for
@@ -70,8 +70,7 @@ def tlm(media: np.ndarray, transcript: Ragged, context: Context) -> Batch:
 
 def matching(media: np.ndarray, text: Ragged, context: Context) -> Batch:
     """Half get another's text. That is its neighbour's by length, so that length alone tells little."""
-    by_length = np.argsort(text.lengths, kind="stable")
-    neighbours = by_length[np.roll(np.arange(len(text)), 1)][np.argsort(by_length)]
+    neighbours = predecessors(np.argsort(text.lengths, kind="stable"))
     given = text.take(np.where(context.rng.random(len(text)) < 0.5, np.arange(len(text)), neighbours))
     fits = [own == other for own, other in zip(text.tolist(), given.tolist(), strict=True)]
     both = places_for(media).framed(after=[EOS]).followed_by(given)

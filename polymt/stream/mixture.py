@@ -15,7 +15,7 @@ from polymt.config.languages import (
     match_directions,
     medium_of,
 )
-from polymt.config.schema import DataFilter, TrainStage
+from polymt.config.stages import DataFilter, TrainStage
 from polymt.corpus.manifest import Corpus
 from polymt.corpus.shares import temperature_shares, unimax_shares
 from polymt.errors import PolymtError, suggest

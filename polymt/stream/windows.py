@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from polymt.config.languages import is_text_to_text
-from polymt.config.schema import TrainSettings
+from polymt.config.training import TrainSettings
 from polymt.corpus.media import stored_in
 from polymt.corpus.reader import CorpusReader
 from polymt.corpus.shards import BLOCK_EXAMPLES, read_index

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
-from polymt.config.schema import TrainStage
+from polymt.config.stages import TrainStage
 from polymt.console import warn
 from polymt.errors import Damaged, PolymtError
 from polymt.files import fingerprint, read_versioned, remove, write_json

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from polymt.config.schema import TrainStage
+from polymt.config.stages import TrainStage
 from polymt.convert.front_ends import Pretrained
 from polymt.corpus.manifest import HeldOutSet
 from polymt.model.shape import Shape

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch import Tensor, nn
 
-from polymt.config.schema import TrainStage
+from polymt.config.stages import TrainStage
 from polymt.devices import keep_freed_memory, pick_dtype
 from polymt.kernels.tuning import Tuning
 from polymt.model.dropout import MASKS_PER_LAYER, Dropout, long_mask

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from polymt.config.schema import Search
+from polymt.config.search import Search
 from polymt.decode.moves import Hypothesis, Rules
 from polymt.decode.search import search_batch
 from polymt.decode.searcher import length_limits

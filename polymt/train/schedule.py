@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from polymt.config.schema import TrainStage
+from polymt.config.stages import TrainStage
 
 _STEPS_BEFORE_DOUBLING = 1000
 

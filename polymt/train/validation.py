@@ -9,7 +9,7 @@ from itertools import compress
 import numpy as np
 
 from polymt.config.languages import is_text_to_text, medium_of
-from polymt.config.schema import Search
+from polymt.config.search import Search
 from polymt.corpus.manifest import HeldOutSet
 from polymt.decode.media import translate_held_out
 from polymt.decode.searcher import Searcher
@@ -112,20 +112,14 @@ def validation_scores(
         return {}
     searcher, scores = Searcher(model, device), {}
     for source, target in directions:
-        sets = [valid for valid in job.valid if {source, target} <= set(valid.languages)]
-        pairs = [
-            (normalize(made), reference)
-            for valid in sets
-            for made, line, reference in zip(
-                translate_held_out(searcher, valid, source, target, Search(beam=1)).lines,
-                valid.lines(source),
-                valid.lines(target),
-                strict=True,
-            )
-            if line and reference
-        ]
-        if pairs:
-            translated, references = zip(*pairs, strict=True)
+        translated, references = list[str](), list[str]()
+        for valid in job.valid:
+            if {source, target} <= set(valid.languages):
+                pairs = list(filter(all, zip(valid.lines(source), valid.lines(target), strict=True)))
+                made = translate_held_out(searcher, valid, [line for line, _ in pairs], source, target, Search(beam=1))
+                translated += map(normalize, made.lines)
+                references += [reference for _, reference in pairs]
+        if references:
             found = sacrebleu_metric(job.stage.valid_metric, target).corpus_score(translated, [references])
             scores[f"valid_{job.stage.valid_metric}/{source}-{target}"] = found.score
     return scores

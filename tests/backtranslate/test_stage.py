@@ -10,7 +10,7 @@ from polymt.backtranslate.generate import one_sentence_each
 from polymt.backtranslate.plan import foreign_ids, plan_chunks, route
 from polymt.backtranslate.quality import flaw_of, with_noise
 from polymt.backtranslate.stage import back_translate
-from polymt.config.schema import BacktranslateStage, TrainStage
+from polymt.config.stages import BacktranslateStage, TrainStage
 from polymt.corpus.made import load_made
 from polymt.corpus.manifest import fingerprint_of
 from polymt.corpus.reader import CorpusReader

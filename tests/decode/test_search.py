@@ -11,7 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from polymt.config.schema import Search
+from polymt.config.search import Search
 from polymt.decode.moves import Rules
 from polymt.decode.search import search_batch
 from polymt.decode.seating import Seating

@@ -15,7 +15,7 @@ import sacrebleu
 from polymt.commands.compare import compare
 from polymt.commands.evaluation import evaluate_files
 from polymt.config.load import load_config
-from polymt.config.schema import EvaluateStage
+from polymt.config.stages import EvaluateStage
 from polymt.errors import PolymtError
 from polymt.evaluate.job import Evaluation
 from polymt.evaluate.report import render_report

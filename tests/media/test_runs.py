@@ -84,7 +84,7 @@ def test_translate_takes_recordings_and_pictures(media_run, world, tmp_path):
     (text := tmp_path / "words.txt").write_text("red blue\n")
     lines = polymt("translate", media_run, clip, text, photo, "--to", "de").stdout.splitlines()
     assert lines[:2] == ["rot blau grün", "rot blau"] and len(lines) == 3
-    assert api.Translator.load(media_run).translate_media([clip, photo], "de") == lines[::2]
+    assert api.Translator.load(media_run).translate_media([clip, photo] * 65, "de") == lines[::2] * 65
     polymt("translate", media_run, clip, photo, "--to", "de", "--out", tmp_path / "out", "--int8", "--pivot", "en")
     assert (tmp_path / "out/clip.FLAC.txt").read_text() == "rot blau grün\n"
     assert len(json.loads(polymt("translate", media_run, clip, "--to", "en", "--n-best", 2).stdout)["n_best"]) == 2

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-from polymt.config.schema import Search
+from polymt.config.search import Search
 from polymt.decode.moves import Rules
 from polymt.decode.search import search_batch
 from polymt.decode.steppers import Forced, Request

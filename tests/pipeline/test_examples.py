@@ -2,12 +2,16 @@
 
 import csv
 import json
+from dataclasses import replace
 
 import pytest
 
 import polymt as api
 from polymt.config.load import load_config
-from tests.support import ROOT, SMALL_MODEL
+from polymt.model.weights import parameter_sizes
+from polymt.store.find import find_model
+from polymt.store.saved import SavedModel
+from tests.support import ROOT, SMALL_MODEL, polymt, refusal
 
 
 @pytest.mark.parametrize("name", ["summaries", "data_to_text", "dialogue"])
@@ -28,7 +32,15 @@ def test_a_text_to_text_example_runs_on_the_file_that_it_describes(name, tmp_pat
     assert [row["target"] for row in json.loads((run / "scores/scores.json").read_text())] == list(entry.columns)[1:]
 
 
-def test_a_student_is_distilled_and_exported_in_int8(trained_run, toy_folder, tmp_path):
-    changes = [f"stages.taught.teacher={trained_run}", "stages.taught.lines=200", "stages.student.steps=3"]
-    run = api.run(ROOT / "configs/multi30k_student.yaml", [f"run_dir={tmp_path}", f"data={toy_folder}", *changes])
-    assert (run / "release/ctranslate2/model.bin").exists()
+def test_a_student_starts_as_its_teachers_first_layers_and_is_exported_in_int8(trained_run, toy_folder, tmp_path):
+    changes = [f"model.init={trained_run}", f"stages.taught.teacher={trained_run}", f"data={toy_folder}"]
+    changes += [f"run_dir={tmp_path}", "stages.taught.lines=200", "stages.student.steps=3"]
+    command = ["run", ROOT / "configs/multi30k_student.yaml", *changes]
+    assert "keeps 1 of the 2 decoder layers" in polymt(*command).stderr
+    assert (tmp_path / "release/ctranslate2/model.bin").exists()
+
+    teacher, start = find_model(trained_run), SavedModel.open(tmp_path / "initial.model")
+    names = [name for names in start.weights.names_by_file().values() for name in names]
+    assert sorted(names) == sorted(parameter_sizes(replace(teacher.shape, decoder_layers=1)))
+    assert all(start.weights(name).equal(teacher.weights(name)) for name in names)
+    assert "sets the decoder_layers to 3" in refusal(*command, f"run_dir={tmp_path}/deeper", "model.decoder_layers=3")

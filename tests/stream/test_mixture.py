@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from polymt.config.schema import TrainStage
+from polymt.config.stages import TrainStage
 from polymt.corpus.shares import unimax_shares
 from polymt.stream.mixture import plan_mixture
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from polymt.config.schema import TrainSettings
+from polymt.config.training import TrainSettings
 from polymt.corpus.reader import CorpusReader
 from polymt.ragged import Ragged
 from polymt.seeds import generator

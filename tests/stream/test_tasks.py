@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from polymt.config.objectives import TASKS, TEXT_TASKS
-from polymt.config.schema import TrainSettings
+from polymt.config.training import TrainSettings
 from polymt.kernels.tuning import PLAIN
 from polymt.model.inputs import Inputs
 from polymt.model.network import Model, layers_of

@@ -103,3 +103,4 @@ def test_a_cut_file_of_a_run_is_named_or_done_without(finished, tmp_path, file, 
 def test_a_language_that_was_never_a_target_gives_one_warning(finished):
     said = [polymt("translate", finished, "--to", to, stdin=b"May\n").stderr for to in ("de", "fr")]
     assert [each.count("never trained to translate into") for each in said] == [0, 1]
+    assert "translate into fr" in polymt("translate", finished, "--to", "de", "--pivot", "fr", stdin=b"May\n").stderr

@@ -13,7 +13,7 @@ import torch
 from wandb.proto.wandb_internal_pb2 import Record
 
 import polymt as api
-from polymt.config.schema import TrainStage
+from polymt.config.stages import TrainStage
 from polymt.layout import checkpoint_folders
 from polymt.store.tensors import write_tensors
 from polymt.train import loop, rank

@@ -1,8 +1,9 @@
 """Muon against torch's own."""
 
+import pytest
 import torch
 
-from polymt.config.schema import TrainSettings
+from polymt.config.training import TrainSettings
 from polymt.optimizers import OPTIMIZERS
 from polymt.optimizers.seam import Layout
 from polymt.train.engine import whole_places
@@ -10,9 +11,10 @@ from polymt.train.engine import whole_places
 SIZES = {"encoder_0.feed_in.weight": (24, 8), "encoder_0.self_qkv.weight": (24, 8), "embedding.weight": (9, 8)}
 
 
-def test_it_follows_torchs_muon_on_each_projection_and_adamw_on_the_rest():
+@pytest.mark.parametrize("scale", [1, 0.25])
+def test_it_follows_torchs_muon_on_each_projection_and_adamw_on_the_rest(scale):
     torch.manual_seed(0)
-    settings, kind = TrainSettings(lr=0.1), OPTIMIZERS["muon"]
+    settings, kind = TrainSettings(lr=0.1, muon_scale=scale), OPTIMIZERS["muon"]
     ours = {name: torch.nn.Parameter(torch.zeros(size)) for name, size in SIZES.items()}
     groups = kind.groups({name: weight.shape for name, weight in ours.items()})
     optimizer = kind.build(groups, ours, settings)
@@ -23,7 +25,7 @@ def test_it_follows_torchs_muon_on_each_projection_and_adamw_on_the_rest():
 
     theirs = [torch.nn.Parameter(torch.zeros(rows, 8)) for rows in (24, 8, 8, 8, 9)]
     references = [
-        torch.optim.Muon(theirs[:4], lr=0.1, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.Muon(theirs[:4], lr=0.1 * scale, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(theirs[4:], lr=0.1, betas=(0.9, 0.98), weight_decay=0.01),
     ]
     for _ in range(4):

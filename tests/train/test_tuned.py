@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import polymt as api
 from polymt.config.model import ModelSpec
 from polymt.config.objectives import TEXT_TASKS
-from polymt.config.schema import Cluster, TrainStage
+from polymt.config.schema import Cluster
+from polymt.config.stages import TrainStage
 from polymt.devices import faults_named
 from polymt.errors import OutOfMemory, WorkersLost
 from polymt.kernels import attention

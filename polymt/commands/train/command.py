@@ -14,7 +14,8 @@ from polymt.commands.train.schedule import MAIN
 from polymt.commands.train.survey import Survey, survey
 from polymt.commands.train.verdict import print_verdict
 from polymt.config.load import check_values, read_config
-from polymt.config.schema import BUDGETS, Cluster, Config
+from polymt.config.schema import Cluster, Config
+from polymt.config.training import BUDGETS
 from polymt.console import print_table, say
 from polymt.convert.named import named_model
 from polymt.errors import PolymtError
