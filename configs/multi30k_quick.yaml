@@ -1,4 +1,4 @@
-# The benchmark's data, with a smaller model under Muon, and no consistency loss. It scores about 2 BLEU less.
+# The benchmark's data, with a smaller model under Muon, and no consistency loss. It takes half the time, for about 2 BLEU less.
 extends: multi30k.yaml
 run_dir: runs/multi30k_quick
 data: {tokenizer: {vocab_size: 5000}}
