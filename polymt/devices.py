@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from polymt.errors import OutOfMemory, PolymtError, WorkersLost
+from polymt.errors import GpuFailed, OutOfMemory, PolymtError, WorkersLost
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Dense half-precision TFLOP/s, from NVIDIA's data sheets. The first that matches counts.
@@ -16,7 +16,8 @@ _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989,
 
 _NO_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "can't allocate memory")
 _NO_CONTACT = ("gloo", "NCCL")
-_GPU_FAULT = ("CUDA error", "CUBLAS_STATUS", "Triton Error [CUDA]")
+_GPU_FAULT = ("CUDA error", "CUBLAS_STATUS", "Triton Error [CUDA]", "HIP error", "Triton Error [HIP]")
+_KERNEL_CRASH = ("illegal memory access", "illegal instruction", "misaligned address", "device-side assert")
 
 
 def pick_device(choice: str = "auto") -> torch.device:
@@ -48,22 +49,38 @@ def gpu_memory(device: torch.device) -> int | None:
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in _NO_MEMORY)
+
+
+def is_fatal(error: Exception) -> bool:
+    """Whether a plainer path would fail too. After a kernel has crashed, only a new process can use the GPU."""
+    return _is_out_of_memory(error) or any(sign in str(error) for sign in _KERNEL_CRASH)
+
+
 @contextmanager
 def faults_named(can_restart: bool) -> Iterator[None]:
-    """torch has types for only some of these. After a fault of CUDA's, only a new process can use the GPU."""
+    """torch has types for only some of these."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         message = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in _NO_MEMORY):
+        if _is_out_of_memory(error):
             raise OutOfMemory(message) from None
+        if any(sign in str(error) for sign in _KERNEL_CRASH):
+            advice = "To go on without polymt's own kernels, start again with POLYMT_PLAIN=1 in the environment"
+            raise (WorkersLost if can_restart else GpuFailed)(
+                f"a kernel crashed the GPU: {message}. {advice}"
+            ) from None
         if isinstance(error, torch.distributed.DistError) or any(sign in str(error) for sign in _NO_CONTACT):
             raise WorkersLost(f"the ranks lost contact: {message}") from None
         if not (isinstance(error, torch.AcceleratorError) or any(sign in str(error) for sign in _GPU_FAULT)):
             raise
         if can_restart:
             raise WorkersLost(f"a GPU failed: {message}") from None
-        raise PolymtError(f"the GPU failed: {message}. Run it again to continue from the last checkpoint.") from None
+        raise GpuFailed(
+            f"the GPU failed: {message}. Run the command again; a run continues where it stopped."
+        ) from None
 
 
 def keep_freed_memory() -> None:

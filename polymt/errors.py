@@ -32,6 +32,10 @@ class WorkersLost(PolymtError):
     """A worker died or hung. The work can start again from its last checkpoint."""
 
 
+class GpuFailed(PolymtError):
+    """This process can no longer use its GPU."""
+
+
 class OutOfMemory(PolymtError):
     """A worker ran out of memory. The work may succeed in smaller parts."""
 

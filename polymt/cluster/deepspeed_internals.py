@@ -5,6 +5,7 @@ tests/cluster/test_layouts.py fails without any one of them.
 
 import logging
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import deepspeed
@@ -12,6 +13,7 @@ import torch
 from deepspeed.utils import safe_get_local_optimizer_state
 from torch import Tensor, distributed, nn
 
+from polymt.cluster.gather import HalfGather
 from polymt.store.tensors import Slice
 
 
@@ -50,6 +52,30 @@ def own_slice(parameter: Any, state: str | None = None) -> Slice | None:
     return Slice(
         parameter._hp_mapping.get_hp_fragment(state).data, parameter._hp_mapping.lp_fragment_address.start, size
     )
+
+
+def own_gradient(parameter: Any) -> Slice | None:
+    """Under ZeRO 1 or 2, a view of this rank's part of the averaged gradient, between the backward pass and the step."""
+    if (mapping := parameter._hp_mapping) is None:
+        return None
+    values = mapping.get_lp_grad_fragment(parameter._index_in_param_group)
+    return Slice(values.view(-1), mapping.lp_fragment_address.start, parameter.shape)
+
+
+def gather_in_bf16(zero_optimizer: Any, zero: int, weights: Sequence[Any]) -> None:
+    """DeepSpeed's own bf16 mode would round every weight, and the gradients too."""
+    if zero == 3:
+        for weight in weights:
+            weight.comm_dtype = torch.bfloat16
+    elif weights:
+        gathers = [HalfGather(group, weights) for group in zero_optimizer.bit16_groups]
+
+        def gather(groups_flat: Sequence[Tensor], dp_process_group: Sequence[Any], **_: Any) -> None:
+            for each, flat, ranks in zip(gathers, groups_flat, dp_process_group, strict=True):
+                if ranks.size() > 1:
+                    each(flat.data, ranks)
+
+        deepspeed.runtime.zero.stage_1_and_2.all_gather_dp_groups = gather  # a process has only one engine
 
 
 def set_micro_batches(pipeline: Any, count: int) -> None:

@@ -1,7 +1,7 @@
 """The DeepSpeed engines: ZeRO 1 to 3, and the pipeline.
 
 DeepSpeed is run in float32 throughout. The model casts its own products and the learner scales the loss, which gives
-every engine the same arithmetic, with gradients summed in float32.
+every engine the same arithmetic, with gradients summed in float32. Weights that are used in bf16 are gathered in it.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from deepspeed.runtime.pipe.topology import PipeDataParallelTopology
 from torch import Tensor, distributed, nn
 
 from polymt.cluster import deepspeed_internals as internals
+from polymt.cluster.lookups import LookupGradient
 from polymt.config.schema import Cluster
 from polymt.kernels.tuning import Tuning
 from polymt.model.network import Model, layers_of
@@ -79,6 +80,7 @@ class _DeepSpeedEngine:
             "zero_allow_untested_optimizer": True,
         }
         self._engine = deepspeed.initialize(model=module, optimizer=self._optimizer, config=config)[0]
+        internals.gather_in_bf16(self._engine.optimizer, zero, learner.model.used_in_bf16())
 
         # An optimizer makes its state in the first step, and until then DeepSpeed can neither get nor set it.
         for group, partition in zip(self._groups, internals.partitions(self._engine.optimizer, zero), strict=True):
@@ -152,12 +154,21 @@ class ZeroEngine(_DeepSpeedEngine):
     def __init__(self, job: TrainJob, cluster: Cluster, device: torch.device, tuning: Tuning) -> None:
         learner = (_partitioned_learner if cluster.zero == 3 else loaded_learner)(job, device, tuning)
         super().__init__(job, cluster, cluster.zero, learner, learner)
+        self._embedding = None if cluster.zero == 3 else learner.set_lookups_aside()
+        self._communication = cluster.communication
 
     def train(self, batches: Sequence[MicroBatch], lr: float) -> StepResult:
         loss_sums = self._begin_step(lr)
+        lookups = None if self._embedding is None else LookupGradient(self.learner, batches)
         for number, batch in enumerate(batches, 1):
             self._engine.set_gradient_accumulation_boundary(number == len(batches))
             self._engine.backward(self._engine(self.learner.training_pass(batch), loss_sums))
+            if lookups:
+                lookups.collect()
+            if lookups and number == len(batches):
+                lookups.average(self._communication)
+                if own := internals.own_gradient(self._embedding):
+                    lookups.add_to(own.values, own.start)
             self._engine.step()
         return self._end_step(loss_sums)
 

@@ -11,6 +11,7 @@ from torch import Tensor, distributed
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from polymt.cluster.lookups import LookupGradient
 from polymt.config.schema import Cluster
 from polymt.kernels.tuning import Tuning
 from polymt.planning.memory import bucket_elements
@@ -28,6 +29,7 @@ def _average_in_bf16(group: None, bucket: distributed.GradBucket) -> torch.futur
 class ReplicatedEngine(PlainEngine):
     def __init__(self, job: TrainJob, cluster: Cluster, device: torch.device, tuning: Tuning) -> None:
         super().__init__(job, device, tuning)
+        self._communication = cluster.communication
         self._keeps_gradients = True  # they lie in the buckets, which saves a copy of them all
         bucket_bytes = 4 * bucket_elements(sum(parameter.numel() for parameter in self.learner.trained.values()))
         self._replica = DistributedDataParallel(
@@ -40,9 +42,16 @@ class ReplicatedEngine(PlainEngine):
             self.gradients_of([Packer(job.shape, few_shapes=False)(NOTHING_TO_LEARN, (), 0.0, 1.0)])
 
     def _add_gradients(self, batches: Sequence[MicroBatch]) -> None:
+        lookups = None if self._embedding is None else LookupGradient(self.learner, batches)
         for number, batch in enumerate(batches, 1):
             with nullcontext() if number == len(batches) else self._replica.no_sync():
                 self._replica(self.learner.training_pass(batch), self._loss_sums).backward()
+            if lookups:
+                lookups.collect()
+        if lookups:
+            assert self._embedding is not None and self._embedding.grad is not None
+            lookups.average(self._communication)
+            lookups.add_to(self._embedding.grad.view(-1), 0)
 
     def own_share(self) -> tuple[Share, Share]:
         rank, ranks = distributed.get_rank(), distributed.get_world_size()

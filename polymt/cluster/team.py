@@ -14,6 +14,7 @@ import torch
 from torch import distributed
 
 from polymt.cluster.actors import Slot, killed_afterwards, results
+from polymt.cluster.cross_check import CrossChecked
 from polymt.cluster.placement import Place, environments, in_rank_order
 from polymt.cluster.producers import ray_feed, start_producers
 from polymt.cluster.replicated import ReplicatedEngine
@@ -38,10 +39,10 @@ def _engine(job: TrainJob, cluster: Cluster, device: torch.device, tuning: Tunin
     distributed.all_reduce(passed, distributed.ReduceOp.MIN)
     tuning = Tuning(*map(bool, passed.tolist()))
     if cluster.zero == 0 and cluster.pipeline_stages == 1:
-        return ReplicatedEngine(job, cluster, device, tuning)
+        return CrossChecked(ReplicatedEngine(job, cluster, device, tuning), job, cluster)
     from polymt.cluster.engines import deepspeed_engine  # DeepSpeed reads the environment as it is imported
 
-    return deepspeed_engine(job, cluster, device, tuning)
+    return CrossChecked(deepspeed_engine(job, cluster, device, tuning), job, cluster)
 
 
 class RankActor:
@@ -118,7 +119,8 @@ def launch_on_ray(job: TrainJob, cluster: Cluster, slot: Slot) -> Iterator[RayTe
         places = results([rank.place.remote() for rank in ranks], patience)
         order = in_rank_order(places)
         ranks, places = [ranks[index] for index in order], [places[index] for index in order]
-        taking = [rank.take_device.remote(slot, own) for rank, own in zip(ranks, environments(places), strict=True)]
+        variables = environments(places, on_amd=bool(torch.version.hip))
+        taking = [rank.take_device.remote(slot, own) for rank, own in zip(ranks, variables, strict=True)]
         least_memory = min(filter(None, results(taking, patience)), default=None)
         split = split_for(job.shape, job.stage, cluster, least_memory, job.halvings)
         count = cluster.producers or producers_needed(job.shape, cluster.workers, slot.device)

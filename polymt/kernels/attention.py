@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from polymt.kernels import cpu
+from polymt.kernels import cpu, varlen
 from polymt.kernels.operators import as_operator
 
 LONGEST_ON_CPU = 256  # on longer sequences, the fused kernel of torch catches up
+LONG_ON_GPU = 512  # beyond it, flash attention's large tiles are full, and it multiplies less in the backward pass
 _SCRATCH_MATRICES, _WIDEST_VECTOR = 8, 16
+_OWN_KERNEL = torch.zeros(2, dtype=torch.int64)
 
 
 class Sequences(NamedTuple):
@@ -18,6 +20,12 @@ class Sequences(NamedTuple):
     bounds: Tensor  # int32: sequence n has the rows from bounds[n] to bounds[n + 1]; the surplus ones are empty
     owners: Tensor  # int32 [rows]: each row's sequence. Filler rows name an empty one
 
+    def for_varlen(self, count: int) -> "Sequences":
+        """Flash attention starts work for every sequence, and writes no other row. So the filler is the last one."""
+        return Sequences(
+            torch.cat([self.bounds[: count + 1], self.bounds.new_full([1], len(self.owners))]), self.owners
+        )
+
 
 class PackedAttention(NamedTuple):
     """The queries of each sequence see the keys of the sequence with the same number."""
@@ -25,6 +33,8 @@ class PackedAttention(NamedTuple):
     queries: Sequences
     keys: Sequences
     causal: bool = False
+    # On the host. With the longest lengths of both sides here, flash attention does the work: see `for_varlen`.
+    longest: Tensor = _OWN_KERNEL
 
     def attend(
         self, queries: Tensor, keys_and_values: Tensor | None = None, by_distance: Tensor | None = None
@@ -32,7 +42,8 @@ class PackedAttention(NamedTuple):
         assert by_distance is None
         if queries.is_cpu:  # the C kernel has only float32
             queries, keys_and_values = queries.float(), None if keys_and_values is None else keys_and_values.float()
-        return _attend_operator(queries, keys_and_values, *self.queries, *self.keys, self.causal)[0].flatten(1)
+        places = *self.queries, *self.keys, self.longest
+        return _attend_operator(queries, keys_and_values, *places, self.causal)[0].flatten(1)
 
 
 def _parts(queries: Tensor, keys_and_values: Tensor | None) -> list[Tensor]:
@@ -63,11 +74,14 @@ def _attend(
     query_owners: Tensor,
     key_bounds: Tensor,
     key_owners: Tensor,
+    longest: Tensor,
     causal: bool,
 ) -> tuple[Tensor, Tensor]:
     """The output, and on GPUs each softmax's log-sum-exp, which their backward pass needs."""
-    output, totals = _empty_output(queries)
     parts = _parts(queries, keys_and_values)
+    if any(lengths := longest.tolist()):
+        return varlen.forward(parts, (query_bounds, key_bounds), lengths, causal)
+    output, totals = _empty_output(queries)
     if queries.is_cpu:
         _run_on_cpu([*parts, output], query_bounds, key_bounds, causal)
         output[int(query_bounds[-1]) :] = 0
@@ -89,6 +103,7 @@ def _attend_backward(
     query_owners: Tensor,
     key_bounds: Tensor,
     key_owners: Tensor,
+    longest: Tensor,
     output: Tensor,
     totals: Tensor,
     to_output: Tensor,
@@ -97,7 +112,11 @@ def _attend_backward(
     gradients = _empty_gradients(queries, keys_and_values)
     parts, to_output = _parts(queries, keys_and_values), to_output.contiguous()
     to_parts = [part for gradient in gradients for part in gradient.unbind(1)]
-    if queries.is_cpu:
+    if any(lengths := longest.tolist()):
+        found = varlen.backward(parts, output, totals, to_output, (query_bounds, key_bounds), lengths, causal)
+        for to_part, gradient in zip(to_parts, found, strict=True):
+            to_part.copy_(gradient)
+    elif queries.is_cpu:
         _run_on_cpu([*parts, to_output, *to_parts], query_bounds, key_bounds, causal)
         for gradient, bounds in zip(gradients, (query_bounds, key_bounds), strict=False):
             gradient[int(bounds[-1]) :] = 0
@@ -113,9 +132,10 @@ def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
     *tensors, ctx.causal = inputs
     ctx.save_for_backward(*tensors, *output)
     ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, to_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, to_output: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
     gradients = _backward_operator(*ctx.saved_tensors, to_output, ctx.causal)
     return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 

@@ -27,6 +27,11 @@ def _uses_onednn(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32 and bool(torch.backends.mkldnn.enabled) and _cpu_prefers_onednn()
 
 
+def _widens(x: Tensor) -> bool:
+    """Whether cuBLAS can give its float32 sums as they are, which saves a pass that casts or adds them."""
+    return x.is_cuda and x.dtype == torch.bfloat16 and not torch.version.hip
+
+
 def times_transposed(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias, outside autograd."""
     if _uses_onednn(x):
@@ -41,17 +46,21 @@ def _transposed(x: Tensor) -> Tensor:
 
 
 def weight_gradient(output_gradient: Tensor, x: Tensor) -> Tensor:
-    """output_gradient.T @ x. oneDNN needs its first operand transposed in memory, so that is the narrower one."""
+    """output_gradient.T @ x, in float32."""
+    if _widens(x):
+        return torch.mm(output_gradient.T, x, out_dtype=torch.float32)
     if not _uses_onednn(x):
-        return output_gradient.T @ x
-    if x.shape[1] < output_gradient.shape[1]:
+        return (output_gradient.T @ x).float()
+    if x.shape[1] < output_gradient.shape[1]:  # oneDNN needs its first operand transposed in memory
         return _transposed(times_transposed(_transposed(x), output_gradient.T))
     return times_transposed(_transposed(output_gradient), x.T)
 
 
 def add_weight_gradient(total: Tensor, output_gradient: Tensor, x: Tensor) -> None:
     """Columns of `output_gradient` beyond the rows of `total` are padding."""
-    if _uses_onednn(x) or x.dtype != total.dtype or output_gradient.shape[1] > len(total):
+    if _widens(x):
+        torch.addmm(total, output_gradient.T[: len(total)], x, out_dtype=torch.float32, out=total)
+    elif _uses_onednn(x) or x.dtype != total.dtype or output_gradient.shape[1] > len(total):
         total += weight_gradient(output_gradient, x)[: len(total)]
     else:
         total.addmm_(output_gradient.T, x)

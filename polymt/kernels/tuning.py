@@ -3,13 +3,16 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from polymt.console import warn
+from polymt.devices import is_fatal
 from polymt.kernels import cpu
+from polymt.kernels.cache import direct_compilers_to_cache
 
 
 @dataclass(frozen=True)
@@ -17,34 +20,70 @@ class Tuning:
     kernels: bool = False  # polymt's own, in C or Triton
     compiled: bool = False  # by torch.compile; it needs `kernels`
     graphs: bool = False  # work of a fixed shape is replayed as a CUDA graph; it needs `kernels`
+    varlen: bool = False  # torch's flash attention: for long sequences, and without `kernels` for all
 
     def without(self, path: str) -> "Tuning":
-        return PLAIN if path == "kernels" else replace(self, **{path: False})
+        return Tuning(varlen=self.varlen) if path == "kernels" else replace(self, **{path: False})
 
 
 PLAIN = Tuning()
-_NAMES = {"graphs": "CUDA graphs", "compiled": "compilation", "kernels": "polymt's kernels"}
+_NAMES = {
+    "graphs": "CUDA graphs",
+    "compiled": "compilation",
+    "kernels": "polymt's kernels",
+    "varlen": "flash attention",
+}
+# The tests compile the kernels for these: NVIDIA's from Ampere to Blackwell, and AMD's MI200 and MI300.
+NVIDIA_GENERATIONS, AMD_ARCHITECTURES = (8, 9, 10, 12), ("gfx90a", "gfx942")
 
 
 class Differs(Exception):
     """A fast path's result is not the plain one's."""
 
 
+def _is_turned_off() -> bool:
+    return os.environ.get("POLYMT_PLAIN") == "1"
+
+
+@cache
+def _kernels_cover(gpu: torch.device) -> bool:
+    properties = torch.cuda.get_device_properties(gpu)
+    if torch.version.hip:
+        is_known = properties.gcnArchName.partition(":")[0] in AMD_ARCHITECTURES
+    else:
+        is_known = properties.major in NVIDIA_GENERATIONS
+    if is_known and find_spec("triton"):
+        return True
+    reason = "Triton is not installed" if is_known else f"they do not cover the {properties.name}"
+    warn(f"torch's slower operators stand in for polymt's kernels, because {reason}")
+    return False
+
+
 def has_kernels(device: torch.device) -> bool:
-    if os.environ.get("POLYMT_PLAIN") == "1":
+    if device.type == "cpu":
+        return not _is_turned_off() and cpu.library() is not None
+    direct_compilers_to_cache()
+    return not _is_turned_off() and _kernels_cover(device)
+
+
+def has_varlen(device: torch.device, precision: torch.dtype, head_width: int) -> bool:
+    if device.type != "cuda" or torch.version.hip or _is_turned_off():
         return False
-    if device.type == "cuda":  # Triton multiplies tiles on Ampere and later
-        return find_spec("triton") is not None and torch.cuda.get_device_capability(device)[0] >= 8
-    return cpu.library() is not None
+    suits_heads = head_width % 8 == 0 and head_width <= 256
+    return suits_heads and precision != torch.float32 and torch.cuda.get_device_properties(device).major >= 8
 
 
 def prepare_compiler() -> None:
+    direct_compilers_to_cache()
     import torch._dynamo
+    import torch._inductor.config
     import torch.fx.experimental._config
 
     torch._dynamo.config.recompile_limit = 64  # each stage of a run may add a variant
     torch._dynamo.config.optimize_ddp = False  # blocks are small enough for gradients to be sent between them
     torch.fx.experimental._config.use_duck_shape = False  # two sizes may be equal by chance in the first batch
+    # Otherwise Inductor compiles other kernels for many rows than for few, after the check at start-up has passed.
+    torch._inductor.config.triton.mix_order_reduction_non_strict_mode = True
 
 
 def compile_whole(function: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
@@ -62,15 +101,15 @@ def require_close(found: torch.Tensor, expected: torch.Tensor, dtype: torch.dtyp
 def best_that_works(
     wanted: Tuning, check: Callable[[Tuning], None], work: str, give_up: Sequence[str] = ("graphs", "compiled")
 ) -> Tuning:
-    """`check` compares a tuning with the plain path. Until it passes, fast paths are given up, the kernels last."""
+    """`check` compares a tuning with the plain path. Until it passes, fast paths are given up in that order."""
     while wanted != PLAIN:
         try:
             check(wanted)
             break
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # compilers and drivers fail in many ways
-            path = next((path for path in give_up if getattr(wanted, path)), "kernels")
+            if is_fatal(error):
+                raise
+            path = next(path for path in (*give_up, "kernels", "varlen") if getattr(wanted, path))
             wanted = wanted.without(path)
             reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
             warn(f"{work} goes on without {_NAMES[path]}, and is slower: the check at start-up failed ({reason})")

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polymt.devices import upload
 from polymt.seeds import generator
 
 MASKS_PER_LAYER = 4
@@ -23,20 +24,32 @@ def draw_starts(layers: Sequence[str], key: tuple[int | str, ...]) -> np.ndarray
     return np.concatenate([generator(*key, layer).integers(_STARTS, size=MASKS_PER_LAYER) for layer in layers])
 
 
+class Mask(NamedTuple):
+    """In two forms. Separate operators are fastest on the first, and compiled code reads a sixteenth as much of the second."""
+
+    values: Tensor  # 0, or `factor`
+    bits: Tensor  # uint8, eight entries in each
+    factor: Tensor
+
+
 class LongMask:
     """It grows with the micro-batches, and a longer one begins like a shorter one."""
 
     def __init__(self, rate: float, device: torch.device, dtype: torch.dtype) -> None:
-        self._rate, self._rng = rate, generator("dropout")
+        self._rate, self._rng, self._device = rate, generator("dropout"), device
         # Beside half-precision products, float16 holds the factor of the kept entries exactly enough.
-        self._values = torch.empty(0, device=device, dtype=torch.float32 if dtype == torch.float32 else torch.float16)
+        dtype = torch.float32 if dtype == torch.float32 else torch.float16
+        factor = torch.tensor(1 / np.float32(1 - rate), dtype=dtype, device=device)
+        self._mask = Mask(factor.new_empty(0), factor.new_empty(0, dtype=torch.uint8), factor)
 
-    def covering(self, size: int) -> Tensor:
-        if (missing := _STARTS * (2 + size // _STARTS) - len(self._values)) > 0:
+    def covering(self, size: int) -> Mask:
+        values, bits, factor = self._mask
+        if (missing := _STARTS * (2 + size // _STARTS) - len(values)) > 0:
             kept = self._rng.random(missing, np.float32) >= self._rate
-            added = torch.from_numpy(kept.astype(np.float32) / np.float32(1 - self._rate))
-            self._values = torch.cat([self._values, added.to(self._values)])
-        return self._values
+            values = torch.cat([values, upload(kept, self._device) * factor])
+            bits = torch.cat([bits, upload(np.packbits(kept, bitorder="little"), self._device)])
+            self._mask = Mask(values, bits, factor)
+        return self._mask
 
 
 long_mask = lru_cache(maxsize=1)(LongMask)
@@ -45,22 +58,31 @@ long_mask = lru_cache(maxsize=1)(LongMask)
 class Dropout(NamedTuple):
     """One layer's, for one micro-batch."""
 
-    values: Tensor
+    long: Mask
     starts: Tensor  # [MASKS_PER_LAYER]
 
     def of_part(self, number: int) -> "Dropout":
         """For a layer that needs more masks."""
-        return Dropout(self.values, (self.starts + number * _BETWEEN_PARTS) % _STARTS)
+        return Dropout(self.long, (self.starts + number * _BETWEEN_PARTS) % _STARTS)
 
     def mask(self, number: int, like: Tensor) -> Tensor:
         if like.is_cpu and not torch.compiler.is_compiling():  # a view costs nothing, but needs the start on the host
-            return self.values.narrow(0, int(self.starts[number]), like.numel()).view(like.shape)
-        places = torch.arange(like.numel(), device=like.device, dtype=torch.int32)
-        return self.values[places + self.starts[number]].view(like.shape)
+            return self.long.values.narrow(0, int(self.starts[number]), like.numel()).view(like.shape)
+        places = (
+            torch.arange(like.numel(), device=like.device, dtype=torch.int32).view(like.shape) + self.starts[number]
+        )
+        if torch.compiler.is_compiling():
+            return ((self.long.bits[places >> 3].int() >> (places & 7)) & 1) * self.long.factor
+        return self.long.values[places]
 
 
 def masks(dropout: Dropout | None, count: int, like: Tensor) -> list[Tensor | None]:
     return [None if dropout is None else dropout.mask(number, like) for number in range(count)]
+
+
+def one_mask_each(dropout: Dropout | None, count: int) -> list[Dropout | None]:
+    """For the parts of a layer that are compiled apart. Each finds its own as the mask number 0."""
+    return [dropout and Dropout(dropout.long, dropout.starts[at : at + 1].detach()) for at in range(count)]
 
 
 def dropped(x: Tensor, mask: Tensor | None) -> Tensor:

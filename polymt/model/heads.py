@@ -1,7 +1,6 @@
 """The last two layers of every model: the vectors from which labels are predicted, and the loss on them."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -15,10 +14,9 @@ from polymt.kernels.matmul import linear
 from polymt.kernels.tuning import PLAIN
 from polymt.model.front_ends import w2v
 from polymt.model.loss import Table, connectionist, cross_entropy, divergence
-from polymt.model.parts import Embedding, Linear, Norm, normal, sinusoids
+from polymt.model.parts import Embedding, Linear, Norm, normal, padded_table, sinusoids
 from polymt.model.seams import Flow, Pass
 from polymt.model.shape import Shape
-from polymt.stream.packing import ROW_MULTIPLE
 
 _PLACES_IN_A_SPAN = 64  # later tokens share the last
 _MORE_COLUMNS = 8  # for a bias; fewer would take half-precision products off their fast kernels
@@ -104,14 +102,8 @@ class Output(nn.Module):
     def initial(self, name: str, size: torch.Size, seed: int) -> Tensor:
         return torch.zeros(size) if name == "bias" else normal(size, size[1] ** -0.5, seed)
 
-    def _cast(self, weight: Tensor) -> Tensor:
-        """Half-precision products leave their fast kernels unless every size is even enough, so rows are added."""
-        if self.precision == torch.float32:
-            return weight.detach()
-        return functional.pad(weight.detach().to(self.precision), (0, 0, 0, -self._vocab_size % ROW_MULTIPLE))
-
     def cast_weight(self) -> Tensor:
-        return self._cast(self.weight)
+        return padded_table(self.weight, self.precision)
 
     def _for_products(self) -> Tensor:
         return self.cast_weight() if self.copy is None else self.copy
@@ -147,12 +139,11 @@ class Output(nn.Module):
         return Loss(total + weighted.sum(), torch.cat([by_label, weighted.detach()]))
 
     def _of_labels(self, predictions: Tensor, run: Pass) -> Loss:
-        tuning = self.tuning if torch.is_grad_enabled() else replace(self.tuning, compiled=False)
         if self.bias is None:
-            table = Table(self.weight, self._for_products(), tuning)
+            table = Table(self.weight, self._for_products(), self.tuning)
         else:  # the bias is one more column of the table, which meets a column of ones
             weight = torch.cat([self.weight, functional.pad(self.bias[:, None], (0, _MORE_COLUMNS - 1))], dim=1)
-            table = Table(weight, self._cast(weight), tuning)
+            table = Table(weight, padded_table(weight, self.precision), self.tuning)
             predictions = functional.pad(predictions, (0, _MORE_COLUMNS), value=1.0)
         inputs = run.inputs
         labels, weights, copied = inputs["labels"].long(), inputs.floats("label_weights"), inputs["copied"]

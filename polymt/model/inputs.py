@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polymt.kernels.attention import LONGEST_ON_CPU, PackedAttention, Sequences
+from polymt.kernels.attention import LONG_ON_GPU, LONGEST_ON_CPU, PackedAttention, Sequences
 from polymt.kernels.tuning import Tuning
 from polymt.model.groups import GroupedAttention, LengthGroups
 from polymt.model.shape import Shape
 from polymt.model.window import WindowedAttention
-from polymt.stream.packing import Packed
+from polymt.stream.packing import ROW_MULTIPLE, Packed
 
 
 class Attention(Protocol):
@@ -50,6 +50,9 @@ class Inputs:
         self._sizes = np.max(list(packed.lengths.values()), axis=0)
         suits_torch = numbers.is_cpu and self._sizes.max() > LONGEST_ON_CPU and not (tuning.compiled or tuning.graphs)
         self._uses_kernel = tuning.kernels and not suits_torch
+        is_long = np.average(self._sizes, weights=self._sizes) > LONG_ON_GPU
+        # A graph would keep the first batch's lengths, which flash attention takes from the host.
+        self._uses_varlen = tuning.varlen and not tuning.graphs and (is_long or not tuning.kernels)
         self._adds_distances, self._window = shape.positions == "relative", shape.window
 
     def __getitem__(self, name: str) -> Tensor:
@@ -68,10 +71,15 @@ class Inputs:
     def _attention(self, queries: str, keys: str, causal: bool = False) -> Attention:
         if self._window and queries == keys and self._window < self.lengths[queries].max() - 1:
             return WindowedAttention(self[f"{queries}_owners"], self._window, causal)
-        if not self._uses_kernel or (self._adds_distances and queries == keys):
+        if not (self._uses_kernel or self._uses_varlen) or (self._adds_distances and queries == keys):
             return GroupedAttention(self._groups[queries], self._groups[keys], causal)
         own, other = (Sequences(self[f"{side}_bounds"], self[f"{side}_owners"]) for side in (queries, keys))
-        return PackedAttention(own, other, causal)
+        if not self._uses_varlen:
+            return PackedAttention(own, other, causal)
+        own = own.for_varlen(len(self._sizes))
+        other = own if queries == keys else other.for_varlen(len(self._sizes))
+        longest = [self.lengths[side].max(initial=ROW_MULTIPLE) for side in (queries, keys)]  # the filler has no more
+        return PackedAttention(own, other, causal, torch.tensor(longest, device="cpu"))
 
     @cached_property
     def source(self) -> Side:

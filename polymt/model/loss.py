@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from polymt.devices import upload
-from polymt.kernels import cpu
+from polymt.kernels.cross_entropy import cross_entropy_in_place
 from polymt.kernels.matmul import add_weight_gradient, times_transposed
 from polymt.kernels.tuning import Tuning, compile_whole
 from polymt.ragged import Ragged
@@ -23,7 +23,8 @@ from polymt.text.pieces import PAD
 
 _LOGITS_PER_CHUNK = {"cpu": 1 << 22, "cuda": 1 << 28}
 _MIN_CHUNK_ROWS = 256
-_MOST_CHUNKS_ON_GPU = 8  # each chunk makes a pass over the table's whole gradient
+_MOST_CHUNKS_ON_GPU = 4  # each chunk makes a pass over the table's whole gradient
+_MOST_LOGITS = (1 << 31) - 1  # so that libraries can count them in 32 bits
 
 
 class Table(NamedTuple):
@@ -33,11 +34,10 @@ class Table(NamedTuple):
 
 
 def chunk_rows(fused_rows: int, vocab_size: int, device_type: str) -> int:
-    """Compiled arithmetic keeps no float32 copy of the logits, so its chunks may grow with the rows that it gets."""
-    if device_type == "cpu":
-        size = _LOGITS_PER_CHUNK["cpu"] // vocab_size
-    else:
-        size = max(_LOGITS_PER_CHUNK["cuda"] // vocab_size, fused_rows // _MOST_CHUNKS_ON_GPU + ROW_MULTIPLE)
+    """The kernel keeps no copy of the logits, so its chunks may grow with the rows that it gets."""
+    size = _LOGITS_PER_CHUNK["cpu" if device_type == "cpu" else "cuda"] // vocab_size
+    if device_type != "cpu":
+        size = max(size, min(fused_rows // _MOST_CHUNKS_ON_GPU + ROW_MULTIPLE, _MOST_LOGITS // vocab_size))
     return max(_MIN_CHUNK_ROWS, size // ROW_MULTIPLE * ROW_MULTIPLE)
 
 
@@ -68,25 +68,18 @@ def _log_probabilities(logits: Tensor, vocab_size: int) -> Tensor:
     ).log_softmax(1)
 
 
-def _entropy_of_chunk(logits: Tensor, vocab_size: int, labels: Tensor, on_label: float) -> tuple[Tensor, Tensor]:
-    """Each row's log-sum-exp less `on_label` times its label's logit, and the gradient of that."""
-    log_probabilities, of_label = (
-        _log_probabilities(logits, vocab_size),
-        logits.gather(1, labels[:, None])[:, 0].float(),
-    )
-    losses = (1 - on_label) * of_label - log_probabilities.gather(1, labels[:, None])[:, 0]
-    is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
-    return losses, log_probabilities.exp_().sub_(is_label * on_label).to(logits.dtype)
+def plain_cross_entropy_in_place(logits: Tensor, vocab_size: int, labels: Tensor, on_label: float) -> Tensor:
+    """Each row's log-sum-exp less `on_label` times its label's logit. The logits become the gradient of that."""
+    log_probabilities, places = _log_probabilities(logits, vocab_size), labels[:, None]
+    losses = (1 - on_label) * logits.gather(1, places).float() - log_probabilities.gather(1, places)
+    logits.copy_(log_probabilities.exp_().scatter_add_(1, places, torch.full_like(losses, -on_label)))
+    return losses[:, 0]
 
 
-def _entropy_of_chunk_in_c(logits: Tensor, vocab_size: int, labels: Tensor, on_label: float) -> tuple[Tensor, Tensor]:
-    losses, stride = torch.empty(len(logits), dtype=torch.float32), logits.stride(0)
-    arguments = len(logits), vocab_size, stride, labels, float(on_label), losses
-    if logits.dtype == torch.bfloat16 and stride % ROW_MULTIPLE == 0:
-        cpu.call("cross_entropy_bf16", logits, losses.new_empty(torch.get_num_threads(), stride), *arguments)
-        return losses, logits
-    cpu.call("cross_entropy", gradient := logits.float(), *arguments)
-    return losses, gradient.to(logits.dtype)  # the padding's logits were 0, and still are
+def _scaled_gradients(ctx: Any, scale: Tensor) -> list[Tensor | None]:
+    """In place, and given away, so that autograd need not copy the table's."""
+    gradients, ctx.gradients = ctx.gradients, None
+    return [None if gradient is None else gradient.mul_(scale) for gradient in gradients]
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -94,33 +87,30 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, table: Table, labels: Tensor, weights: Tensor, smoothing: float
     ) -> tuple[Tensor, Tensor]:
-        of_chunk: Callable[..., tuple[Tensor, Tensor]] = _entropy_of_chunk
-        if table.tuning.compiled:
-            of_chunk = _compiled(_entropy_of_chunk)
-        elif table.tuning.kernels and hidden.is_cpu:
-            of_chunk = _entropy_of_chunk_in_c
-        rows_of_table, mean_row = table.for_products, weight.mean(0)
-        dtype, (to_hidden, to_table) = rows_of_table.dtype, ctx.needs_input_grad[:2]
+        in_place = cross_entropy_in_place if table.tuning.kernels else plain_cross_entropy_in_place
+        rows_of_table, (to_hidden, to_table) = table.for_products, ctx.needs_input_grad[:2]
+        dtype, mean_row = rows_of_table.dtype, rows_of_table[: len(weight)].mean(0, dtype=torch.float32)
         weighted, losses = hidden * weights[:, None], torch.empty_like(weights)
         hidden_gradient, table_gradient = torch.empty_like(hidden), None
         if to_table:  # smoothing pulls equally on every row of the table, which needs no pass over the logits
             table_gradient = (weighted.sum(0) * (-smoothing / len(weight))).expand_as(weight).clone()
-        for rows in _chunks(hidden, len(weight), table.tuning.compiled):
+        for rows in _chunks(hidden, len(weight), table.tuning.kernels):
             logits = times_transposed(hidden[rows].to(dtype), rows_of_table)
-            losses[rows], logit_gradient = of_chunk(logits, len(weight), labels[rows].detach(), 1 - smoothing)
+            losses[rows] = in_place(logits, len(weight), labels[rows], 1 - smoothing)
             if to_hidden:
-                hidden_gradient[rows] = times_transposed(logit_gradient, rows_of_table.T)
+                hidden_gradient[rows] = times_transposed(logits, rows_of_table.T)
             if table_gradient is not None:
-                add_weight_gradient(table_gradient, logit_gradient, weighted[rows].to(dtype))
-        losses = (losses - smoothing * (hidden * mean_row).sum(1)) * weights
+                add_weight_gradient(table_gradient, logits, weighted[rows].to(dtype))
+            del logits  # before the next are made
+        losses = (losses - smoothing * (hidden @ mean_row)) * weights
         hidden_gradient = hidden_gradient.sub_(smoothing * mean_row).mul_(weights[:, None])
-        ctx.save_for_backward(hidden_gradient if to_hidden else None, table_gradient)
+        ctx.gradients = hidden_gradient if to_hidden else None, table_gradient
         ctx.mark_non_differentiable(losses)
         return losses.sum(), losses
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if gradient is None else gradient * scale for gradient in ctx.saved_tensors), *[None] * 4
+        return *_scaled_gradients(ctx, scale), *[None] * 4
 
 
 def cross_entropy(
@@ -148,21 +138,21 @@ class _Divergence(torch.autograd.Function):
         of_chunk = _compiled(_divergence_of_chunk) if table.tuning.compiled else _divergence_of_chunk
         rows_of_table, losses = table.for_products, torch.empty_like(weights)
         *side_gradients, table_gradient = map(torch.zeros_like, (first, second, weight))
-        for rows in _chunks(first, len(weight), table.tuning.compiled):
+        for rows in _chunks(first, len(weight), is_fused=False):
             sides = [side[rows].to(rows_of_table.dtype) for side in (first, second)]
             first_logits, second_logits = (times_transposed(side, rows_of_table) for side in sides)
             losses[rows], *to_logits = of_chunk(first_logits, second_logits, len(weight))
             for side, gradient, side_gradient in zip(sides, to_logits, side_gradients, strict=True):
                 side_gradient[rows] = times_transposed(gradient, rows_of_table.T) * weights[rows, None]
                 add_weight_gradient(table_gradient, gradient, (side * weights[rows, None]).to(side.dtype))
-        ctx.save_for_backward(*side_gradients, table_gradient)
+        ctx.gradients = *side_gradients, table_gradient
         losses *= weights
         ctx.mark_non_differentiable(losses)
         return losses.sum(), losses
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *(gradient * scale for gradient in ctx.saved_tensors), None, None
+        return *_scaled_gradients(ctx, scale), None, None
 
 
 def divergence(first: Tensor, second: Tensor, table: Table, weights: Tensor) -> tuple[Tensor, Tensor]:

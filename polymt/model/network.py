@@ -98,17 +98,32 @@ class Model(nn.Module):
 
     def tune(self, tuning: Tuning, precision: torch.dtype) -> None:
         self.tuning, self.precision = tuning, precision
-        for module in self._linears():
-            module.precision = precision
+        for module in self.modules():
+            if isinstance(module, Linear | Embedding):
+                module.precision = precision
         if self.ends_in_loss:
             self.output.tuning, self.output.precision = tuning, precision
 
+    def used_in_bf16(self) -> list[Tensor]:
+        """The weights that give the same results if they are rounded to it beforehand."""
+        if self.precision != torch.bfloat16:
+            return []
+        tables = [module.weight for module in self.children() if isinstance(module, Embedding | Output)]
+        matrices = [module.weight for module in self._linears()]
+        return matrices if self.shape.ctc_head else matrices + tables  # CTC scores the vocabulary in float32
+
     def compile_blocks(self) -> None:
-        """They see only rows, so one compilation serves every block of a kind, and every batch."""
+        """A branch sees only rows, so one compilation serves every branch of its kind, and every batch.
+
+        Given a whole block, Inductor recomputes the residual stream in the backward pass, and moves a sixth more bytes.
+        """
         prepare_compiler()
+        for copy, _ in self._casts:
+            torch._dynamo.mark_static(copy)
         for layer in self.layers:
             if layer.is_block:
-                self.get_submodule(layer.name).compile(fullgraph=True, dynamic=True)
+                for branch in self.get_submodule(layer.name).children():
+                    branch.compile(fullgraph=True, dynamic=True)
 
     def keep_cast_copies(self) -> None:
         """So that weights are cast once a step, by `refresh_cast_copies`. They must be whole and on their device."""
@@ -148,9 +163,16 @@ class Model(nn.Module):
         numbers = upload(packed.numbers, self.device) if numbers is None else numbers
         return Inputs(packed, numbers, self.shape, self.tuning)
 
+    @property
+    def _has_half_residuals(self) -> bool:
+        """Compiled blocks widen their input as they read it. Separate operators would need a pass for that."""
+        return self.tuning.compiled and self.precision == torch.bfloat16
+
     def _through(self, layers: Sequence[Layer], run: Pass, flow: Flow | None = None, recompute: bool = False) -> Flow:
         flow = flow or Flow(torch.empty(0))
         for layer in layers:
+            if self._has_half_residuals:
+                flow = flow.to(torch.bfloat16 if layer.is_block else torch.float32)
             arguments = self.get_submodule(layer.name), flow, run, run.dropout.get(layer.name)
             if recompute and layer.is_block:
                 made = checkpoint(layer.run, *arguments, use_reentrant=False, preserve_rng_state=False)

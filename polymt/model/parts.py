@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from polymt.kernels.matmul import linear
+from polymt.kernels.matmul import linear, weight_gradient
 from polymt.model.shape import Shape
+from polymt.stream.packing import ROW_MULTIPLE
 
 EMBEDDING = "embedding"
 
@@ -28,7 +29,7 @@ class _LinearOnCopies(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (_, trains_weight, trains_bias, *copies) = ctx.saved_tensors, ctx.needs_input_grad
-        to_weight = (gradient.T @ x).float() if trains_weight else None
+        to_weight = weight_gradient(gradient, x) if trains_weight else None
         to_bias = gradient.sum(0, dtype=torch.float32) if trains_bias else None
         return gradient @ weight, to_weight, to_bias, *[None] * len(copies)
 
@@ -88,12 +89,40 @@ class Embedding(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(shape.vocab_size, shape.width))
         self.scale = math.sqrt(shape.width) if shape.scale_embedding else 1.0
+        self.precision = torch.float32
+        # With a list here, `weight` gets no gradient from lookups, each of which would make a whole table of it. They
+        # leave their tokens and rows here instead, for the engine to add the rows' gradients.
+        self.lookups: list[tuple[Tensor, Tensor]] | None = None
 
     def initial(self, name: str, size: torch.Size, seed: int) -> Tensor:
         return normal(size, size[1] ** -0.5, seed)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return functional.embedding(tokens, self.weight) * self.scale
+        if self.lookups is not None and torch.is_grad_enabled():
+            rows = functional.embedding(tokens, self.weight.detach()).requires_grad_()
+            self.lookups.append((tokens, rows))
+        else:
+            rows = functional.embedding(tokens, self.weight)
+        if self.precision == torch.bfloat16:  # ZeRO gathers no more of it, and every layout must compute the same
+            rows = rows.bfloat16()
+        return rows.float() * self.scale
+
+
+def padded_table(weight: Tensor, precision: torch.dtype) -> Tensor:
+    """Half-precision products leave their fast kernels unless every size is even enough, so rows are added."""
+    if precision == torch.float32:
+        return weight.detach()
+    return functional.pad(weight.detach().to(precision), (0, 0, 0, -len(weight) % ROW_MULTIPLE))
+
+
+def add_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:
+    """table[ids] += rows, where ids may repeat, with the same result every time."""
+    if not table.is_cpu:  # atomic sums come in any order. So an id's first row gets its whole sum, and the others 0
+        count, ids = len(ids), ids.long()
+        places = torch.arange(count, device=ids.device)
+        first = ids.new_full([len(table)], count).scatter_reduce_(0, ids, places, "amin")[ids]
+        rows = torch.ops.aten.embedding_dense_backward(rows, first, count, -1, False)
+    table.index_add_(0, ids, rows)
 
 
 def sinusoids(length: int, width: int) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from polymt.model.dropout import Dropout
@@ -24,6 +25,9 @@ class Flow:
     hidden: Tensor  # [rows, width]
     memory: Tensor | None = None  # the encoder's result, while the decoder runs
     carried: Tensor | None = None  # [hidden rows of speech, width], for the loss. `Model` takes it past other layers
+
+    def to(self, dtype: torch.dtype) -> "Flow":
+        return Flow(self.hidden.to(dtype), None if self.memory is None else self.memory.to(dtype), self.carried)
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Layer:
     cost: int = 0  # multiply-adds for each token
     drops_out: bool = False
     is_output: bool = False  # it stands for scoring the vocabulary
-    is_block: bool = False  # it is compiled whole, and recomputed under activation checkpointing
+    is_block: bool = False  # its submodules are compiled, and it is recomputed under activation checkpointing
     # What it keeps of each token for the backward pass: numbers in float32, and in the precision of the products.
     kept_floats: int = 0
     kept_numbers: int = 0

@@ -56,6 +56,9 @@ class AdamW:
     ) -> torch.optim.Optimizer:
         return AdamWSteps([{"params": [weights[name] for name in group.weights]} for group in groups], settings)
 
+    def momentum(self, group: Group, settings: TrainSettings) -> float:
+        return settings.beta1
+
     def fresh_state(self, group: Group, like: Tensor, updates: int) -> dict[str, Tensor]:
         step = torch.tensor(float(updates), device=like.device)
         return {"step": step, **{name: torch.zeros_like(like) for name in group.state}}

@@ -93,6 +93,9 @@ class Muon(AdamW):
         ]
         return _MuonAndAdamW(described, settings)
 
+    def momentum(self, group: Group, settings: TrainSettings) -> float:
+        return settings.beta1 if group.state == MOMENTS else _MOMENTUM
+
     def note_layout(self, optimizer: torch.optim.Optimizer, layout: Layout) -> None:
         assert isinstance(optimizer, _MuonAndAdamW)
         optimizer.layout = layout

@@ -15,7 +15,8 @@ class Group:
     """Weights that are updated alike."""
 
     weights: Sequence[str]
-    state: Sequence[str]  # the tensors that are kept for each, of its own size. Checkpoints store them as WEIGHT/NAME
+    # The tensors that are kept for each, of its own size. Checkpoints store them as WEIGHT/NAME.
+    state: Sequence[str]  # the first is a running mean of the gradient
 
 
 class Place(NamedTuple):
@@ -43,6 +44,9 @@ class OptimizerKind(Protocol):
         self, groups: Sequence[Group], weights: Mapping[str, nn.Parameter], settings: TrainSettings
     ) -> torch.optim.Optimizer:
         """One parameter group for each. A step reads no value on the host, and a group's `lr` may be a tensor."""
+
+    def momentum(self, group: Group, settings: TrainSettings) -> float:
+        """The share of that running mean which a step keeps."""
 
     def fresh_state(self, group: Group, like: Tensor, updates: int) -> dict[str, Tensor]:
         """All that it keeps for `like`: the group's `state` as it starts, and whatever follows from `updates`."""

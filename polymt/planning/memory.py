@@ -132,9 +132,12 @@ def _memory_of_part(
     compiled = (
         zero < 3 and shape.suits_compiling and (device == "cuda" if settings.compile == "auto" else settings.compile)
     )
-    logits = min(rows, chunk_rows(int(rows) * compiled, shape.vocab_size, device)) * shape.vocab_size
-    logit_bytes = 4 if compiled or (device == "cpu" and not half) else 8 if device == "cpu" else 16
-    logits *= logit_bytes * (2 if settings.consistency else 1) * layers[-1].is_output
+    on_gpu, logits = device == "cuda", 0.0
+    if layers[-1].is_output:
+        logits = min(rows, chunk_rows(int(rows), shape.vocab_size, device)) * (2 if on_gpu and half else 4 + 2 * half)
+        if settings.consistency:  # it has the logits and the gradients of both predictions
+            logits = max(logits, min(rows, chunk_rows(0, shape.vocab_size, device)) * (8 if compiled else 24))
+        logits *= shape.vocab_size
     table = 4 * shape.vocab_size * shape.width * any(layer.name == EMBEDDING or layer.is_output for layer in layers)
     buffers = 4 * bucket_elements(parameters) * (cluster.workers > 1) * 3
     buffers += 4 * min(_LIVE_PARAMETERS, parameters) * (zero == 3)

@@ -25,6 +25,10 @@ class Packed:
     lengths: Mapping[str, np.ndarray]  # of each side's sequences, for attention that is planned on the host
     media: PackedMedia
 
+    def __getitem__(self, name: str) -> np.ndarray:
+        names, sizes = zip(*self.sizes, strict=True)
+        return np.split(self.numbers, np.cumsum(sizes))[names.index(name)]
+
     @staticmethod
     def of(fields: Fields, lengths: Mapping[str, np.ndarray], media: PackedMedia = NO_MEDIA) -> "Packed":
         vectors = [

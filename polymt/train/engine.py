@@ -21,6 +21,8 @@ from polymt.train.learner import Learner
 from polymt.train.micro_batches import MicroBatch
 from polymt.train.replay import ReplayedPasses
 
+CLIP_EPSILON = 1e-6  # torch and DeepSpeed add it to the norm that they divide by
+
 Share = dict[str, Tensor | Slice]  # a rank's own part of a checkpoint
 
 
@@ -50,6 +52,8 @@ def loaded_learner(
     model.load(job.weights)
     learner = Learner(model, job.stage, device, tuning)
     model.keep_cast_copies()
+    if tuning.compiled:
+        model.compile_blocks()
     return learner
 
 
@@ -72,6 +76,7 @@ def whole_places(group: Group, weights: Mapping[str, Tensor]) -> list[Place]:
 class PlainEngine:
     def __init__(self, job: TrainJob, device: torch.device, tuning: Tuning) -> None:
         self.learner, self._clip_norm = loaded_learner(job, device, tuning), job.stage.clip_norm or float("inf")
+        self._embedding = self.learner.set_lookups_aside()
         self._loss_sums = torch.zeros(job.loss_groups, dtype=torch.float64, device=device)
         self.replayed = ReplayedPasses(self.learner, self._loss_sums) if tuning.graphs else None
         self._replayed_update = Replay(Recorder(device)) if tuning.graphs else None
@@ -99,7 +104,7 @@ class PlainEngine:
             if self.replayed:
                 self.replayed(batch)
             else:
-                self.learner(self.learner.training_pass(batch), self._loss_sums).backward()
+                self.learner.learn(self.learner.training_pass(batch), self._loss_sums)
 
     def gradients_of(self, batches: Sequence[MicroBatch]) -> Tensor:
         """They are left in the parameters, in place of any before. Returns the loss sums."""
@@ -110,8 +115,11 @@ class PlainEngine:
 
     def train(self, batches: Sequence[MicroBatch], lr: float) -> StepResult:
         loss_sums = self.gradients_of(batches)
-        norm = nn.utils.clip_grad_norm_(self.learner.trained.values(), self._clip_norm, foreach=True)
+        weights = self.learner.trained.values()
+        norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None], foreach=True)
         result = StepResult(loss_sums.cpu().numpy().copy(), float(norm))
+        if result.grad_norm + CLIP_EPSILON > self._clip_norm:  # or it would be a pass that multiplies by 1
+            nn.utils.clip_grads_with_norm_(weights, self._clip_norm, norm, foreach=True)
         # The host waits for the device above, and not after the update, so that it prepares the next step meanwhile.
         if math.isfinite(result.grad_norm) and self._replayed_update:
             self._replayed_update(partial(self._update, self._lr.fill_(lr)))

@@ -11,6 +11,7 @@ from polymt.devices import keep_freed_memory, pick_dtype
 from polymt.kernels.tuning import Tuning
 from polymt.model.dropout import MASKS_PER_LAYER, Dropout, long_mask
 from polymt.model.network import Model
+from polymt.model.parts import add_rows
 from polymt.model.seams import Flow, Pass
 from polymt.model.weights import frozen_parameters
 from polymt.train.micro_batches import MicroBatch, layers_with_dropout
@@ -24,8 +25,6 @@ class Learner(nn.Module):
         self.loss_scale = 1.0  # for fp16
         self._layers_with_dropout = layers_with_dropout(model.shape)
         model.tune(tuning, pick_dtype(stage.precision, device))
-        if tuning.compiled:
-            model.compile_blocks()
         frozen = frozen_parameters(model.shape, stage.freeze)
         self.trained = {name: parameter for name, parameter in model.weights().items() if name not in frozen}
         for name, parameter in model.weights().items():
@@ -37,6 +36,34 @@ class Learner(nn.Module):
     @property
     def scales_loss(self) -> bool:
         return self.model.precision == torch.float16
+
+    def set_lookups_aside(self) -> nn.Parameter | None:
+        """Returns the embedding's weight, if `lookup_gradients` will now have to be added to its gradient.
+
+        It needs the whole model, in which the loss gives that weight the rest of its gradient.
+        """
+        if not (self.model.shape.tied and self.model.embedding.weight.requires_grad):
+            return None
+        self.model.embedding.lookups = []
+        return self.model.embedding.weight
+
+    def lookup_gradients(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """After a backward pass: the tokens of each lookup, and the gradient of their rows."""
+        while self.model.embedding.lookups:
+            tokens, rows = self.model.embedding.lookups.pop()
+            if rows.grad is not None:
+                yield tokens, rows.grad / self.loss_scale if self.scales_loss else rows.grad
+
+    def learn(self, run: Pass, loss_sums: Tensor) -> None:
+        """One micro-batch's gradient is added to the weights' own."""
+        self(run, loss_sums).backward()
+        for tokens, gradient in self.lookup_gradients():
+            assert self.model.embedding.weight.grad is not None
+            add_rows(self.model.embedding.weight.grad, tokens, gradient)
+
+    def with_checked_kernels(self) -> AbstractContextManager[object]:
+        """Whatever the check at start-up has not compiled runs uncompiled, and not through kernels that nothing checked."""
+        return torch.compiler.set_stance("eager_on_recompile") if self.model.tuning.compiled else nullcontext()
 
     def uncompiled(self) -> AbstractContextManager[object]:
         return torch.compiler.set_stance("force_eager") if self.model.tuning.compiled else nullcontext()
@@ -52,9 +79,9 @@ class Learner(nn.Module):
         stage, inputs, dropout = self._stage, self.model.inputs(batch.packed, numbers), {}
         if batch.dropout:
             size = max(len(inputs["source_tokens"]), len(inputs["target_tokens"])) * self.model.shape.width
-            values = long_mask(batch.dropout, self.device, self.model.precision).covering(size)
+            mask = long_mask(batch.dropout, self.device, self.model.precision).covering(size)
             starts = zip(self._layers_with_dropout, inputs["dropout_starts"].split(MASKS_PER_LAYER), strict=True)
-            dropout = {layer: Dropout(values, own.detach()) for layer, own in starts}
+            dropout = {layer: Dropout(mask, own.detach()) for layer, own in starts}
         smoothing = 0.0 if stage.minimum_risk else stage.label_smoothing  # it would pull on rejected samples
         return Pass(inputs, dropout, smoothing, stage.consistency)
 
@@ -80,6 +107,6 @@ class Learner(nn.Module):
         result = self.model(run, flow, recompute=self._stage.activation_checkpointing and torch.is_grad_enabled())
         if isinstance(result, Flow):
             parts = [part for part in (result.memory, result.hidden, result.carried) if part is not None]
-            return torch.cat(parts) if len(parts) > 1 else result.hidden
+            return (torch.cat(parts) if len(parts) > 1 else result.hidden).float()
         loss_sums.index_add_(0, run.inputs["label_groups"], result.by_label.double())
         return result.total * (run.inputs.floats("loss_factor")[0] * self.loss_scale)

@@ -62,7 +62,7 @@ class Rank:
     ) -> None:
         self._job, self._split, self._rank, self._data_rank = job, split, rank, rank % split.ranks
         first = next(feed)
-        tuning = checked_tuning(job, device, wanted, first.micro_batches[0])
+        tuning = checked_tuning(job, device, wanted, first.micro_batches[-1])
         self.engine, self._packer = make_engine(tuning), Packer(job.shape, tuning.graphs)
         self._sampler = RiskSampler(job, self.engine.learner) if job.stage.minimum_risk else None
         self._pseudo_words = PseudoWords(job, self.engine.learner) if "btmlm" in job.stage.tasks else None
@@ -103,7 +103,8 @@ class Rank:
             packed = self._packed(filled, number, step.tokens)
         if learner.scales_loss:
             learner.loss_scale = self._optimization.loss_scale / self._split.ranks  # so that it suits any layout
-        loss_sums, grad_norm = self.engine.train(packed, learning_rate(self._job.stage, number))
+        with learner.with_checked_kernels():
+            loss_sums, grad_norm = self.engine.train(packed, learning_rate(self._job.stage, number))
         self._optimization = self._optimization.after(math.isfinite(grad_norm), learner.scales_loss)
         return loss_sums[: len(risks)] + risks, grad_norm
 

@@ -27,14 +27,10 @@ class ReplayedPasses:
         shape, device = (batch.packed.sizes, batch.dropout), self._learner.device
         if shape not in self.by_shape:
             if len(self.by_shape) == _MOST_SHAPES:
-                return _learn(self._learner, self._learner.training_pass(batch), self._loss_sums)
+                return self._learner.learn(self._learner.training_pass(batch), self._loss_sums)
             numbers = torch.empty(len(batch.packed.numbers), dtype=torch.int32, device=device)
             # The pass is kept with its graph, which reads its tensors.
             self.by_shape[shape] = numbers, self._learner.training_pass(batch, numbers), Replay(self._recorder)
         numbers, run, replay = self.by_shape[shape]
         upload(batch.packed.numbers, device, into=numbers)
-        replay(partial(_learn, self._learner, run, self._loss_sums))
-
-
-def _learn(learner: Learner, run: Pass, loss_sums: Tensor) -> None:
-    learner(run, loss_sums).backward()
+        replay(partial(self._learner.learn, run, self._loss_sums))

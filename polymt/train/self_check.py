@@ -1,81 +1,144 @@
-"""Which fast paths a stage trains on. Each is first compared with the plain one, on the stage's first micro-batch."""
+"""Which fast paths a stage trains on. Each is first compared with the plain one, on a small copy of the model."""
 
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
-from polymt.kernels.tuning import PLAIN, Tuning, best_that_works, has_kernels, require_close
+from polymt.devices import pick_dtype
+from polymt.kernels.attention import LONGEST_ON_CPU
+from polymt.kernels.tuning import PLAIN, Tuning, best_that_works, has_kernels, has_varlen, require_close
+from polymt.model.loss import Table, cross_entropy, divergence
+from polymt.model.parts import normal, padded_table
+from polymt.model.weights import frozen_parameters, parameter_sizes
+from polymt.ragged import Ragged
 from polymt.stream.batch import Batch
+from polymt.stream.packing import ROW_MULTIPLE
 from polymt.train.engine import PlainEngine
 from polymt.train.job import TrainJob
 from polymt.train.micro_batches import Packer
 
-_EXAMPLES_FOR_KERNELS = 4
-_VOCABULARY_FOR_KERNELS = 1009
+_FEW_EXAMPLES, _SMALL_VOCABULARY = 4, 1009
+_LONGEST_ON_GPU = 2048
+_TEXTS = ("source", "decoder_input", "labels", "masked_labels", "span_labels", "copy", "transcripts")
 _RATES = (1e-4, 3e-4)  # unequal, so that a graph which keeps the first is found out
+_UPDATES = "the updates' length"
+
+Results = dict[str, Tensor]  # on the host, by what they are
 
 
 def wanted_tuning(job: TrainJob, device: torch.device, may_compile: bool = True, may_replay: bool = False) -> Tuning:
     kernels, asked = has_kernels(device), job.stage.compile
     may_compile &= job.shape.suits_compiling
     compiled = kernels and may_compile and (device.type == "cuda" if asked == "auto" else asked)
-    return Tuning(kernels, compiled, graphs=compiled and may_replay)
+    varlen = has_varlen(device, pick_dtype(job.stage.precision, device), job.shape.head_width)
+    return Tuning(kernels, compiled, compiled and may_replay, varlen)
 
 
-class _Trial:
-    """Two batches of one shape, since a graph is recorded on the first and replayed on the second."""
+def _with_small_vocabulary(batch: Batch) -> Batch:
+    texts = {name: text for name in _TEXTS if (text := getattr(batch, name))}
+    return replace(batch, **{name: t.with_tokens(np.fmod(t.tokens, _SMALL_VOCABULARY)) for name, t in texts.items()})
 
-    def __init__(self, job: TrainJob, device: torch.device, tuning: Tuning, batch: Batch) -> None:
-        self._engine, pack = PlainEngine(job, device, tuning), Packer(job.shape, tuning.graphs)
-        learner = self._engine.learner
-        learner.loss_scale, self.precision = 256.0 if learner.scales_loss else 1.0, learner.model.precision
-        factor, dropout = 1 / max(int(batch.target_tokens.sum()), 1), job.dropout_at(job.first_step + 1)
-        batches = [batch, batch.take(np.arange(len(batch))[::-1])]
-        self._batches = [pack(each, (n,), dropout, factor) for n, each in enumerate(batches)]
-        self.results = {"the loss": self._engine.gradients_of(self._batches).clone()}
-        for name, weight in learner.trained.items():
-            if weight.grad is not None:
-                self.results[f"the gradient of {name}"] = weight.grad.clone()
 
-    @cached_property
-    def length_of_updates(self) -> Tensor:
-        weights = list(self._engine.learner.trained.values())
-        before = parameters_to_vector(weights).detach()
-        for batch, lr in zip(self._batches, _RATES, strict=True):
-            self._engine.train([batch], lr)
-        return torch.dist(parameters_to_vector(weights).detach(), before)
+def _lengthened(batch: Batch, longest: int) -> Batch:
+    """Its longest example, repeated until it is almost so long."""
+    batch = batch.take(batch.sizes().argmax(keepdims=True))
+    texts = {name: text for name in (*_TEXTS, "positions") if (text := getattr(batch, name))}
+    times = max(longest // max(len(text.tokens) for text in texts.values()), 1)
+    return replace(batch, **{name: Ragged(np.tile(t.tokens, times), t.lengths * times) for name, t in texts.items()})
+
+
+def _probes(job: TrainJob, device: torch.device, tuning: Tuning, batch: Batch) -> list[Batch]:
+    """The first two have one shape, since a graph is recorded on the first and replayed on the second."""
+    if not tuning.compiled:  # the compiler tunes its code to the first sizes that it sees, and the kernels do not care
+        batch = batch.take(np.linspace(0, len(batch) - 1, _FEW_EXAMPLES).astype(int))
+    batch = _with_small_vocabulary(batch)
+    probes = [batch, batch.take(np.arange(len(batch))[::-1])]
+    if job.shape.architecture == "transformer" and batch.media is None:
+        longest = LONGEST_ON_CPU if device.type == "cpu" else _LONGEST_ON_GPU
+        probes.append(_lengthened(batch, min(job.shape.max_length, longest)))
+    return probes
+
+
+def _small_jobs(job: TrainJob) -> list[TrainJob]:
+    """With one block in each stack. What they compile, the model's own blocks then use, so frozen ones get a job too."""
+    stacks = {"encoder_layers": min(job.shape.encoder_layers, 1), "decoder_layers": min(job.shape.decoder_layers, 1)}
+    shape = replace(job.shape, vocab_size=_SMALL_VOCABULARY, **stacks)  # type: ignore[arg-type]
+    frozen = frozen_parameters(job.shape, job.stage.freeze)
+    layers = {name.partition(".")[0] for name in parameter_sizes(shape)}
+    thawed = {name.partition(".")[0] for name in parameter_sizes(shape) if name not in frozen}
+    freezes = [[], sorted(layers - thawed)] if job.stage.freeze and thawed and thawed != layers else [[]]
+    small = replace(job, shape=shape, init=None, resume=None)
+    return [replace(small, stage=job.stage.model_copy(update={"freeze": freeze})) for freeze in freezes]
+
+
+def _of_blocks(job: TrainJob, device: torch.device, tuning: Tuning, probes: list[Batch], updates: bool) -> Results:
+    engine, pack, results = PlainEngine(job, device, tuning), Packer(job.shape, tuning.graphs), Results()
+    learner = engine.learner
+    learner.loss_scale = 256.0 if learner.scales_loss else 1.0
+    # Blocks without dropout are compiled apart, and a stage may have both kinds.
+    rates = {bool(rate): rate for rate in (*job.stage.dropout_after.values(), job.dropout_at(job.first_step + 1))}
+    for rate in rates.values():
+        packed = [pack(each, (n,), rate, 1 / max(int(each.target_tokens.sum()), 1)) for n, each in enumerate(probes)]
+        for batches, name in ((packed[:2], "short sequences"), (packed[2:], "a long sequence")):
+            if batches:
+                where = f"on {name} with dropout {rate:g}"
+                results[f"the loss {where}"] = engine.gradients_of(batches).to("cpu", copy=True)
+                for weight, parameter in learner.trained.items():
+                    if parameter.grad is not None:
+                        results[f"the gradient of {weight} {where}"] = parameter.grad.to("cpu", copy=True)
+    if updates:
+        before = parameters_to_vector(learner.trained.values()).detach()
+        for batch, lr in zip(packed, _RATES, strict=False):
+            engine.train([batch], lr)
+        results[_UPDATES] = torch.dist(parameters_to_vector(learner.trained.values()).detach(), before).cpu()
+    return results
+
+
+def _of_loss(job: TrainJob, device: torch.device, tuning: Tuning) -> Results:
+    """With the whole vocabulary, but few rows and a narrow table, so that it takes little memory."""
+    size, rows = job.shape.vocab_size, ROW_MULTIPLE if device.type == "cpu" else 4 * ROW_MULTIPLE
+    sizes = {"the table": (size, 16), "the predictions": (rows, 16), "the copy's predictions": (rows, 16)}
+    given = {
+        name: normal(torch.Size(each), 0.7, n).to(device).requires_grad_()
+        for n, (name, each) in enumerate(sizes.items())
+    }
+    weight, first, second = given.values()
+    table, weights = (
+        Table(weight, padded_table(weight, pick_dtype(job.stage.precision, device)), tuning),
+        first.new_ones(rows),
+    )
+    total, losses = cross_entropy(
+        first, table, torch.arange(rows, device=device) * (size - 1) // (rows - 1), weights, 0.1
+    )
+    if job.stage.consistency:
+        total = total + divergence(first, second, table, weights)[0]
+    total.backward()
+    gradients = {f"the loss's gradient for {name}": x.grad.cpu() for name, x in given.items() if x.grad is not None}
+    return {"the loss over the whole vocabulary": losses.cpu(), **gradients}
 
 
 def checked_tuning(job: TrainJob, device: torch.device, wanted: Tuning, batch: Batch) -> Tuning:
-    """The check is on one block of each stack. What it compiles, the model's own blocks then use."""
-    stacks = {"encoder_layers": min(job.shape.encoder_layers, 1), "decoder_layers": min(job.shape.decoder_layers, 1)}
-    shape = replace(job.shape, **stacks)  # type: ignore[arg-type]
-    if not wanted.compiled:  # the compiler tunes its code to the first sizes that it sees, and the kernels do not care
-        shape, batch = replace(shape, vocab_size=_VOCABULARY_FOR_KERNELS), _shrunk(batch)
-    small = replace(job, shape=shape, init=None, resume=None, stage=job.stage.model_copy(update={"freeze": []}))
-    plain = cache(lambda: _Trial(small, device, PLAIN, batch))
+    """`batch` is a real micro-batch."""
+    precision, probes = pick_dtype(job.stage.precision, device), _probes(job, device, wanted, batch)
+    jobs = _small_jobs(job)[: None if wanted.compiled else 1]
+
+    def results(tuning: Tuning) -> list[Results]:
+        return [
+            *(_of_blocks(each, device, tuning, probes, wanted.graphs) for each in jobs),
+            _of_loss(job, device, tuning),
+        ]
+
+    plain = cache(lambda: results(PLAIN))
 
     def check(tuning: Tuning) -> None:
-        found = _Trial(small, device, tuning, batch)
-        for name, expected in plain().results.items():
-            require_close(found.results[name], expected, found.precision, name)
-        if tuning.graphs:  # loosely in any precision, since Adam magnifies the rounding of a gradient near 0
-            require_close(found.length_of_updates, plain().length_of_updates, torch.bfloat16, "the updates' length")
+        for found, expected in zip(results(tuning), plain(), strict=True):
+            for name in expected:  # Adam magnifies the rounding of a gradient near 0, so updates are compared loosely
+                require_close(found[name], expected[name], torch.bfloat16 if name == _UPDATES else precision, name)
 
-    return best_that_works(wanted, check, job.name)
-
-
-def _shrunk(batch: Batch) -> Batch:
-    batch = batch.take(np.arange(min(len(batch), _EXAMPLES_FOR_KERNELS)))
-    texts = {
-        name: getattr(batch, name)
-        for name in ("source", "decoder_input", "labels", "masked_labels", "span_labels", "copy", "transcripts")
-    }
-    folded = {
-        name: text.with_tokens(np.fmod(text.tokens, _VOCABULARY_FOR_KERNELS)) for name, text in texts.items() if text
-    }
-    return replace(batch, **folded)
+    # Alone first, or its fault would be laid on all the other paths.
+    varlen = best_that_works(Tuning(varlen=wanted.varlen), check, job.name).varlen
+    return best_that_works(replace(wanted, varlen=varlen), check, job.name) if wanted.kernels else Tuning(varlen=varlen)

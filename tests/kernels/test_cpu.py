@@ -2,6 +2,10 @@
 
 import shutil
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from hypothesis import given
@@ -72,6 +76,16 @@ def test_int8_is_close_to_float32_in_every_row_however_small(has_compiler, monke
         assert 0 < ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.025
 
 
-def test_without_a_compiler_there_is_no_kernel_and_no_error(monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert cpu.library.__wrapped__() is None
+def builds_in(folder, **environment):
+    program = "import sys; from polymt.kernels import cpu; sys.exit(cpu.library() is None)"
+    environment = os.environ | {"TMPDIR": str(folder)} | environment
+    return subprocess.run([sys.executable, "-c", program], env=environment, check=False).returncode == 0
+
+
+@needs_compiler
+def test_the_kernels_are_built_once_and_never_loaded_from_a_folder_that_others_can_write(tmp_path):
+    assert builds_in(tmp_path) and builds_in(tmp_path, PATH="")
+    (folder,) = tmp_path.glob("polymt-kernels-*")
+    folder.chmod(0o777)
+    assert not builds_in(tmp_path, PATH="")
+    assert list(tmp_path.glob("polymt-kernels-*")) == [folder]

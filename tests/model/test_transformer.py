@@ -150,7 +150,13 @@ def test_dropout_drops_its_rate_and_keeps_the_mean():
 def test_a_long_mask_is_the_same_however_it_grew():
     at_once, gradually = (LongMask(0.3, CPU, torch.float32) for _ in range(2))
     gradually.covering(1)
-    assert torch.equal(at_once.covering(5_000_000), gradually.covering(5_000_000))
+    assert all(map(torch.equal, at_once.covering(5_000_000), gradually.covering(5_000_000)))
+
+
+def test_compiled_code_finds_the_same_mask_in_its_bits():
+    like, starts = torch.ones(99, 31), torch.from_numpy(draw_starts(["layer"], (1,))).int()
+    dropout = Dropout(LongMask(0.3, CPU, torch.bfloat16).covering(like.numel()), starts)
+    assert torch.equal(torch.compile(Dropout.mask, backend="eager")(dropout, 1, like), dropout.mask(1, like))
 
 
 def test_the_large_preset_has_mbarts_size():

@@ -81,7 +81,7 @@ def test_a_micro_batch_reads_no_value_on_the_host_casts_no_weight_and_multiplies
     from_host = [
         name for name, given in operators.calls if any(torch.is_tensor(x) and x.is_cpu and x.dim() for x in given)
     ]
-    assert [name for name in from_host if name != "lift_fresh"] == ["copy_"]
+    assert [name for name in from_host if name not in ("lift_fresh", "attend", "attend_backward")] == ["copy_"]
     assert not any(name == "_to_copy" and given[0].untyped_storage() in weights for name, given in operators.calls)
     products = [given[-2:] for name, given in operators.calls if name in ("mm", "addmm")]
     assert products and all(

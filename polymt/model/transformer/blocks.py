@@ -1,4 +1,4 @@
-"""The Transformer's blocks. They take only tensors and tuples of them, so that each compiles whole."""
+"""The Transformer's blocks. Their branches take only tensors and tuples of them, so that each compiles whole."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor, nn
 from torch.nn import functional
 
-from polymt.model.dropout import Dropout, dropped, masks
+from polymt.model.dropout import Dropout, dropped, masks, one_mask_each
 from polymt.model.inputs import Attention
 from polymt.model.parts import Linear, norm_of
 from polymt.model.positions import Distances
@@ -47,11 +47,11 @@ class _Branch(nn.Module):
         self.inner = self.heads * self.head_width
 
     def input_from(self, x: Tensor) -> Tensor:
-        return self.norm(x) if self.norm_comes_first else x
+        return self.norm(x.float()) if self.norm_comes_first else x
 
-    def added_to(self, x: Tensor, result: Tensor, mask: Tensor | None) -> Tensor:
-        x = x + dropped(result, mask)
-        return x if self.norm_comes_first else self.norm(x)
+    def added_to(self, x: Tensor, result: Tensor, dropout: Dropout | None) -> Tensor:
+        total = x + dropped(result, *masks(dropout, 1, x))
+        return (total if self.norm_comes_first else self.norm(total.float())).to(x.dtype)
 
     def in_heads(self, x: Tensor) -> Tensor:
         """[rows, parts * width] to [rows, parts, heads, head width]."""
@@ -65,10 +65,10 @@ class SelfAttention(_Branch):
         self.out = _linear(shape, self.inner, shape.width)
         self.distances = Distances(shape, causal) if shape.positions == "relative" else None
 
-    def forward(self, x: Tensor, own: Attention, mask: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, own: Attention, dropout: Dropout | None) -> Tensor:
         projected = self.in_heads(self.query_key_value(self.input_from(x)))
         attended = own.attend(projected, by_distance=None if self.distances is None else self.distances())
-        return self.added_to(x, self.out(attended), mask)
+        return self.added_to(x, self.out(attended), dropout)
 
 
 class CrossAttention(_Branch):
@@ -81,11 +81,11 @@ class CrossAttention(_Branch):
     def keys_and_values(self, memory: Tensor) -> Tensor:
         return self.in_heads(self.key_value(memory))
 
-    def forward(self, x: Tensor, memory: Tensor | None, cross: Attention, mask: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, memory: Tensor | None, cross: Attention, dropout: Dropout | None) -> Tensor:
         """In search there is no `memory`, because `cross` holds its keys and values."""
         queries = self.in_heads(self.query(self.input_from(x)))
         attended = cross.attend(queries, None if memory is None else self.keys_and_values(memory))
-        return self.added_to(x, self.out(attended), mask)
+        return self.added_to(x, self.out(attended), dropout)
 
 
 class FeedForward(_Branch):
@@ -95,12 +95,12 @@ class FeedForward(_Branch):
         self.narrow = _linear(shape, shape.feed_forward, shape.width)
         self.activation, self.is_gated = _ACTIVATIONS[shape.activation], shape.gated
 
-    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, dropout: Dropout | None) -> Tensor:
         wide = self.widen(self.input_from(x))
         if self.is_gated:
             gate, values = wide.chunk(2, dim=1)
-            return self.added_to(x, self.narrow(self.activation(gate) * values), mask)
-        return self.added_to(x, self.narrow(self.activation(wide)), mask)
+            return self.added_to(x, self.narrow(self.activation(gate) * values), dropout)
+        return self.added_to(x, self.narrow(self.activation(wide)), dropout)
 
 
 class EncoderBlock(nn.Module):
@@ -110,7 +110,7 @@ class EncoderBlock(nn.Module):
         self.feed_forward = FeedForward(shape)
 
     def forward(self, x: Tensor, own: Attention, dropout: Dropout | None = None) -> Tensor:
-        first, second = masks(dropout, 2, x)
+        first, second = one_mask_each(dropout, 2)
         x = self.self_attention(x, own, first)
         return self.feed_forward(x, second)
 
@@ -125,7 +125,7 @@ class DecoderBlock(nn.Module):
     def forward(
         self, x: Tensor, own: Attention, memory: Tensor | None, cross: Attention | None, dropout: Dropout | None = None
     ) -> Tensor:
-        first, second, third = masks(dropout, 3, x)
+        first, second, third = one_mask_each(dropout, 3)
         x = self.self_attention(x, own, first)
         if self.cross_attention is None:
             return self.feed_forward(x, second)
