@@ -31,12 +31,15 @@ def pick_device(choice: str = "auto") -> torch.device:
     return torch.device("cuda")
 
 
-def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
+def pick_dtype(precision: str, device: torch.device, overflows_fp16: bool = False) -> torch.dtype:
+    """T5's activations overflow fp16."""
     if precision != "auto":
         return _DTYPES[precision]
     if device.type == "cpu":
         return torch.float32
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    return torch.float32 if overflows_fp16 else torch.float16
 
 
 def peak_flops(device: torch.device) -> float | None:
@@ -94,5 +97,7 @@ def keep_freed_memory() -> None:
 def upload(array: np.ndarray, device: torch.device, into: torch.Tensor | None = None) -> torch.Tensor:
     """From pinned memory, the copy waits in the GPU's queue while the host goes on."""
     tensor = torch.from_numpy(array)
+    if device.type == "cpu" and into is None:
+        return tensor
     tensor = tensor.pin_memory() if device.type == "cuda" else tensor
     return tensor.to(device, non_blocking=True) if into is None else into.copy_(tensor, non_blocking=True)

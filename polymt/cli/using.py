@@ -1,5 +1,6 @@
 """Commands that put a model to work on text."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -177,13 +178,13 @@ def serve(
     from polymt.errors import require
 
     require("aiohttp", "serve")
-    from polymt.decode.searcher import Searcher
+    from polymt.serve.scheduler import ContinuousSearcher
     from polymt.serve.server import serve
     from polymt.serve.service import Service
     from polymt.store.find import find_ensemble
 
-    searcher = Searcher(find_ensemble([model, *(partners or ())]), device)
-    serve(Service(searcher, {"beam": beam, "int8": int8}), host, port, api_key)
+    with closing(ContinuousSearcher(find_ensemble([model, *(partners or ())]), device)) as searcher:
+        serve(Service(searcher, {"beam": beam, "int8": int8}), host, port, api_key)
 
 
 COMMANDS = (translate, serve, rate, mine, align, generate)

@@ -1,7 +1,7 @@
 """The check at start-up of the arithmetic across ranks, on the first real step.
 
-Each rank notes a few entries of each of its own gradients. The optimizer must have been given their mean over the ranks,
-and every rank must then have the weights that it made.
+Each rank notes a few entries of each of its own gradients. The optimizer must have been given their mean over the
+ranks, and every rank must then have the weights that it made.
 """
 
 import math
@@ -90,10 +90,9 @@ class CrossChecked:
         """All ranks raise, so that none waits for another."""
         distributed.all_reduce(is_wrong := is_wrong.int(), distributed.ReduceOp.MAX)
         if is_wrong.any():
-            raise PolymtError(
-                f"the workers' arithmetic is wrong: {what.format(list(self._places)[int(is_wrong.argmax())])}. Nothing was "
-                "saved. Try another layout, such as cluster.zero=0, and test the GPUs and their network."
-            )
+            fault = what.format(list(self._places)[int(is_wrong.argmax())])
+            advice = "Try another layout, such as cluster.zero=0, and test the GPUs and their network"
+            raise PolymtError(f"the workers' arithmetic is wrong: {fault}. That step was not saved. {advice}.")
 
     def train(self, batches: Sequence[MicroBatch], lr: float) -> StepResult:
         if self._is_checked:

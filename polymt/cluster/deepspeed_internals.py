@@ -55,7 +55,7 @@ def own_slice(parameter: Any, state: str | None = None) -> Slice | None:
 
 
 def own_gradient(parameter: Any) -> Slice | None:
-    """Under ZeRO 1 or 2, a view of this rank's part of the averaged gradient, between the backward pass and the step."""
+    """Under ZeRO 1 or 2, a view of this rank's part of the averaged gradient. It exists just before the step."""
     if (mapping := parameter._hp_mapping) is None:
         return None
     values = mapping.get_lp_grad_fragment(parameter._index_in_param_group)

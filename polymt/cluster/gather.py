@@ -12,7 +12,7 @@ class HalfGather:
     def __init__(self, weights: Sequence[nn.Parameter], used_in_bf16: Sequence[Tensor]) -> None:
         rounded = set(map(id, used_in_bf16))
         exact = [weight for weight in weights if id(weight) not in rounded]
-        places = [torch.arange(weight.numel()) + weight.storage_offset() for weight in exact]
+        places = [torch.arange(weight.numel()) + int(weight.storage_offset()) for weight in exact]
         self._exact = torch.cat([torch.zeros(0, dtype=torch.int64), *places]).to(weights[0].device)
 
     def __call__(self, flat: Tensor, group: distributed.ProcessGroup) -> None:

@@ -1,13 +1,14 @@
 """Several models of one tokenizer as one: each token gets the mean of their probabilities."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from polymt.model.network import Model
-from polymt.model.seams import ModelStepper, Room
+from polymt.model.seams import JoinableStepper, ModelStepper, Places, Room
 from polymt.ragged import Ragged
 
 
@@ -28,15 +29,25 @@ class _EnsembleStepper:
 
     def __init__(self, steppers: Sequence[ModelStepper], widths: list[int]) -> None:
         self._steppers, self._widths = steppers, widths
+        self.before_blocks: Callable[[], None] = lambda: None
 
     def read(self, sources: Ragged, openings: Ragged) -> None:
         for stepper in self._steppers:
             stepper.read(sources, openings)
 
+    def read_into(self, sources: Ragged, openings: Ragged, places: Places) -> None:
+        for stepper in cast(Sequence[JoinableStepper], self._steppers):
+            stepper.read_into(sources, openings, places)
+
+    def use_rows(self, rows: Tensor) -> None:
+        for stepper in cast(Sequence[JoinableStepper], self._steppers):
+            stepper.use_rows(rows)
+
     def watch_attention(self) -> Sequence[Tensor]:
         return self._steppers[0].watch_attention()
 
     def step(self, tokens: Tensor, positions: Tensor, sentences: Tensor) -> Tensor:
+        self.before_blocks()
         return torch.cat([stepper.step(tokens, positions, sentences) for stepper in self._steppers], dim=1)
 
     def logits(self, vectors: Tensor) -> Tensor:

@@ -25,12 +25,16 @@ def encoded(searcher: Searcher, lines: Sequence[str], language: str | None) -> R
 def _log_probabilities(searcher: Searcher, sources: Ragged, targets: Ragged, source: str | None, to: str) -> np.ndarray:
     """Of each target given its source, for each token. An ensemble gives the mean of its members'."""
     batch, sums = Batch.of(sources, targets, searcher.tokenizer.frame(source, to)), np.zeros(len(sources))
-    for rows in searcher.batches(batch.sizes(), 1):
-        packed = pack(batch.take(rows).in_groups(np.arange(len(rows))))
-        for model in searcher.members:
-            with torch.no_grad():
-                losses = model(Pass(inputs := model.inputs(packed))).by_label
-            sums[rows] -= np.bincount(inputs["label_groups"].cpu().numpy(), losses.cpu().numpy(), len(rows))
+
+    def measure() -> None:
+        sums[:] = 0
+        for rows in searcher.batches(batch.sizes(), 1):
+            packed = pack(batch.take(rows).in_groups(np.arange(len(rows))))
+            for model in searcher.members:
+                losses = model(Pass(model.inputs(packed))).by_label
+                sums[rows] -= np.bincount(packed["label_groups"], losses.cpu().numpy(), len(rows))
+
+    searcher.run(measure)
     return sums / len(searcher.members) / batch.target_tokens
 
 
@@ -58,9 +62,14 @@ def sentence_vectors(searcher: Searcher, texts: Ragged, language: str | None) ->
     if saved.shape.translates:
         frame = tokenizer.frame(language, saved.history.best_pivot() or tokenizer.languages[0])
     vectors = np.empty((len(texts), searcher.model.shape.width), np.float32)
-    for rows in searcher.batches(texts.lengths, 1):
-        framed = texts.take(rows).framed(frame.before_source, frame.after_source)
-        with torch.no_grad():
+
+    def measure() -> None:
+        for rows in searcher.batches(texts.lengths, 1):
+            framed = texts.take(rows).framed(frame.before_source, frame.after_source)
             states = searcher.model.encode(framed)[: len(framed.tokens)].float().cpu()
-        vectors[rows] = functional.normalize(torch.from_numpy(np.add.reduceat(states.numpy(), framed.starts))).numpy()
+            vectors[rows] = functional.normalize(
+                torch.from_numpy(np.add.reduceat(states.numpy(), framed.starts))
+            ).numpy()
+
+    searcher.run(measure)
     return vectors

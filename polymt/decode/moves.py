@@ -1,4 +1,4 @@
-"""One move of greedy search, sampling or beam search. Both searches use it, so it keeps to fixed shapes."""
+"""One move of greedy search, sampling or beam search. Every search uses it, so it keeps to fixed shapes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from torch import Tensor
 from polymt.config.search import Search
 from polymt.kernels.search import best_tokens, plain_best_tokens
 from polymt.model.seams import Stepper
+from polymt.model.transformer.fused import FusedLinear
 from polymt.text.pieces import EOS, PAD
 
 _MBR_EPSILON = 0.02  # less likely tokens are not drawn, which gives the best candidates (Freitag et al. 2023)
@@ -25,6 +26,10 @@ class Hypothesis:
 
 
 NOTHING = Hypothesis([], cut_off=True, score=-torch.inf)  # what a model with broken weights gives
+
+
+def ranked(hypotheses: list[Hypothesis], count: int) -> list[Hypothesis]:
+    return sorted(hypotheses, key=lambda hypothesis: -hypothesis.score)[:count] or [NOTHING]
 
 
 @dataclass(frozen=True)
@@ -91,9 +96,16 @@ def _draw(logits: Tensor, search: Search, chances: Tensor) -> Tensor:
     return choice if ids is None else ids.gather(1, choice)
 
 
+def _needs_all_logits(rules: Rules) -> bool:
+    return bool(rules.search.no_repeat_ngram or rules.search.draws or rules.fills_limit)
+
+
 class Chooser:
     def __init__(self, stepper: Stepper, rules: Rules, penalties: Tensor, uses_kernel: bool) -> None:
         self._stepper, self.rules, self.penalties = stepper, rules, penalties
+        self.shortest = penalties.new_full((), not rules.may_be_empty, dtype=torch.long)  # tokens before an ending
+        predict = getattr(stepper, "predict", None)
+        self._fused = predict if isinstance(predict, FusedLinear) and not _needs_all_logits(rules) else None
         self._best_tokens = best_tokens if uses_kernel else plain_best_tokens
 
     def _options(
@@ -107,28 +119,34 @@ class Chooser:
         if search.no_repeat_ngram:
             _ban_repeats(logits, prefixes, lengths, search.no_repeat_ngram)
         ending = logits[:, EOS].float()
-        ending = ending.clone() if rules.may_be_empty else ending.masked_fill(lengths == 0, -torch.inf)
         if rules.fills_limit:
             ending = torch.full_like(ending, _ALL_BUT_IMPOSSIBLE)
         if chances is not None:
             allowed = logits + self.penalties
-            allowed[:, EOS] = ending
+            allowed[:, EOS] = ending.masked_fill(lengths < self.shortest, -torch.inf)
             drawn = _draw(allowed, search, chances)
             return drawn, allowed.gather(1, drawn), ending
         steps, ids, totals = self._best_tokens(logits, self.penalties, min(rules.beam, logits.shape[1]), normalise)
         return ids, steps - totals[:, None], ending - totals
 
-    def __call__(self, vectors: Tensor, progress: Progress, chances: Tensor | None) -> Move:
-        """`vectors` has the stepper's, for each hypothesis. To sample, `chances` has a number in [0, 1) for each."""
+    def _all_options(self, vectors: Tensor, progress: Progress, chances: Tensor | None) -> Sequence[Tensor]:
         lengths = progress.lengths[:, None].expand_as(progress.totals).flatten()
         by_row = [vectors, progress.prefixes.flatten(0, 1), lengths, *([] if chances is None else [chances])]
         at_once = max(_LOGITS_IN_CPU_CACHE // len(self.penalties), _FEWEST_ROWS) // _FEWEST_ROWS * _FEWEST_ROWS
-        if vectors.is_cpu and len(vectors) > at_once:
-            parts = [self._options(*some) for some in zip(*(each.split(at_once) for each in by_row), strict=True)]
-            ids, steps, ending = map(torch.cat, zip(*parts, strict=True))
+        if not vectors.is_cpu or len(vectors) <= at_once:
+            return self._options(*by_row)
+        parts = [self._options(*some) for some in zip(*(each.split(at_once) for each in by_row), strict=True)]
+        return list(map(torch.cat, zip(*parts, strict=True)))
+
+    def __call__(self, vectors: Tensor, progress: Progress, chances: Tensor | None) -> Move:
+        """`vectors` has the stepper's, for each hypothesis. To sample, `chances` has a number in [0, 1) for each."""
+        rules = self.rules
+        if self._fused and vectors.shape[0] >= 4 * torch.get_num_threads():  # its threads share out the rows
+            count = min(rules.beam, self.penalties.shape[0])
+            ids, steps, ending = self._fused.best(vectors, self.penalties, count, rules.scored or rules.beam > 1)
         else:
-            ids, steps, ending = self._options(*by_row)
-        ending = ending.view_as(progress.totals)
+            ids, steps, ending = self._all_options(vectors, progress, chances)
+        ending = ending.view_as(progress.totals).masked_fill((progress.lengths < self.shortest)[:, None], -torch.inf)
         if self.rules.beam > 1:
             return self._follow_beam(progress, ids, steps, ending)
         return self._follow_one(progress, ids, steps, ending, ending >= steps if chances is None else ids == EOS)
@@ -137,7 +155,7 @@ class Chooser:
         return ((progress.lengths[:, None] + 1.0) ** self.rules.search.length_penalty).clamp(1e-30, 1e30)
 
     def _follow_one(self, progress: Progress, ids: Tensor, steps: Tensor, ending: Tensor, ends: Tensor) -> Move:
-        cut_off = (progress.lengths == progress.limits) & ~ends[:, 0]
+        cut_off = (progress.lengths >= progress.limits) & ~ends[:, 0]
         done = ends[:, 0] | cut_off
         scores = ((progress.totals + ending) / self._length_penalty(progress)).masked_fill(~done[:, None], -torch.inf)
         totals = progress.totals + steps
@@ -150,11 +168,12 @@ class Chooser:
         totals, places = candidates.topk(min(beam, candidates.shape[1]))
 
         # An ending counts if it is among the `beam` best of all ways to go on.
-        ending, at_limit = progress.totals + ending, progress.lengths == progress.limits
+        ending, at_limit = progress.totals + ending, progress.lengths >= progress.limits
         threshold = torch.cat([totals, ending], dim=1).topk(totals.shape[1]).values[:, -1:]
-        ends = (ending >= threshold) & ending.isfinite()
+        can_end = ending > -torch.inf
+        ends = (ending >= threshold) & can_end
         cut_off = at_limit & ~ends.any(1) & (progress.finished == 0)
-        ends = ends | (cut_off[:, None] & ending.isfinite())
+        ends = ends | (cut_off[:, None] & can_end)
 
         penalty = self._length_penalty(progress)
         end_scores = (ending / penalty).masked_fill(~ends, -torch.inf)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from polymt.decode.ensemble import Ensemble
-from polymt.decode.moves import NOTHING, Chooser, Hypothesis, Move, Progress, Rules
+from polymt.decode.moves import Chooser, Hypothesis, Move, Progress, Rules, ranked
 from polymt.decode.steppers import Request, Steppers
 from polymt.model.network import Model
 
@@ -88,8 +88,8 @@ def search_batch(
         tokens = tokens.flatten() if shortlist is None else shortlist[tokens.flatten()]
         vectors = stepper.step(tokens, torch.full_like(tokens, position), sentences.repeat_interleave(rows.shape[1]))
 
-    ranked = [sorted(own, key=lambda hypothesis: -hypothesis.score)[: rules.beam] or [NOTHING] for own in results]
+    results = [ranked(own, rules.beam) for own in results]
     if shortlist is None:
-        return ranked
+        return results
     ids = shortlist.tolist()
-    return [[replace(each, tokens=[ids[token] for token in each.tokens]) for each in own] for own in ranked]
+    return [[replace(each, tokens=[ids[token] for token in each.tokens]) for each in own] for own in results]

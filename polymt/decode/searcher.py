@@ -1,8 +1,10 @@
 """Token ids to translated token ids: a loaded model, and the search that suits its device."""
 
-from collections.abc import Iterator, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -10,15 +12,18 @@ import torch
 from polymt.baselines.saved import Baseline
 from polymt.config.languages import IMAGE, is_text_to_text
 from polymt.config.search import Search
+from polymt.console import warn
+from polymt.decode.continuous import ContinuousSearch, GrowingBatch, WholeBatches
 from polymt.decode.ensemble import Ensemble
 from polymt.decode.mbr import by_expected_chrf
-from polymt.decode.moves import Hypothesis, Rules
+from polymt.decode.moves import NOTHING, Hypothesis, Rules
 from polymt.decode.search import search_batch
-from polymt.decode.seating import Seating, tuned_as
+from polymt.decode.seating import Seating, room_for, tuned_as
 from polymt.decode.shortlist import shortlist_of
 from polymt.decode.steppers import Forced, Request
-from polymt.devices import keep_freed_memory, pick_device, pick_dtype
-from polymt.errors import PolymtError
+from polymt.devices import faults_named, gpu_memory, keep_freed_memory, pick_device, pick_dtype
+from polymt.errors import OutOfMemory, PolymtError
+from polymt.kernels.graphs import has_graphs
 from polymt.kernels.search import best_tokens, plain_best_tokens
 from polymt.kernels.tuning import PLAIN, Tuning, best_that_works, has_kernels, require_close
 from polymt.model.architectures import ARCHITECTURES
@@ -31,10 +36,15 @@ from polymt.text.pieces import EOS
 _BATCH_TOKENS = {"cpu": 16384, "cuda": 65536}  # padded source tokens times hypotheses
 _BATCH_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
 _ROWS_ON_CPU = 768
+_SERVED_ROWS = {"cpu": 256, "cuda": 1024}  # with more, each step of a short request takes longer
+_CHECKED_TOKENS = {"cpu": 40, "cuda": 150}  # enough for each kernel's loop to turn several times
+_MOST_HALVINGS = 8
 _CACHE_BYTES_ON_CPU = 4 << 30  # reserved; only what is written takes memory
 _CACHE_SHARE_OF_GPU = 4
 # An output far longer than its source is a loop. Byte fallbacks can triple a length honestly.
 _LIMIT_RATIO, _LIMIT_SLACK = 3, 16
+
+Result = TypeVar("Result")
 
 
 def length_limits(source_lengths: np.ndarray, to: str, longest: int) -> np.ndarray:
@@ -42,11 +52,12 @@ def length_limits(source_lengths: np.ndarray, to: str, longest: int) -> np.ndarr
 
 
 def _check_kernels(model: Model, tuning: Tuning) -> None:
-    ids, results = [*range(4, 8), EOS], []
+    count = min(_CHECKED_TOKENS[model.device.type] if model.shape.is_joinable else 5, model.shape.max_length)
+    ids, results = np.linspace(EOS, model.shape.vocab_size - 1, count).astype(int)[::-1].tolist(), []
     for each, ranking in ((tuning, best_tokens), (PLAIN, plain_best_tokens)):
         with tuned_as(model, each):
             if model.shape.decoder_layers:
-                logits = Forced(model, Request.of_one(ids, [EOS], len(ids))).logits(ids)
+                logits = Forced(model, Request.of_one(ids, [EOS], len(ids) - 1)).logits(ids)
             else:
                 logits = model.encode(Ragged.of([ids]))[: len(ids)]
         best, _, totals = ranking(logits, torch.zeros_like(logits[0]), 2, True)
@@ -59,21 +70,61 @@ class Searcher:
     def __init__(self, saved: SavedModel, device: str = "auto", compiled: bool = False) -> None:
         """Compiling the step of search on a GPU takes about a minute, so it is for long jobs."""
         self.saved, self.tokenizer, self.device = saved, saved.tokenizer, pick_device(device)
-        self.longest = min(member.shape.max_length for member in saved.members) - self.tokenizer.overhead
+        self.max_length = min(member.shape.max_length for member in saved.members)
+        self.longest = self.max_length - self.tokenizer.overhead
         self._compiled, self._shortlists = compiled, dict[str, np.ndarray]()
-        self._cache_bytes = _CACHE_BYTES_ON_CPU
-        if self.device.type == "cuda":
-            self._cache_bytes = torch.cuda.get_device_properties(self.device).total_memory // _CACHE_SHARE_OF_GPU
+        self._precision = pick_dtype("auto", self.device, any(member.shape.is_t5 for member in saved.members))
+        self._halvings = 0  # of batches and caches, one for each time that memory ran out
         keep_freed_memory()
 
+    @property
+    def _cache_bytes(self) -> int:
+        on_gpu = gpu_memory(self.device)
+        return (on_gpu // _CACHE_SHARE_OF_GPU if on_gpu else _CACHE_BYTES_ON_CPU) >> self._halvings
+
     def _loaded(self, saved: SavedModel) -> Model:
-        model = saved.load(self.device)
-        model.tune(PLAIN, pick_dtype("auto", self.device))
-        model.cast_for_search()
-        with torch.inference_mode():
-            wanted = Tuning(kernels=has_kernels(self.device))
-            model.tune(best_that_works(wanted, lambda tuning: _check_kernels(model, tuning), "search"), model.precision)
+        try:
+            with faults_named(can_restart=False), torch.inference_mode(False), torch.no_grad():
+                model, wanted = saved.load(self.device, self._precision), Tuning(kernels=has_kernels(self.device))
+                model.tune(best_that_works(wanted, partial(_check_kernels, model), "search"), model.precision)
+        except OutOfMemory as error:
+            raise PolymtError(f"{saved.folder} does not fit in memory.{self._advice_on_memory()} ({error})") from None
         return model
+
+    def _advice_on_memory(self) -> str:
+        return " Stop other programs that use the GPU, or try --device cpu." if self.device.type == "cuda" else ""
+
+    def _forget_searches(self) -> None:
+        vars(self).pop("_seating", None)
+
+    def run(self, work: Callable[[], Result]) -> Result:
+        """All work with the model goes through here. If memory runs out, it is done again in smaller batches."""
+        while True:
+            try:
+                with faults_named(can_restart=False), torch.inference_mode():
+                    return work()
+            except OutOfMemory as error:
+                if self._halvings == _MOST_HALVINGS:
+                    raise PolymtError(f"search ran out of memory.{self._advice_on_memory()} ({error})") from None
+            warn("search ran out of memory, and goes on with batches of half the size")
+            self._halvings += 1
+            self._forget_searches()
+            gc.collect()  # the failed attempt's tensors, which its traceback held
+
+    def _has_left_fp16(self, found: list[list[Hypothesis]]) -> bool:
+        """A model that overflows in fp16 finds nothing. Search then goes on in float32, and must be repeated."""
+
+        def leave() -> None:
+            if self._precision == torch.float16:
+                warn("this model overflows in fp16, so search goes on in float32")
+                self._precision = torch.float32
+                self._forget_searches()
+                del self.members
+
+        has_overflowed = self._precision == torch.float16 and any(best is NOTHING for best, *_ in found)
+        if has_overflowed:
+            self.run(leave)
+        return has_overflowed
 
     @cached_property
     def members(self) -> list[Model]:
@@ -98,7 +149,7 @@ class Searcher:
 
     @cached_property
     def _seating(self) -> Seating | None:
-        if self.device.type == "cpu" or not self.model.tuning.kernels:
+        if not (has_graphs(self.device) and self.model.tuning.kernels):
             return None
         if self.saved.partners or not self.saved.shape.suits_compiling:
             return None
@@ -164,27 +215,51 @@ class Searcher:
         """The plain search takes sentences of similar `sizes` together."""
         if not len(request):
             return []
-        seating, search = None if rules.search.vote or rules.fills_limit else self._seating, rules.search
-        members = self._int8_members if search.int8 and self.device.type == "cpu" else self.members
-        model = Ensemble(members) if len(members) > 1 else members[0]
-        with torch.inference_mode():
+        search = rules.search
+
+        def find() -> list[list[Hypothesis]]:
+            seating = None if search.vote or rules.fills_limit else self._seating
             found = seating.search(request, rules, generator) if seating else None
-            found = found or self._in_batches(model, request, sizes, rules, generator, shortlist)
+            return found or self._in_batches(request, sizes, rules, generator, shortlist)
+
+        if self._has_left_fp16(found := self.run(find)):
+            found = self.run(find)
         if not search.mbr:
             return found
         samples = [[best for best, *_ in found[at : at + search.mbr]] for at in range(0, len(found), search.mbr)]
         return [by_expected_chrf(own, self.tokenizer) for own in samples]
 
+    def _model_for(self, search: Search) -> Model | Ensemble:
+        members = self._int8_members if search.int8 and self.device.type == "cpu" else self.members
+        return Ensemble(members) if len(members) > 1 else members[0]
+
+    def continuous_search(self, rules: Rules, opening: int, positions: int) -> ContinuousSearch:
+        """For greedy or beam search, of sentences with an opening of that length that need no more positions."""
+        if not all(member.shape.is_joinable for member in self.saved.members):
+            generator = torch.Generator(self.device)
+            return WholeBatches(
+                lambda request: self._in_batches(request, request.sources.lengths, rules, generator, None)
+            )
+        slots = self._cache_bytes // sum(member.slot_bytes for member in self.members)
+        room_with = partial(room_for, self.max_length, len(self.tokenizer), slots, rules.beam, positions, opening)
+        if self._seating:
+            seats = self._seating.new_seats(
+                room_with(_SERVED_ROWS["cuda"] >> self._halvings, waiting=1), rules, framings=1
+            )
+            if seats is not None:
+                return seats
+        room = room_with(_SERVED_ROWS[self.device.type] >> self._halvings, waiting=0)
+        return GrowingBatch(self._model_for(rules.search), room, rules)
+
     def _in_batches(
         self,
-        model: Model | Ensemble,
         request: Request,
         sizes: np.ndarray,
         rules: Rules,
         generator: torch.Generator,
         shortlist: np.ndarray | None,
     ) -> list[list[Hypothesis]]:
-        draws, found = rules.search.draws or 1, dict[int, list[Hypothesis]]()
+        model, draws, found = self._model_for(rules.search), rules.search.draws or 1, dict[int, list[Hypothesis]]()
         rows_each = rules.beam * draws * len(request.framings)
         # Large batches spread the cost of the last steps, which have few rows. A seed's samples depend on the batches.
         most_rows = None if rules.search.draws or self.device.type != "cpu" else _ROWS_ON_CPU
@@ -207,7 +282,7 @@ class Searcher:
         while len(order):
             rows = most_rows or min(tokens // max(sizes[order[-1]], 8), logits // len(self.tokenizer))
             rows = rows if positions is None else min(rows, slots // positions[order[-1]])
-            size = max(rows // rows_each, 1)
+            size = max(rows // rows_each >> self._halvings, 1)
             yield order[-size:]
             order = order[:-size]
 

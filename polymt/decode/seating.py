@@ -1,4 +1,4 @@
-"""How many seats a request gets, and the check that each new set of them must pass."""
+"""How many seats a search gets, and the check that each new set of them must pass."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,18 +13,31 @@ from polymt.decode.steppers import Forced, Request
 from polymt.kernels.tuning import PLAIN, Differs, Tuning, best_that_works
 from polymt.model.network import Model
 from polymt.model.seams import Room
+from polymt.ragged import Ragged
 from polymt.text.pieces import EOS
 
-_MOST_ROWS, _MOST_LOGITS, _MOST_SOURCE_TOKENS = 4096, 1 << 28, 1 << 17
-_FREE_SEATS = 256  # a step with fewer is no faster
-_SENTENCES_PER_SEAT, _TOKENS_PER_SOURCE = 16, 32
-_FEWEST_POSITIONS = 128
-_KEPT = 4  # sets of seats, each with its recorded graph
-_CHECKED_SENTENCES, _CHECKED_TOKENS = 3, 6
+_MOST_LOGITS, _MOST_SOURCE_TOKENS = 1 << 28, 1 << 17
+_ROWS = (128, 1024, 4096)  # a search gets the first that is enough, so it rarely needs new seats
+_WAITING_PER_SEAT, _TOKENS_PER_SOURCE = 15, 32
+_USUAL_POSITIONS = 256
+_CHECKED_TOKENS, _CHECKED_SOURCE = 40, 150  # enough for each kernel's loop to turn several times
 
 
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
+def positions_for(request: Request, max_length: int) -> np.ndarray:
+    """The positions that each sentence gets. Long rows are few, so only those that need them go there."""
+    return np.where(request.opening + request.limits <= _USUAL_POSITIONS, min(_USUAL_POSITIONS, max_length), max_length)
+
+
+def room_for(
+    max_length: int, vocab_size: int, slots: int, beam: int, positions: int, opening: int, rows: int, waiting: int
+) -> Room:
+    """For as many of those rows as the caches' `slots` allow, and so many sentences that wait for each seat."""
+    if max_length > _USUAL_POSITIONS:  # both kinds of room may be in use
+        slots = 3 * slots // 4 if positions == _USUAL_POSITIONS else slots // 4
+    rows = min(rows, _MOST_LOGITS // vocab_size, 3 * slots // 4 // positions)  # the other slots are for the sources
+    seats = max(rows // beam, 1)
+    source_tokens = min(seats * max(positions, waiting * _TOKENS_PER_SOURCE), _MOST_SOURCE_TOKENS, slots // 4)
+    return Room(seats * beam, positions, seats * (1 + waiting), max(source_tokens, max_length), opening)
 
 
 @contextmanager
@@ -37,79 +50,96 @@ def tuned_as(model: Model, tuning: Tuning) -> Iterator[None]:
         model.tune(before, model.precision)
 
 
+def _probe(model: Model, room: Room, framings: int, count: int) -> Request:
+    """Of any tokens. The first source is long."""
+    random, lengths = np.random.default_rng(count), np.full(count, min(max(room.source_tokens // (2 * count), 1), 5))
+    lengths[0] = max(min(_CHECKED_SOURCE, model.shape.max_length, room.source_tokens // 2), 1)
+
+    def texts(lengths: np.ndarray) -> Ragged:
+        return Ragged(random.integers(model.shape.vocab_size, size=lengths.sum(), dtype=np.int32), lengths)
+
+    pairs = [(texts(lengths), texts(np.full(count, room.opening))) for _ in range(framings)]
+    return Request(pairs, np.full(count, min(_CHECKED_TOKENS, room.positions - room.opening)))
+
+
+def _check(model: Model, seats: Seats, rules: Rules, framings: int) -> None:
+    """What each graph finds must get the same score from the plain stepper. Near ties may fall either way."""
+    shortest, tolerance = seats.choose.shortest.clone(), 2e-3 if model.precision == torch.float32 else 0.25
+    for size in seats.sizes:
+        probe = _probe(model, seats.room, framings, size)
+        if not rules.search.no_repeat_ngram:  # under which it may have no way to go on
+            seats.choose.shortest.fill_(int(probe.limits[0]) // 2)  # whenever the model would like to end
+        found = seats.search(probe)
+        for row in {0, size - 1}:
+            best = found[row][0]
+            output = [*best.tokens, EOS]
+            with tuned_as(model, PLAIN):
+                forced = Forced(model, probe.take(np.array([row])), rules.search.contrast)
+                logits = forced.logits(output)
+            scores = logits if forced.steppers.combined.is_normalised else logits.log_softmax(1)
+            expected = float(scores[range(len(output)), output].mean())
+            score = best.score * len(output) ** (rules.search.length_penalty - 1)
+            is_broken_model = best is NOTHING and np.isnan(expected)
+            if not (abs(score - expected) <= tolerance or is_broken_model):
+                raise Differs(f"a token scores {score:.3f}, and {expected:.3f} on the plain path")
+    seats.choose.shortest.copy_(shortest)
+
+
 class Seating:
     def __init__(self, model: Model, tuning: Tuning, memory: int) -> None:
         """`memory` is the bytes that all caches together may take."""
         self._model, self._tuning, self._memory = model, tuning, memory
-        self._kept: dict[tuple[object, ...], Seats] = {}
-        self._kept_bytes = 0
+        self._kept: dict[tuple[object, ...], Seats] = {}  # the one that was used last is last
 
-    def _room(self, request: Request, beam: int) -> Room:
-        """Sizes are rounded up, so that most requests find seats that are ready."""
-        shape, count = self._model.shape, _power_of_two(len(request))
-        needed = request.opening + int(request.limits.max())
-        positions = min(max(_power_of_two(needed), _FEWEST_POSITIONS), shape.max_length)
-        slots = self._memory // (2 * self._model.slot_bytes * len(request.framings))  # half are for the sources
-        rows = min(_MOST_ROWS, _MOST_LOGITS // shape.vocab_size, slots // positions)
-        # Every seat costs the same, taken or not. With several sentences for each, few are empty before the end.
-        seats = max(min(max(min(count, _FREE_SEATS), count // 4), rows // beam), 1)
-        sentences = seats * _SENTENCES_PER_SEAT
-        source_tokens = max(min(sentences * _TOKENS_PER_SOURCE, _MOST_SOURCE_TOKENS, slots), shape.max_length)
-        return Room(seats * beam, positions, sentences + 1, source_tokens, request.opening)
-
-    def _check(self, seats: Seats, request: Request, rules: Rules) -> None:
-        """What the seats find must get the same score from the plain stepper. Near ties may fall either way."""
-        model, search = self._model, rules.search
-        probe = request.take(next(_in_parts(request, seats.room))[:_CHECKED_SENTENCES])
-        probe = replace(probe, limits=np.minimum(probe.limits, _CHECKED_TOKENS))
-        for row, (best, *_) in enumerate(seats.search(probe, rules, torch.Generator(model.device))):
-            output = [*best.tokens, EOS]
-            with tuned_as(model, PLAIN):
-                forced = Forced(model, probe.take(np.array([row])), search.contrast)
-                logits = forced.logits(output)
-            scores = logits if forced.steppers.combined.is_normalised else logits.log_softmax(1)
-            expected = float(scores[range(len(output)), output].mean())
-            found = best.score * len(output) ** (search.length_penalty - 1)
-            is_broken_model = best is NOTHING and np.isnan(expected)
-            if not (abs(found - expected) <= (2e-3 if model.precision == torch.float32 else 0.25) or is_broken_model):
-                raise Differs(f"a token scores {found:.3f}, and {expected:.3f} on the plain path")
-
-    def _seats_for(self, request: Request, rules: Rules) -> Seats | None:
-        room = self._room(request, rules.beam)
-        key = room, rules.search, rules.may_be_empty, len(request.framings)
+    def new_seats(self, room: Room, rules: Rules, framings: int) -> Seats | None:
+        """With all their graphs recorded. None if seats have failed their check."""
+        made = []
 
         def make(tuning: Tuning) -> None:
             if tuning.graphs:
-                seats = Seats(self._model, room, rules, len(request.framings), tuning.compiled)
-                self._check(seats, request, rules)
-                self._kept[key] = seats
+                seats = Seats(self._model, room, replace(rules, scored=True), framings, tuning.compiled)
+                _check(self._model, seats, rules, framings)
+                made.append(seats)
 
-        if key not in self._kept and self._tuning.graphs:
-            needed = (room.rows * room.positions + room.source_tokens) * self._model.slot_bytes * len(request.framings)
-            if len(self._kept) == _KEPT or self._kept_bytes + needed > self._memory:
-                self._kept, self._kept_bytes = {}, 0
-            self._kept_bytes += needed
-            self._tuning = best_that_works(self._tuning, make, "search", give_up=("compiled", "graphs"))
-        return self._kept.get(key)
+        self._tuning = best_that_works(self._tuning, make, "search", give_up=("compiled", "graphs"))
+        return made[0] if made else None
+
+    def _bytes(self, room: Room, framings: int) -> int:
+        return (room.rows * room.positions + room.source_tokens) * self._model.slot_bytes * framings
+
+    def _seats_for(self, request: Request, rules: Rules, positions: int) -> Seats | None:
+        shape, framings = self._model.shape, len(request.framings)
+        # With several sentences for each seat, few are empty before the end.
+        rows = next((rows for rows in _ROWS if len(request) * rules.beam <= 4 * rows), _ROWS[-1])
+        sizes = shape.max_length, shape.vocab_size, self._memory // (self._model.slot_bytes * framings)
+        room = room_for(*sizes, rules.beam, positions, request.opening, rows, _WAITING_PER_SEAT)
+        key = framings, positions, request.opening, rules.search, rules.may_be_empty
+        seats = self._kept.pop(key, None)
+        if seats is None or seats.room.rows < room.rows:
+            seats = None  # their memory is freed first
+            while self._kept and self._bytes(room, framings) + self._kept_bytes() > self._memory:
+                del self._kept[next(iter(self._kept))]
+            seats = self.new_seats(room, rules, framings)
+        if seats is not None:
+            self._kept[key] = seats
+        return seats
+
+    def _kept_bytes(self) -> int:
+        return sum(self._bytes(seats.room, len(seats.steppers.each)) for seats in self._kept.values())
 
     def search(self, request: Request, rules: Rules, generator: torch.Generator) -> list[list[Hypothesis]] | None:
         """As `search_batch`, for any number of sentences. None if the seats have failed their check."""
-        request, rules = (
-            request.take(np.arange(len(request)).repeat(rules.search.draws or 1)),
-            replace(rules, scored=True),
-        )
-        if (seats := self._seats_for(request, rules)) is None:
-            return None
-        found: dict[int, list[Hypothesis]] = {}
-        for rows in _in_parts(request, seats.room):
-            found.update(zip(rows.tolist(), seats.search(request.take(rows), rules, generator), strict=True))
+        request = request.take(np.arange(len(request)).repeat(rules.search.draws or 1))
+        needed, found = positions_for(request, self._model.shape.max_length), dict[int, list[Hypothesis]]()
+        for positions in np.unique(needed).tolist():
+            part = request.take(rows := np.flatnonzero(needed == positions))
+            if (seats := self._seats_for(part, rules, positions)) is None:
+                return None
+            seats.generator = generator
+            seats.choose.penalties.copy_(rules.penalties(self._model.shape.vocab_size))
+            try:
+                found.update(zip(rows.tolist(), seats.search(part), strict=True))
+            except BaseException:  # such as Ctrl-C in a notebook, which leaves sentences in the seats
+                self._kept.clear()
+                raise
         return [found[row] for row in range(len(request))]
-
-
-def _in_parts(request: Request, room: Room) -> Iterator[np.ndarray]:
-    """As many as the room holds. The longest go first, so that the seats fall empty together."""
-    order = np.argsort(-request.sources.lengths, kind="stable")
-    while len(order):
-        tokens = np.cumsum(request.sources.lengths[order[: room.sentences - 1]])
-        part, order = np.split(order, [np.searchsorted(tokens, room.source_tokens, "right")])
-        yield part

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from polymt.config.search import Search
 from polymt.decode.ensemble import Ensemble
 from polymt.decode.vote import VotingStepper
 from polymt.model.network import Model
-from polymt.model.seams import Room, Stepper
+from polymt.model.seams import JoinableStepper, Places, Room, Stepper
 from polymt.ragged import Ragged
 
 _LEAST_SHARE_LEFT = 1e-4  # of a token's probability after contrast, so that the order among the worst is kept
@@ -89,6 +90,14 @@ class Steppers:
         for stepper, framing in zip(self.each, request.framings, strict=True):
             stepper.read(*framing)
 
+    def read_into(self, request: Request, places: Places) -> None:
+        for stepper, framing in zip(cast(list[JoinableStepper], self.each), request.framings, strict=True):
+            stepper.read_into(*framing, places)
+
+    def use_rows(self, rows: Tensor) -> None:
+        for stepper in cast(list[JoinableStepper], self.each):
+            stepper.use_rows(rows)
+
 
 class Forced:
     """A stepper for one sentence whose output is given."""
@@ -97,11 +106,14 @@ class Forced:
         self.steppers = Steppers(model, request.room(1), len(request.framings), Search(contrast=contrast))
         self._opening = request.opening
         self.steppers.read(request)
-        self._device = model.device
+        self._device, self._in_one_pass = model.device, model.shape.is_joinable
 
     def logits(self, output: Sequence[int]) -> Tensor:
         """[output, vocabulary]: what each token was chosen from. Only the last may lie beyond the request's limit."""
-        tokens = torch.tensor([*[0] * self._opening, *output[:-1]], device=self._device)[:, None]
-        positions = torch.arange(len(tokens), device=self._device)[:, None]
-        each = [self.steppers.combined.step(*pair, positions[0]) for pair in zip(tokens, positions, strict=True)]
-        return self.steppers.combined.logits(torch.cat(each)[self._opening - 1 :]).float()
+        tokens = torch.tensor([*[0] * self._opening, *output[:-1]], device=self._device)
+        positions, first = torch.arange(len(tokens), device=self._device), torch.zeros_like(tokens)
+        if self._in_one_pass:
+            self.steppers.use_rows(first)
+        parts = (each.split(len(tokens) if self._in_one_pass else 1) for each in (tokens, positions, first))
+        vectors = torch.cat([self.steppers.combined.step(*part) for part in zip(*parts, strict=True)])
+        return self.steppers.combined.logits(vectors[self._opening - 1 :]).float()

@@ -1,6 +1,7 @@
 """HTML. Python's parser tells where each tag lies, and everything but the text stays as it was written."""
 
 import html
+from collections.abc import Sequence
 from functools import partial
 from html.parser import HTMLParser
 from itertools import accumulate
@@ -8,7 +9,7 @@ from itertools import accumulate
 import regex
 
 from polymt.console import warn
-from polymt.documents.seam import Job, Span, with_spans_translated
+from polymt.documents.seam import Job, Span, each_with_spans_translated
 from polymt.text.marks import Mark, Role, Segment, marked, paired, written
 
 INLINE_TAGS = {"a", "abbr", "b", "bdi", "bdo", "big", "cite", "data", "del", "dfn", "em", "font", "i", "ins", "label"}
@@ -131,8 +132,15 @@ def text_spans(document: str) -> list[Span]:
     return _Finder(document).texts
 
 
-def convert(document: str, job: Job) -> str:
-    if not (found := _Finder(document)).is_whole:
+def convert_all(documents: Sequence[str], job: Job) -> list[str]:
+    found = list(map(_Finder, documents))
+    if not all(each.is_whole for each in found):
         warn(f"{job.name}: a tag, comment or piece of code is never closed, so what follows it stays as it was")
-    document = with_spans_translated(document, found.attributes, job)
-    return with_spans_translated(document, text_spans(document), job)
+    if any(each.attributes for each in found):  # they lie within the marks of the text's spans, which so move
+        documents = each_with_spans_translated(documents, [each.attributes for each in found], job)
+        found = [_Finder(text) if each.attributes else each for text, each in zip(documents, found, strict=True)]
+    return each_with_spans_translated(documents, [each.texts for each in found], job)
+
+
+def convert(document: str, job: Job) -> str:
+    return convert_all([document], job)[0]

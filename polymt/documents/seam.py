@@ -42,10 +42,18 @@ class Span(NamedTuple):
     write: Callable[[Segment], str]  # it escapes the text
 
 
+def each_with_spans_translated(documents: Sequence[str], spans: Sequence[Sequence[Span]], job: Job) -> list[str]:
+    """All are translated together. Each document's spans must be in order."""
+    spans = [[span for span in own if has_letters(text_of(span.segment))] for own in spans]
+    translated, results = iter(job.translate([span.segment for own in spans for span in own])), []
+    for document, own in zip(documents, spans, strict=True):
+        parts, done = [], 0
+        for span in own:
+            parts += [document[done : span.start], span.write(next(translated))]
+            done = span.stop
+        results.append("".join([*parts, document[done:]]))
+    return results
+
+
 def with_spans_translated(document: str, spans: Sequence[Span], job: Job) -> str:
-    """The spans must be in order."""
-    spans, parts, done = [span for span in spans if has_letters(text_of(span.segment))], [], 0
-    for span, translated in zip(spans, job.translate([span.segment for span in spans]), strict=True):
-        parts += [document[done : span.start], span.write(translated)]
-        done = span.stop
-    return "".join([*parts, document[done:]])
+    return each_with_spans_translated([document], [spans], job)[0]

@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-import torch
 
 from polymt.config.languages import PIXELS
 from polymt.corpus.manifest import HeldOutSet
@@ -19,9 +18,12 @@ from polymt.stream.packing import pack
 
 def _loss(searcher: Searcher, texts: Ragged, language: str) -> float:
     batch = Batch.of(Ragged.empty(len(texts)), texts, searcher.tokenizer.frame(language, language))
-    with torch.no_grad():
+
+    def measure() -> float:
         inputs = (searcher.model.inputs(pack(batch.take(rows))) for rows in searcher.batches(texts.lengths, 1))
         return sum(float(searcher.model(Pass(each)).total) for each in inputs)
+
+    return searcher.run(measure)
 
 
 def perplexity_row(job: Evaluation, text: tuple[HeldOutSet, str]) -> Row:

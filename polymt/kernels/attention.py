@@ -11,7 +11,6 @@ from polymt.kernels.operators import as_operator
 LONGEST_ON_CPU = 256  # on longer sequences, the fused kernel of torch catches up
 LONG_ON_GPU = 512  # beyond it, flash attention's large tiles are full, and it multiplies less in the backward pass
 _SCRATCH_MATRICES, _WIDEST_VECTOR = 8, 16
-_OWN_KERNEL = torch.zeros(2, dtype=torch.int64)
 
 
 class Sequences(NamedTuple):
@@ -22,9 +21,9 @@ class Sequences(NamedTuple):
 
     def for_varlen(self, count: int) -> "Sequences":
         """Flash attention starts work for every sequence, and writes no other row. So the filler is the last one."""
-        return Sequences(
-            torch.cat([self.bounds[: count + 1], self.bounds.new_full([1], len(self.owners))]), self.owners
-        )
+        bounds = self.bounds.new_full([count + 6], len(self.owners))[4:]  # at an offset of 0 it would be compiled anew
+        bounds[:-1] = self.bounds[: count + 1]
+        return Sequences(bounds.detach(), self.owners)
 
 
 class PackedAttention(NamedTuple):
@@ -33,8 +32,9 @@ class PackedAttention(NamedTuple):
     queries: Sequences
     keys: Sequences
     causal: bool = False
-    # On the host. With the longest lengths of both sides here, flash attention does the work: see `for_varlen`.
-    longest: Tensor = _OWN_KERNEL
+    # On the host: each side's longest length, to use flash attention (see `for_varlen`), or else zeros. Compiled code
+    # does not look into a tensor, so it serves both.
+    longest: Tensor | None = None
 
     def attend(
         self, queries: Tensor, keys_and_values: Tensor | None = None, by_distance: Tensor | None = None
@@ -74,12 +74,12 @@ def _attend(
     query_owners: Tensor,
     key_bounds: Tensor,
     key_owners: Tensor,
-    longest: Tensor,
+    longest: Tensor | None,
     causal: bool,
 ) -> tuple[Tensor, Tensor]:
     """The output, and on GPUs each softmax's log-sum-exp, which their backward pass needs."""
     parts = _parts(queries, keys_and_values)
-    if any(lengths := longest.tolist()):
+    if longest is not None and any(lengths := longest.tolist()):
         return varlen.forward(parts, (query_bounds, key_bounds), lengths, causal)
     output, totals = _empty_output(queries)
     if queries.is_cpu:
@@ -103,7 +103,7 @@ def _attend_backward(
     query_owners: Tensor,
     key_bounds: Tensor,
     key_owners: Tensor,
-    longest: Tensor,
+    longest: Tensor | None,
     output: Tensor,
     totals: Tensor,
     to_output: Tensor,
@@ -112,7 +112,7 @@ def _attend_backward(
     gradients = _empty_gradients(queries, keys_and_values)
     parts, to_output = _parts(queries, keys_and_values), to_output.contiguous()
     to_parts = [part for gradient in gradients for part in gradient.unbind(1)]
-    if any(lengths := longest.tolist()):
+    if longest is not None and any(lengths := longest.tolist()):
         found = varlen.backward(parts, output, totals, to_output, (query_bounds, key_bounds), lengths, causal)
         for to_part, gradient in zip(to_parts, found, strict=True):
             to_part.copy_(gradient)

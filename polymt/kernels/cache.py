@@ -12,7 +12,7 @@ from pathlib import Path
 
 @cache
 def cache_folder() -> Path:
-    """In the temporary folder, because a cluster's nodes share the home folder, and stumble over each other's writes."""
+    """In the temporary folder: a cluster's nodes share the home folder, and would trip over each other there."""
     folder = Path(tempfile.gettempdir()) / f"polymt-kernels-{os.getuid()}"
     with suppress(OSError):
         folder.mkdir(0o700, exist_ok=True)

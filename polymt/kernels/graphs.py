@@ -7,12 +7,16 @@ from contextlib import contextmanager
 import torch
 
 
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 class Recorder:
     """Its recordings share their scratch memory, so only one of them may run at a time."""
 
     def __init__(self, device: torch.device) -> None:
-        self.on_gpu = device.type == "cuda"
-        if self.on_gpu:
+        self.records = has_graphs(device)
+        if device.type == "cuda":
             self._stream, self._memory = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
 
     def run_and_record(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
@@ -60,7 +64,7 @@ class Replay:
     def __call__(self, work: Callable[[], None]) -> None:
         if self._graph is not None:
             self._graph.replay()
-        elif self._recorder.on_gpu:
+        elif self._recorder.records:
             self._graph = self._recorder.run_and_record(work)
         else:
             work()

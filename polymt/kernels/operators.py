@@ -7,7 +7,7 @@ import torch
 
 
 def as_operator(function: Callable[..., Any], empty_result: Callable[..., Any], writes: Sequence[str] = ()) -> Any:
-    """`empty_result` takes the same arguments, and gives tensors of the result's sizes. `writes` names those it changes."""
+    """`empty_result` gives tensors of the result's sizes for the same arguments. `writes` names any that change."""
     name = function.__name__.lstrip("_")
     # Not `custom_op`, whose first call imports the compiler, which takes seconds.
     torch.library.define(f"polymt::{name}", torch.library.infer_schema(function, mutates_args=writes))

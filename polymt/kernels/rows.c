@@ -2,21 +2,22 @@
 
 #include "vectors.h"
 
-#define BLOCK (8 * LANES)
+#define BLOCK (4 * LANES)
 
-static float row_maximum(const float *row, int width) {
-    int whole = width / LANES * LANES, at = 0;
-    Floats most = padded(row + whole, width - whole, -INFINITY), other = most;
-    for (; at + 2 * LANES <= whole; at += 2 * LANES)
-        most = larger(VECTOR(row + at), most), other = larger(VECTOR(row + at + LANES), other);
-    if (at < whole) most = larger(VECTOR(row + at), most);
-    return largest_of(larger(most, other));
+INLINED float row_maximum(const float *row, int width) {
+    Floats most[4];  // several, so that none waits for its last comparison
+    EACH(i, 4) most[i] = (Floats){0} - INFINITY;
+    int at = 0;
+    for (; at + 4 * LANES <= width; at += 4 * LANES) EACH(i, 4) most[i] = larger(VECTOR(row + at + i * LANES), most[i]);
+    float largest = largest_of(larger(larger(most[0], most[1]), larger(most[2], most[3])));
+    for (; at < width; at++) largest = row[at] > largest ? row[at] : largest;
+    return largest;
 }
 
 // The sum of exp(row - most). With `out`, each term is kept there.
 INLINED float sum_of_exponentials(const float *row, int width, float most, float *out) {
     int whole = width / LANES * LANES;
-    Floats total = exponential(padded(row + whole, width - whole, -INFINITY) - most);
+    Floats total = whole < width ? exponential(padded(row + whole, width - whole, -INFINITY) - most) : (Floats){0};
     if (out) EACH(i, width - whole) out[whole + i] = total[i];
     for (int at = 0; at < whole; at += LANES) {
         Floats term = exponential(VECTOR(row + at) - most);
@@ -46,7 +47,6 @@ void cross_entropy(float *logits, int rows, int width, int stride, const int64_t
 void cross_entropy_bf16(uint16_t *logits, float *scratch, int rows, int width, int stride, const int64_t *labels,
                         float on_label, float *losses, int threads) {
     typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
-    typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 #pragma omp parallel for num_threads(threads)
     for (int64_t thread = 0; thread < threads; thread++) {
         float *wide = scratch + thread * stride;
@@ -60,35 +60,39 @@ void cross_entropy_bf16(uint16_t *logits, float *scratch, int rows, int width, i
     }
 }
 
+// It takes in some more of a row's logits, those of the ids from `first` on.
+void rank_further(Ranking *ranking, const float *logits, int first, int width, const float *penalties) {
+    float *best = ranking->best, most = row_maximum(logits, width);
+    int count = ranking->count;
+    for (int start = 0; start < width && most > best[count - 1]; start += BLOCK) {
+        int stop = start + BLOCK < width ? start + BLOCK : width;
+        if (stop - start == BLOCK) {  // few blocks have anything better than what was found before them
+            Floats of_block = VECTOR(logits + start);
+            EACH(i, BLOCK / LANES) of_block = larger(VECTOR(logits + start + i * LANES), of_block);
+            if (!(largest_of(of_block) > best[count - 1])) continue;
+        }
+        for (int at = start; at < stop; at++) {
+            float score = logits[at] + penalties[first + at];
+            if (!(score > best[count - 1])) continue;
+            int place = count - 1;
+            for (; place > 0 && score > best[place - 1]; place--)
+                best[place] = best[place - 1], ranking->ids[place] = ranking->ids[place - 1];
+            best[place] = score, ranking->ids[place] = first + at;
+        }
+    }
+    if (!ranking->normalises) return;
+    if (most > ranking->most) ranking->total *= expf(ranking->most - most), ranking->most = most;
+    ranking->total += sum_of_exponentials(logits, width, ranking->most, 0);
+}
+
 // Each row's `count` largest sums of logit and penalty, best first, and their ids. With `totals`, its log-sum-exp too.
 void best_tokens(const float *logits, int rows, int width, int stride, const float *penalties, int count, float *scores,
                  int64_t *ids, float *totals, int threads) {
 #pragma omp parallel for num_threads(threads)
     for (int64_t n = 0; n < rows; n++) {
-        const float *row = logits + n * stride;
-        float *best = scores + n * count;
-        int64_t *best_ids = ids + n * count;
-        EACH(i, count) best[i] = -INFINITY, best_ids[i] = 0;
-        for (int start = 0; start < width; start += BLOCK) {
-            int stop = start + BLOCK < width ? start + BLOCK : width;
-            if (stop - start == BLOCK) {  // few blocks have anything better than what was found before them
-                Floats most = VECTOR(row + start);
-                EACH(i, BLOCK / LANES) most = larger(VECTOR(row + start + i * LANES), most);
-                if (!sum_of(choose(most > best[count - 1], (Floats){0} + 1, (Floats){0}))) continue;
-            }
-            for (int id = start; id < stop; id++) {
-                float score = row[id] + penalties[id];
-                if (!(score > best[count - 1])) continue;
-                int place = count - 1;
-                for (; place > 0 && score > best[place - 1]; place--)
-                    best[place] = best[place - 1], best_ids[place] = best_ids[place - 1];
-                best[place] = score, best_ids[place] = id;
-            }
-        }
-        if (totals) {
-            float most = row_maximum(row, width);
-            totals[n] = most + logf(sum_of_exponentials(row, width, most, 0));
-        }
+        Ranking ranking = empty_ranking(scores + n * count, ids + n * count, count, totals != 0);
+        rank_further(&ranking, logits + n * stride, 0, width, penalties);
+        if (totals) totals[n] = ranking.most + logf(ranking.total);
     }
 }
 

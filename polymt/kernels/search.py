@@ -1,6 +1,6 @@
 """What a step of search needs beside products: attention to a cache, and ranking the vocabulary."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +8,14 @@ from torch.nn import functional
 
 from polymt.kernels import cpu
 from polymt.kernels.operators import as_operator
+
+
+class Seen(NamedTuple):
+    """Which slots each row sees: those listed in `slots` from its start on, for its length."""
+
+    slots: Tensor
+    starts: Tensor
+    lengths: Tensor
 
 
 def at_distances(by_distance: Tensor, distances: Tensor) -> Tensor:

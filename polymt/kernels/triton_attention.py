@@ -6,8 +6,10 @@ the backward pass repeatable, and any head width up to 256 works.
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -148,16 +150,23 @@ def key_gradient_kernel(
     _write(to_values, rows, key_stride, real, to_value, WIDTH, PADDED)
 
 
-def constants(query: Tensor, causal: bool) -> dict[str, Any]:
+@cache
+def _has_wgmma(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def constants(query: Tensor, causal: bool, has_wgmma: bool) -> dict[str, Any]:
     heads, width = query.shape[1:]
     padded = max(triton.next_power_of_2(width), 16)
     tile = min(max(8192 // (padded * query.element_size()), 16), 64)  # so that the tiles fit in shared memory
+    if has_wgmma and padded * query.element_size() == 256:  # Hopper's fastest multiplication needs 64 rows
+        tile = 64
     return {"HEADS": heads, "WIDTH": width, "PADDED": padded, "TILE": tile, "SCALE": width**-0.5, "CAUSAL": causal}
 
 
 def _launch(kernel: Any, own: Tensor, parts: Sequence[Tensor], tensors: Sequence[Tensor], causal: bool) -> None:
     """One program for each head and each tile of `own`'s rows."""
-    settings = constants(parts[0], causal)
+    settings = constants(parts[0], causal, _has_wgmma(own.device))
     grid = triton.cdiv(len(own), settings["TILE"]), settings["HEADS"]
     kernel[grid](*parts, *tensors, len(own), parts[0].stride(0), parts[1].stride(0), **settings, **OPTIONS)
 

@@ -111,6 +111,7 @@ def best_that_works(
                 raise
             path = next(path for path in (*give_up, "kernels", "varlen") if getattr(wanted, path))
             wanted = wanted.without(path)
-            reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+            cause = getattr(error, "inner_exception", error)  # the compiler's own first line says nothing
+            reason = next(iter(str(cause).strip().splitlines()), type(cause).__name__)
             warn(f"{work} goes on without {_NAMES[path]}, and is slower: the check at start-up failed ({reason})")
     return wanted

@@ -17,6 +17,7 @@
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 
 INLINED int rounded_up(int count) { return (count + LANES - 1) / LANES * LANES; }
 
@@ -28,10 +29,16 @@ INLINED Floats exponential(Floats x) {
     Floats twos = x * 1.44269504f + rounder, whole = twos - rounder;
     Floats r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
     Floats series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
-    return choose(x < -50.f, (Floats){0}, series * (Floats)((((Ints)twos + 127) & 255) << 23));
+    return (Floats)(~(x < -50.f) & (Ints)(series * (Floats)(((Bits)twos + 127) << 23)));
 }
 
-INLINED Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
+INLINED Floats larger(Floats a, Floats b) {
+#if LANES == 8
+    return __builtin_ia32_maxps256(a, b);  // the same in one instruction, which the compiler does not find
+#else
+    return choose(a > b, a, b);
+#endif
+}
 
 INLINED float sum_of(Floats x) {
     union { Floats whole; Four quarters[LANES / 4]; } parts = {x};
@@ -41,9 +48,12 @@ INLINED float sum_of(Floats x) {
 }
 
 INLINED float largest_of(Floats x) {
-    float most = x[0];
-    EACH(i, LANES) most = x[i] > most ? x[i] : most;
-    return most;
+    for (int distance = LANES / 2; distance; distance /= 2) {
+        Floats other;
+        EACH(i, LANES) other[i] = x[i ^ distance];
+        x = larger(other, x);
+    }
+    return x[0];
 }
 
 // The last floats of a row, which do not fill a vector.
@@ -52,3 +62,13 @@ INLINED Floats padded(const float *from, int count, float filler) {
     EACH(i, count) x[i] = from[i];
     return x;
 }
+
+// A row's best tokens so far, and the sum of exp(logit - most).
+typedef struct { float *best; int64_t *ids; int count, normalises; float most, total; } Ranking;
+
+INLINED Ranking empty_ranking(float *best, int64_t *ids, int count, int normalises) {
+    EACH(i, count) best[i] = -INFINITY, ids[i] = 0;
+    return (Ranking){best, ids, count, normalises, -1e30f, 0};
+}
+
+void rank_further(Ranking *ranking, const float *logits, int first, int width, const float *penalties);

@@ -25,7 +25,7 @@ def draw_starts(layers: Sequence[str], key: tuple[int | str, ...]) -> np.ndarray
 
 
 class Mask(NamedTuple):
-    """In two forms. Separate operators are fastest on the first, and compiled code reads a sixteenth as much of the second."""
+    """In two forms: separate operators are fastest on the values, and compiled code on the bits."""
 
     values: Tensor  # 0, or `factor`
     bits: Tensor  # uint8, eight entries in each
@@ -40,13 +40,13 @@ class LongMask:
         # Beside half-precision products, float16 holds the factor of the kept entries exactly enough.
         dtype = torch.float32 if dtype == torch.float32 else torch.float16
         factor = torch.tensor(1 / np.float32(1 - rate), dtype=dtype, device=device)
-        self._mask = Mask(factor.new_empty(0), factor.new_empty(0, dtype=torch.uint8), factor)
+        self._mask = Mask(factor.new_empty(0), factor.new_empty(0, dtype=torch.uint8), factor.float())
 
     def covering(self, size: int) -> Mask:
         values, bits, factor = self._mask
         if (missing := _STARTS * (2 + size // _STARTS) - len(values)) > 0:
             kept = self._rng.random(missing, np.float32) >= self._rate
-            values = torch.cat([values, upload(kept, self._device) * factor])
+            values = torch.cat([values, upload(kept, self._device) * factor.to(values.dtype)])
             bits = torch.cat([bits, upload(np.packbits(kept, bitorder="little"), self._device)])
             self._mask = Mask(values, bits, factor)
         return self._mask
@@ -68,6 +68,9 @@ class Dropout(NamedTuple):
     def mask(self, number: int, like: Tensor) -> Tensor:
         if like.is_cpu and not torch.compiler.is_compiling():  # a view costs nothing, but needs the start on the host
             return self.long.values.narrow(0, int(self.starts[number]), like.numel()).view(like.shape)
+        return self.gathered(number, like)
+
+    def gathered(self, number: int, like: Tensor) -> Tensor:
         places = (
             torch.arange(like.numel(), device=like.device, dtype=torch.int32).view(like.shape) + self.starts[number]
         )

@@ -98,6 +98,7 @@ class Output(nn.Module):
         self.precision, self.tuning, self.int8 = torch.float32, PLAIN, False
         self.copy: Tensor | None = None  # what `cast_weight` gave; without it each use casts
         self.packed: Callable[[Tensor], Tensor] | None = None  # in search, a faster product with that copy
+        self.fused: Callable[[Tensor], Tensor] | None = None  # or else this, which also adds the bias
 
     def initial(self, name: str, size: torch.Size, seed: int) -> Tensor:
         return torch.zeros(size) if name == "bias" else normal(size, size[1] ** -0.5, seed)
@@ -112,6 +113,8 @@ class Output(nn.Module):
         """A function from vectors to logits: of the whole vocabulary, or of those ids."""
         if self.int8 and shortlist is None:
             return self._whole_in_int8
+        if self.fused and shortlist is None and self.tuning.kernels:
+            return self.fused
         table = self._for_products() if shortlist is None else self._for_products()[shortlist]
         bias = self.bias if self.bias is None or shortlist is None else self.bias[shortlist]
         if self.int8:

@@ -75,7 +75,7 @@ class Inputs:
             return GroupedAttention(self._groups[queries], self._groups[keys], causal)
         own, other = (Sequences(self[f"{side}_bounds"], self[f"{side}_owners"]) for side in (queries, keys))
         if not self._uses_varlen:
-            return PackedAttention(own, other, causal)
+            return PackedAttention(own, other, causal, torch.zeros(2, dtype=torch.int64, device="cpu"))
         own = own.for_varlen(len(self._sizes))
         other = own if queries == keys else other.for_varlen(len(self._sizes))
         longest = [self.lengths[side].max(initial=ROW_MULTIPLE) for side in (queries, keys)]  # the filler has no more

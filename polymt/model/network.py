@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from polymt.devices import upload
 from polymt.kernels.int8 import Int8Linear
 from polymt.kernels.matmul import packed_product
-from polymt.kernels.tuning import PLAIN, Tuning, prepare_compiler
+from polymt.kernels.tuning import PLAIN, Tuning, has_kernels, prepare_compiler
 from polymt.model.architectures import ARCHITECTURES
 from polymt.model.dropout import Dropout
 from polymt.model.front_ends import with_front_ends
@@ -21,6 +21,7 @@ from polymt.model.inputs import Inputs
 from polymt.model.parts import EMBEDDING, Embedding, Linear
 from polymt.model.seams import Flow, Layer, ModelStepper, Pass, Room
 from polymt.model.shape import Shape
+from polymt.model.transformer.fused import FusedLinear, FusedStack, suits_fusing
 from polymt.ragged import Ragged
 from polymt.stream.packing import Packed, pack_sources
 
@@ -61,6 +62,7 @@ class Model(nn.Module):
         self.shape, self.layers = shape, layers or layers_of(shape)
         self.precision, self.tuning = torch.float32, PLAIN
         self._casts: list[tuple[Tensor, Tensor]] = []  # a copy, and its weight
+        self.fused: dict[str, FusedStack] = {}  # by stack
         for layer in self.layers:
             if not hasattr(self, layer.name):
                 self.add_module(layer.name, layer.build())
@@ -104,7 +106,7 @@ class Model(nn.Module):
         if self.ends_in_loss:
             self.output.tuning, self.output.precision = tuning, precision
 
-    def used_in_bf16(self) -> list[Tensor]:
+    def used_in_bf16(self) -> list[nn.Parameter]:
         """The weights that give the same results if they are rounded to it beforehand."""
         if self.precision != torch.bfloat16:
             return []
@@ -142,20 +144,41 @@ class Model(nn.Module):
         if self._casts:
             torch._foreach_copy_([copy for copy, _ in self._casts], [weight for _, weight in self._casts])
 
-    def cast_for_search(self) -> None:
-        """The float32 weights of the products are given up."""
-        for module in self._linears():
-            module.to(self.precision)
+    def load_for_search(self, source: WeightSource, device: torch.device, precision: torch.dtype) -> None:
+        """Each weight is cast before it goes to the device, which so never holds the whole model in float32."""
+        self.tune(self.tuning, precision)
+        tables = [module.weight for module in self.children() if isinstance(module, Embedding | Output)]
+        in_products = {id(each) for each in (*tables, *(x for module in self._linears() for x in module.operands))}
+        loaded = {}
+        for name, weight in self.weights().items():
+            dtype = precision if id(weight) in in_products else torch.float32
+            loaded[id(weight)] = nn.Parameter(source(name).to(dtype).to(device, copy=True), requires_grad=False)
+        for module in self.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                setattr(module, name, loaded[id(weight)])
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, buffer.to(device))
         self.output.copy = self.output.cast_weight()
-        self.output.packed = packed_product(self.output.copy)
+        self.output.weight.data = self.output.copy[: self.shape.vocab_size]
+        if device.type == "cpu" and precision == torch.float32 and suits_fusing(self.shape) and has_kernels(device):
+            self._fuse()
+        else:
+            self.output.packed = packed_product(self.output.copy)
+
+    def _fuse(self) -> None:
+        self.output.fused = FusedLinear(self.output.weight, self.output.bias)
+        for stack in ("encoder", "decoder"):
+            if modules := [self.get_submodule(layer.name) for layer in self.layers if layer.stack == stack]:
+                self.fused[stack] = FusedStack(modules, self.shape)
 
     def quantized(self) -> "Model":
         """A copy for search on CPUs, which multiplies in int8 and shares its other weights with this one."""
-        copy = deepcopy(self, {id(tensor): tensor for tensor in (*self.parameters(), self.output.copy)})
+        shared = {id(tensor): tensor for tensor in (*self.parameters(), self.output.copy)}
+        copy = deepcopy(self, shared | {id(self.fused): {}})
         for name, module in list(copy.named_modules()):
             if isinstance(module, Linear):
                 copy.set_submodule(name, Int8Linear(module.weight, module.bias))
-        copy.output.int8 = True
+        copy.output.int8, copy.output.fused = True, None
         return copy
 
     def inputs(self, packed: Packed, numbers: Tensor | None = None) -> Inputs:

@@ -22,16 +22,16 @@ class _LinearOnCopies(torch.autograd.Function):
     """It multiplies with the half-precision copies, and gives the gradient to the float32 weights."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *copies: Tensor) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, copies[0])
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, copies: tuple[Tensor, ...]) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, copies[0])
         return functional.linear(x, *copies)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (_, trains_weight, trains_bias, *copies) = ctx.saved_tensors, ctx.needs_input_grad
+        (x, weight), (_, trains_weight, trains_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
         to_weight = weight_gradient(gradient, x) if trains_weight else None
         to_bias = gradient.sum(0, dtype=torch.float32) if trains_bias else None
-        return gradient @ weight, to_weight, to_bias, *[None] * len(copies)
+        return gradient @ weight, to_weight, to_bias, None
 
 
 class Linear(nn.Module):
@@ -59,7 +59,7 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x.to(self.precision)
         if self.copies is not None:
-            result = _LinearOnCopies.apply(x, self.weight, self.bias, *self.copies)
+            result = _LinearOnCopies.apply(x, self.weight, self.bias, self.copies)
         else:
             result = linear(x, *(operand.to(self.precision) for operand in self.operands))
         if not self.lora_scale:
@@ -116,13 +116,13 @@ def padded_table(weight: Tensor, precision: torch.dtype) -> Tensor:
 
 
 def add_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:
-    """table[ids] += rows, where ids may repeat, with the same result every time."""
-    if not table.is_cpu:  # atomic sums come in any order. So an id's first row gets its whole sum, and the others 0
-        count, ids = len(ids), ids.long()
-        places = torch.arange(count, device=ids.device)
-        first = ids.new_full([len(table)], count).scatter_reduce_(0, ids, places, "amin")[ids]
-        rows = torch.ops.aten.embedding_dense_backward(rows, first, count, -1, False)
-    table.index_add_(0, ids, rows)
+    """table[ids] += rows, where ids may repeat, with the same result every time.
+
+    A GPU's atomic sums come in any order. So an id's first row is given its whole sum, and its others are 0.
+    """
+    count, ids = len(ids), ids.long()
+    first = ids.new_full([len(table)], count).scatter_reduce_(0, ids, torch.arange(count, device=ids.device), "amin")
+    table.index_add_(0, ids, torch.ops.aten.embedding_dense_backward(rows, first[ids], count, -1, False))
 
 
 def sinusoids(length: int, width: int) -> Tensor:

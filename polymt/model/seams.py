@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -69,6 +70,13 @@ class Room:
     opening: int  # the ids that open each sentence
 
 
+class Places(NamedTuple):
+    """Where in its room a stepper is to keep some sentences."""
+
+    sentences: np.ndarray
+    first_slots: np.ndarray  # of each one's source
+
+
 class Stepper(Protocol):
     """A decoder that goes one token at a time. Each row is a hypothesis, and its past lives here.
 
@@ -96,6 +104,21 @@ class ModelStepper(Stepper, Protocol):
 
     def watch_attention(self) -> Sequence[Tensor]:
         """A list to which each step adds its weights on the sources' tokens: [rows, the longest source]."""
+
+
+class JoinableStepper(ModelStepper, Protocol):
+    """Sentences can join it while others are being searched. A Transformer's is one."""
+
+    before_blocks: Callable[[], None]  # each step calls it just before its long arithmetic
+
+    def read_into(self, sources: Ragged, openings: Ragged, places: Places) -> None:
+        """Take the sentences, beside those that it has."""
+
+    def use_rows(self, rows: Tensor) -> None:
+        """Later steps are for these rows, and `keep` gives them their pasts. At first they are 0, 1, 2...
+
+        A step may name a row several times, with rising positions. So it takes a whole prefix in one pass.
+        """
 
 
 class Architecture(Protocol):

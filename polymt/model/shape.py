@@ -93,6 +93,11 @@ class Shape:
         return self.architecture == "transformer" and not (self.is_t5 or self.window or self.speech or self.image)
 
     @property
+    def is_joinable(self) -> bool:
+        """Whether its stepper is a `JoinableStepper`."""
+        return self.architecture == "transformer"
+
+    @property
     def is_baseline(self) -> bool:
         """It has tables in place of layers, and `architecture` is its method."""
         return not (self.encoder_layers or self.decoder_layers)

@@ -10,12 +10,13 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from polymt.console import warn
-from polymt.errors import PolymtError
-from polymt.serve.batcher import Batcher, Full
+from polymt.errors import GpuFailed, PolymtError
+from polymt.serve.admission import Admission, Full
 from polymt.serve.service import Question, Service
 
 MOST_BYTES, MOST_CHARACTERS, MOST_TEXTS = 1 << 20, 100_000, 1000  # of a request
 _PAGE = Path(__file__).with_name("page.html")
+_GPU_FAILED = "The GPU has failed, and the server must be restarted"
 _NO_TEXT = regex.compile(r"[\0\p{Surrogate}]")
 _FROM_ANY_SITE = {"Access-Control-Allow-Origin": "*", "Access-Control-Allow-Headers": "Authorization, Content-Type"}
 
@@ -31,6 +32,8 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         response = web.Response() if request.method == "OPTIONS" else await handler(request)
     except Refusal as refusal:
         response = web.json_response({"error": refusal.message}, status=refusal.status)
+    except GpuFailed:
+        response = web.json_response({"error": _GPU_FAILED}, status=503)
     except PolymtError as error:
         response = web.json_response({"error": str(error)}, status=400)
     except Full:
@@ -71,8 +74,8 @@ def _alternatives(fields: Mapping[str, Any]) -> int:
 
 
 class Api:
-    def __init__(self, service: Service, batcher: Batcher, api_key: str | None) -> None:
-        self._service, self._batcher, self._api_key = service, batcher, api_key
+    def __init__(self, service: Service, api_key: str | None) -> None:
+        self._service, self._admission, self._api_key = service, Admission(service.answer), api_key
 
     async def _fields(self, request: web.Request) -> dict[str, Any]:
         """From JSON, a form or the address."""
@@ -100,12 +103,13 @@ class Api:
             source, extras["detectedLanguage"] = detected["language"], [detected] * len(texts)
         question = Question(texts, service.language(source), target, format_ == "html", _alternatives(fields))
 
-        answer = await self._batcher.ask(question)
-        if isinstance(answer, PolymtError):
-            raise Refusal(400, str(answer))
-        if isinstance(answer, Exception):
-            warn(f"a translation failed: {answer!r}")
-            raise Refusal(500, "Cannot translate this text")
+        try:
+            answer = await self._admission.ask(question)
+        except (PolymtError, Full):
+            raise
+        except Exception as error:
+            warn(f"a translation failed: {error!r}")
+            raise Refusal(500, "Cannot translate this text") from None
         results: dict[str, list[Any]] = {"translatedText": [best for best, *_ in answer], **extras}
         if question.alternatives:
             results["alternatives"] = [[text for text in dict.fromkeys(own) if text != own[0]] for own in answer]
@@ -119,7 +123,9 @@ class Api:
         return web.json_response(self._service.languages())
 
     async def health(self, _: web.Request) -> web.Response:
-        return web.json_response({"status": "ok", "waiting": len(self._batcher)})
+        if self._service.failure:
+            return web.json_response({"status": "failed", "error": _GPU_FAILED}, status=503)
+        return web.json_response({"status": "ok", "waiting": self._admission.waiting})
 
     async def settings(self, _: web.Request) -> web.Response:
         has_key, features = (

@@ -1,6 +1,7 @@
 """Listening, and stopping without dropping a request."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -12,15 +13,13 @@ from aiohttp.http import HttpProcessingError
 from polymt.console import say, warn
 from polymt.errors import PolymtError
 from polymt.serve.api import Api
-from polymt.serve.batcher import Batcher
 from polymt.serve.service import Service
 
 _SECONDS_TO_FINISH = 600
 
 
 async def _serve(service: Service, host: str, port: int, api_key: str | None) -> None:
-    batcher, stopping = Batcher(service.answer), asyncio.Event()
-    application = Api(service, batcher, api_key).application()
+    application, stopping = Api(service, api_key).application(), asyncio.Event()
     runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=_SECONDS_TO_FINISH)
     await runner.setup()
     try:
@@ -30,7 +29,6 @@ async def _serve(service: Service, host: str, port: int, api_key: str | None) ->
         raise PolymtError(f"cannot listen on {host}, port {port}: {reason}") from None
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    translating = asyncio.create_task(batcher.run())
 
     address, port = runner.addresses[0][:2]
     if not (api_key or ip_address(address).is_loopback):
@@ -40,7 +38,6 @@ async def _serve(service: Service, host: str, port: int, api_key: str | None) ->
     asyncio.get_running_loop().remove_signal_handler(signal.SIGINT)  # so that Ctrl-C now stops at once
     say("Stopping, once the requests that were accepted have been answered.")
     await runner.cleanup()
-    translating.cancel()
 
 
 def serve(service: Service, host: str, port: int, api_key: str | None) -> None:
@@ -53,4 +50,5 @@ def serve(service: Service, host: str, port: int, api_key: str | None) -> None:
             )
         )
     )
+    gc.freeze()  # or each full collection would stop every thread while it looks through torch's objects
     asyncio.run(_serve(service, host, port, api_key))

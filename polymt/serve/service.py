@@ -1,22 +1,23 @@
 """What the server can be asked, apart from HTTP."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+import threading
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from polymt.config.languages import english_name, is_text_to_text, known_language, language_if_any, without_region
+from polymt.config.search import Search
+from polymt.decode.moves import Rules
 from polymt.decode.protected.segments import SegmentTranslator, translate_text
-from polymt.decode.searcher import Searcher
 from polymt.decode.way import Way, checked_way, require_translator
-from polymt.documents import Job, converter_for
-from polymt.errors import PolymtError
+from polymt.documents import Job, html
+from polymt.errors import GpuFailed, PolymtError
+from polymt.serve.scheduler import ContinuousSearcher
 from polymt.text.identify import likeliest
 from polymt.text.marks import Segment
 
-Answer = list[list[str]] | Exception  # for each text its translations, best first
+Answer = list[list[str]]  # for each text its translations, best first
 _LIBRETRANSLATES_CODES = {"zt": "zh-Hant", "pb": "pt-BR"}
 
 
@@ -35,11 +36,24 @@ class Question:
 
 
 class Service:
-    def __init__(self, searcher: Searcher, search: dict[str, Any]) -> None:
+    def __init__(self, searcher: ContinuousSearcher, search: dict[str, Any]) -> None:
         require_translator(searcher.saved)
         self._searcher, self._search = searcher, search
-        searcher.load()
+        self._way = lru_cache(maxsize=1024)(self._checked_way)
+        searcher.run(searcher.load)
+        if not searcher.saved.shape.is_baseline:
+            self._warm_up()
         self.detect("so that the identifier is loaded before the first request")
+
+    def _warm_up(self) -> None:
+        tokenizer, source = self._searcher.tokenizer, next(iter(self._targets))
+        for opening in {len(tokenizer.frame(source, target).opening) for target in tokenizer.languages}:
+            self._searcher.warm_up(Rules(Search(**self._search), tokenizer.never_generated), opening)
+
+    @property
+    def failure(self) -> GpuFailed | None:
+        """After one, nothing more can be translated."""
+        return self._searcher.failure
 
     @cached_property
     def _targets(self) -> dict[str, list[str]]:
@@ -77,36 +91,22 @@ class Service:
         language, probability = likeliest(text[:2000], list(self._targets))
         return {"confidence": round(100 * probability, 1), "language": language}
 
-    def _way(self, question: Question) -> Way:
-        n_best = min(1 + question.alternatives, self._search["beam"]) if question.alternatives else None
-        return checked_way(self._searcher.saved, question.target, n_best, question.source, **self._search)
+    def _checked_way(self, source: str, target: str, alternatives: int) -> Way:
+        n_best = min(1 + alternatives, self._search["beam"]) if alternatives else None
+        return checked_way(self._searcher.saved, target, n_best, source, **self._search)
 
-    def _page(self, text: str, way: Way) -> str:
+    def _pages(self, texts: list[str], way: Way) -> list[str]:
         def translate_all(segments: list[Segment]) -> list[Segment]:
             return [best for (best, _), *_ in SegmentTranslator(self._searcher, way)(segments)]
 
-        return converter_for("html")(text, Job("q", way.source, way.to, translate_all))
+        return html.convert_all(texts, Job("q", way.source, way.to, translate_all))
 
-    def _alike(self, questions: Sequence[Question]) -> list[list[list[str]]]:
-        first, texts = questions[0], [text for question in questions for text in question.texts]
-        if first.source == first.target:
-            found = [[text] for text in texts]
-        elif first.is_html:
-            found = [[self._page(text, self._way(first))] for text in texts]
-        else:
-            found = [[text for text, _ in own] for own in translate_text(self._searcher, self._way(first), texts)[0]]
-        each = iter(found)
-        return [[next(each) for _ in question.texts] for question in questions]
-
-    def answer(self, questions: Sequence[Question]) -> list[Answer]:
-        """Those of one direction are translated together. If that fails, one bad question must not fail the others."""
-        alike: dict[tuple[object, ...], list[int]] = defaultdict(list)
-        for at, question in enumerate(questions):
-            alike[question.source, question.target, question.is_html, question.alternatives].append(at)
-        answers: dict[int, Answer] = {}
-        for places in alike.values():
-            try:
-                answers.update(zip(places, self._alike([questions[at] for at in places]), strict=True))
-            except Exception as error:
-                answers.update({at: self.answer([questions[at]])[0] if places[1:] else error for at in places})
-        return [answers[at] for at in range(len(questions))]
+    def answer(self, question: Question, client_has_gone: threading.Event) -> Answer:
+        """Many threads may call it at once."""
+        if question.source == question.target:
+            return [[text] for text in question.texts]
+        way = self._way(question.source, question.target, question.alternatives)
+        with self._searcher.for_client(client_has_gone):
+            if question.is_html:
+                return [[page] for page in self._pages(question.texts, way)]
+            return [[text for text, _ in own] for own in translate_text(self._searcher, way, question.texts)[0]]

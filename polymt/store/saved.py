@@ -110,10 +110,10 @@ class SavedModel:
         (self.own_tensors if self.shape.is_baseline else self.weights).verify()
         Tokenizer(self.folder / "tokenizer")
 
-    def load(self, device: torch.device) -> Model:
+    def load(self, device: torch.device, precision: torch.dtype = torch.float32) -> Model:
+        """For search."""
         self.require_weights()
         self.verify()
-        with device:
-            model = Model(self.shape)
-        model.load(self.weights)
-        return model.requires_grad_(False)
+        model = Model(self.shape)
+        model.load_for_search(self.weights, device, precision)
+        return model

@@ -36,6 +36,8 @@ class _SentencePiece:
         self.special = {id_ for id_ in ids if self._model.is_control(id_)} | {self._model.unk_id()}
 
     def encode(self, lines: list[str]) -> list[list[int]]:
+        if len(lines) <= 1:  # a batch would start a thread
+            return list(map(self._model.encode, lines))
         return self._model.encode(lines, num_threads=1)
 
     def decode(self, texts: list[list[int]]) -> list[str]:

@@ -24,7 +24,7 @@ class Learner(nn.Module):
         self.model, self.device, self._stage = model, device, stage
         self.loss_scale = 1.0  # for fp16
         self._layers_with_dropout = layers_with_dropout(model.shape)
-        model.tune(tuning, pick_dtype(stage.precision, device))
+        model.tune(tuning, pick_dtype(stage.precision, device, model.shape.is_t5))
         frozen = frozen_parameters(model.shape, stage.freeze)
         self.trained = {name: parameter for name, parameter in model.weights().items() if name not in frozen}
         for name, parameter in model.weights().items():
@@ -62,7 +62,7 @@ class Learner(nn.Module):
             add_rows(self.model.embedding.weight.grad, tokens, gradient)
 
     def with_checked_kernels(self) -> AbstractContextManager[object]:
-        """Whatever the check at start-up has not compiled runs uncompiled, and not through kernels that nothing checked."""
+        """What the check at start-up has not compiled runs uncompiled, rather than through unchecked kernels."""
         return torch.compiler.set_stance("eager_on_recompile") if self.model.tuning.compiled else nullcontext()
 
     def uncompiled(self) -> AbstractContextManager[object]:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,7 +35,7 @@ def wanted_tuning(job: TrainJob, device: torch.device, may_compile: bool = True,
     kernels, asked = has_kernels(device), job.stage.compile
     may_compile &= job.shape.suits_compiling
     compiled = kernels and may_compile and (device.type == "cuda" if asked == "auto" else asked)
-    varlen = has_varlen(device, pick_dtype(job.stage.precision, device), job.shape.head_width)
+    varlen = has_varlen(device, pick_dtype(job.stage.precision, device, job.shape.is_t5), job.shape.head_width)
     return Tuning(kernels, compiled, compiled and may_replay, varlen)
 
 
@@ -45,10 +46,11 @@ def _with_small_vocabulary(batch: Batch) -> Batch:
 
 def _lengthened(batch: Batch, longest: int) -> Batch:
     """Its longest example, repeated until it is almost so long."""
-    batch = batch.take(batch.sizes().argmax(keepdims=True))
+    batch = batch.take(np.argsort(batch.sizes())[-1:])
     texts = {name: text for name in (*_TEXTS, "positions") if (text := getattr(batch, name))}
     times = max(longest // max(len(text.tokens) for text in texts.values()), 1)
-    return replace(batch, **{name: Ragged(np.tile(t.tokens, times), t.lengths * times) for name, t in texts.items()})
+    longer: dict[str, Any] = {name: Ragged(np.tile(t.tokens, times), t.lengths * times) for name, t in texts.items()}
+    return replace(batch, **longer)
 
 
 def _probes(job: TrainJob, device: torch.device, tuning: Tuning, batch: Batch) -> list[Batch]:
@@ -64,7 +66,7 @@ def _probes(job: TrainJob, device: torch.device, tuning: Tuning, batch: Batch) -
 
 
 def _small_jobs(job: TrainJob) -> list[TrainJob]:
-    """With one block in each stack. What they compile, the model's own blocks then use, so frozen ones get a job too."""
+    """With one block in each stack. The model's own blocks use what these compile, so frozen ones get a job too."""
     stacks = {"encoder_layers": min(job.shape.encoder_layers, 1), "decoder_layers": min(job.shape.decoder_layers, 1)}
     shape = replace(job.shape, vocab_size=_SMALL_VOCABULARY, **stacks)  # type: ignore[arg-type]
     frozen = frozen_parameters(job.shape, job.stage.freeze)
@@ -108,7 +110,7 @@ def _of_loss(job: TrainJob, device: torch.device, tuning: Tuning) -> Results:
     }
     weight, first, second = given.values()
     table, weights = (
-        Table(weight, padded_table(weight, pick_dtype(job.stage.precision, device)), tuning),
+        Table(weight, padded_table(weight, pick_dtype(job.stage.precision, device, job.shape.is_t5)), tuning),
         first.new_ones(rows),
     )
     total, losses = cross_entropy(
@@ -123,7 +125,7 @@ def _of_loss(job: TrainJob, device: torch.device, tuning: Tuning) -> Results:
 
 def checked_tuning(job: TrainJob, device: torch.device, wanted: Tuning, batch: Batch) -> Tuning:
     """`batch` is a real micro-batch."""
-    precision, probes = pick_dtype(job.stage.precision, device), _probes(job, device, wanted, batch)
+    precision, probes = pick_dtype(job.stage.precision, device, job.shape.is_t5), _probes(job, device, wanted, batch)
     jobs = _small_jobs(job)[: None if wanted.compiled else 1]
 
     def results(tuning: Tuning) -> list[Results]:

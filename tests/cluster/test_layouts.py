@@ -3,13 +3,26 @@
 import shutil
 
 import pytest
+import torch
 
 import polymt as api
+from polymt.cluster.workers import workers_for
 from polymt.config.objectives import TEXT_TASKS
+from polymt.config.schema import Cluster
 from polymt.layout import checkpoint_folders
 from polymt.train.checkpoint import Checkpoint
 from polymt.train.schedule import Optimization
-from tests.support import LONG, assert_same_training, metrics, polymt, saved_as, slow, small_job
+from tests.support import (
+    LONG,
+    assert_same_training,
+    metrics,
+    polymt,
+    saved_as,
+    slow,
+    small_job,
+    small_train_job,
+    weights,
+)
 
 STEPS = 14
 MIXTURE = {task: 1 for task in TEXT_TASKS if task != "btmlm"} | {"translate": 4}
@@ -88,6 +101,32 @@ def test_one_stack_trains_in_a_pipeline(missing, tasks, layouts, toy_folder, tmp
         job = small_job(toy_folder, tmp_path / name, cluster=cluster, train={"epsilon": 1e-6}, **changes)
         polymt("run", saved_as(tmp_path / "job.yaml", job))
     assert_same_training(tmp_path / "stages", tmp_path / "alone", 1e-4)
+
+
+@slow
+@pytest.mark.parametrize("layout", ["zero2", "zero3"])
+def test_weights_that_are_gathered_in_bf16_train_alike_and_are_saved_whole(layout, layouts, toy_folder, tmp_path):
+    alone, together = (
+        run(toy_folder, tmp_path / name, cluster, steps=6, precision="bf16")
+        for name, cluster in (("alone", {}), (layout, layouts[layout]))
+    )
+    found, expected = ([row["loss"] for row in metrics(each)] for each in (together, alone))
+    assert found[0] == pytest.approx(expected[0], rel=1e-5) and found == pytest.approx(expected, rel=2e-3)
+    assert all((weight != weight.bfloat16()).any() for weight in weights(together).values() if weight.dim() == 2)
+
+
+def step_without_compiling(rank):
+    rank.engine.learner.with_checked_kernels = lambda: torch.compiler.set_stance("fail_on_recompile")
+    rank.train(range(1, 3))
+    return rank.engine.learner.model.tuning.compiled
+
+
+@slow
+@pytest.mark.parametrize("layout", ["zero1", "two-stages"] if LONG else ["zero1"])
+def test_a_layout_uses_what_the_check_at_start_up_compiled(layout, layouts, toy_data):
+    job = small_train_job(toy_data, dropout=0.1, compile=True, precision="bf16")
+    with workers_for(Cluster(threads=1, **layouts[layout])) as workers, workers.launch(job) as team:
+        assert all(team.start(step_without_compiling).wait())
 
 
 @slow

@@ -18,6 +18,7 @@ from polymt.decode.seating import Seating
 from polymt.decode.seats import Seats
 from polymt.decode.steppers import Request
 from polymt.kernels.tuning import PLAIN, Tuning
+from polymt.model.network import Model
 from polymt.model.transformer.stepper import TransformerStepper
 from polymt.ragged import Ragged
 from polymt.text.pieces import EOS, PAD
@@ -51,13 +52,27 @@ def plainly(model, request, rules):
 
 def seats_for(model, request, rules, seats=2, compiled=False):
     """Fewer seats than sentences, so that they change hands."""
-    room = replace(request.room(1), rows=seats * rules.beam, sentences=len(request) + 1)
+    room = replace(request.room(1), rows=seats * rules.beam, sentences=len(request))
     return Seats(model, room, rules, len(request.framings), compiled)
 
 
 def in_seats(model, request, rules):
     rules = replace(rules, scored=True)
-    return seats_for(model, request, rules, max(len(request) // 3, 2)).search(request, rules, torch.manual_seed(0))
+    seats = seats_for(model, request, rules, max(len(request) // 3, 2))
+    seats.generator = torch.manual_seed(0)
+    return seats.search(request)
+
+
+def for_search(model, device="cpu", precision=torch.float32):
+    """As a searcher loads it: on a CPU, with its stacks fused."""
+    loaded = Model(model.shape)
+    loaded.load_for_search(model.weights().get, torch.device(device), precision)
+    loaded.tune(model.tuning, precision)
+    return loaded
+
+
+def fused(model, request, rules):
+    return plainly(for_search(model), request, rules)
 
 
 def without_kernels(model, request, rules):
@@ -65,7 +80,7 @@ def without_kernels(model, request, rules):
     return plainly(model, request, rules)
 
 
-@pytest.fixture(params=[plainly, without_kernels, in_seats])
+@pytest.fixture(params=[plainly, fused, without_kernels, in_seats])
 def search(request):
     return request.param
 
@@ -193,9 +208,9 @@ def test_the_compiled_step_finds_what_the_plain_search_finds_and_never_recompile
     model, rules = random_model(), Rules(Search(beam=3), ALL_BUT_WORDS, scored=True)
     request = request_for(sources_of(*range(1, 41)), [5, 30, 12, 9] * 10)
     seats = seats_for(model, request, rules, compiled=True)
-    seats.search(request.take(np.arange(2)), rules, torch.Generator())
+    seats.search(request.take(np.arange(2)))
     with torch.compiler.set_stance("fail_on_recompile"):
-        assert_same(seats.search(request, rules, torch.Generator()), without_kernels(model, request, rules))
+        assert_same(seats.search(request), without_kernels(model, request, rules))
 
 
 @pytest.mark.parametrize(
@@ -203,14 +218,12 @@ def test_the_compiled_step_finds_what_the_plain_search_finds_and_never_recompile
 )
 def test_a_step_reads_no_value_on_the_host(options):
     """A tensor on the meta device has none, so any attempt raises."""
-    model, sources = random_model(tuning=GRAPHS).to("meta"), sources_of(3, 20, 7)
-    model.tune(GRAPHS, torch.bfloat16)
-    model.cast_for_search()
+    model, sources = for_search(random_model(tuning=GRAPHS), "meta", torch.bfloat16), sources_of(3, 20, 7)
     request, rules = (
         request_for(sources, [9] * 3, *[sources] * ("contrast" in options)),
         Rules(Search(**options), SPECIAL, True),
     )
-    seats_for(model, request, rules).step()
+    seats_for(model, request, rules).step(2)
     with pytest.raises((RuntimeError, NotImplementedError), match=r"meta|data-dependent|nonzero"):
         search_batch(model, request, Rules(Search(), SPECIAL), torch.Generator())
 
@@ -226,7 +239,7 @@ def test_seats_that_differ_say_so_and_step_aside(monkeypatch, capsys):
 def test_seats_that_are_dropped_free_their_memory_without_the_garbage_collector():
     request, rules = request_for(sources_of(3, 7), [5, 5]), Rules(Search(), SPECIAL, scored=True)
     seats = seats_for(random_model(), request, rules)
-    seats.search(request, rules, torch.Generator())
+    seats.search(request)
     watched = weakref.ref(seats)
     del seats
     assert watched() is None

@@ -1,8 +1,8 @@
 """A GPU that runs nothing, and counts what it is asked to run.
 
 Tensors are fake: they have a size and the device `cuda`, but no values. Compiled regions go through Dynamo, AOTAutograd
-and Inductor's CUDA backend, up to their Triton source. This changes torch for good, so it needs a process of its own, and
-must be imported before torch.
+and Inductor's CUDA backend, up to their Triton source. This changes torch for good, so it needs a process of its own,
+and must be imported before torch.
 """
 
 import copy
@@ -10,6 +10,7 @@ import ctypes
 import subprocess
 import sys
 import tempfile
+import weakref
 from collections import Counter
 from contextlib import contextmanager
 from functools import partial
@@ -99,7 +100,7 @@ class FakeGpu(FakeTensorMode):
         self.bytes, self.kernels = Counter(), Counter()
         self.compiled = []  # each region's name and source, in the order of compiling
         self.any_value = 2.0  # what the host finds in a tensor. As a gradient's norm, it calls for clipping
-        self._is_counting = True
+        self._is_counting, self._live = True, None
         _pretend_to_be(capability)
         compile_fx.compile_fx = partial(compile_fx.compile_fx, inner_compile=self._compile)
 
@@ -111,15 +112,25 @@ class FakeGpu(FakeTensorMode):
         finally:
             self._is_counting = before
 
+    @contextmanager
+    def peak_bytes(self):
+        """Yields a list whose one entry is the most that the block's own tensors have taken."""
+        self._live, self._peak = weakref.WeakSet(), [0]
+        yield self._peak
+        self._live = None
+
     def dispatch(self, operator, types, arguments=(), options=None):
         options = options or {}
-        if operator is torch.ops.aten._local_scalar_dense.default and arguments[0].is_cuda:
+        if operator is torch.ops.aten._local_scalar_dense.default and arguments[0].constant is None:
             return self.any_value
         if operator is torch.ops.aten.addmm.dtype_out:  # torch cannot fake it
             result = options["out"]
         else:
             with self._not_counting():
                 result = super().dispatch(operator, types, arguments, options)
+        if self._live is not None:
+            self._live.update(x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x) and x.is_cuda)
+            self._peak[0] = max(self._peak[0], sum(memory.nbytes() for memory in self._live))
         if self._is_counting and (moved := _eager_bytes(operator, arguments, options, result)):
             part = _kind(str(operator)) or operator.__name__.partition(".")[0]
             self.bytes[part] += moved
@@ -141,7 +152,8 @@ class FakeGpu(FakeTensorMode):
                 source, kernels = lowering.codegen()[0].value, []
                 for node in lowering.scheduler.nodes:
                     if moved := node.get_read_write_buffers_sizes():
-                        kernels.append((node.is_extern() and _kind(str(node.node.op_overload)) or region, moved))
+                        kind = _kind(str(node.node.op_overload)) if node.is_extern() else None
+                        kernels.append((kind or region, moved))
         self.compiled.append((f"{region}, {'backward' if is_backward else 'forward'}", source))
         first_size = []
 
@@ -177,6 +189,7 @@ def _pretend_to_be(capability):
     )
     torch.cuda.get_device_properties = lambda device=None: properties
     torch.cuda.current_device = lambda: 0
+    torch.cuda.Stream = torch.cuda.graph_pool_handle = lambda *_: None
     torch.cuda.is_bf16_supported = lambda **_: True
     CudaInterface.get_device_properties = CudaInterface.Worker.get_device_properties = torch.cuda.get_device_properties
     CudaInterface.get_compute_capability = lambda device=None: capability

@@ -70,3 +70,16 @@ def check_ranking(best_tokens, width, count, device="cpu"):
     penalties[:count] = 0
     found = best_tokens(logits.to(device), penalties.to(device), count)
     torch.testing.assert_close([each.cpu() for each in found], list(plain_best_tokens(logits, penalties, count, True)))
+
+
+def check_cross_entropy(in_place, width, dtype=torch.float32, device="cpu"):
+    """In half precision the rows are padded with zeros, as the model's are."""
+    torch.manual_seed(0)
+    logits, labels = (torch.randn(3, width) * 4).to(dtype), torch.tensor([0, width // 2, width - 1])
+    exact = logits.double().requires_grad_()
+    expected = exact.logsumexp(1) - 0.9 * exact[range(3), labels]
+    expected.sum().backward()
+    padding = 0 if dtype == torch.float32 else -width % 64
+    given = functional.pad(logits, (0, padding)).to(device)
+    torch.testing.assert_close(in_place(given, width, labels.to(device), 0.9).cpu(), expected.detach().float())
+    torch.testing.assert_close(given.cpu(), functional.pad(exact.grad, (0, padding)).to(dtype))

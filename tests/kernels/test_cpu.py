@@ -1,8 +1,7 @@
 """The C kernels and int8 against torch."""
 
-import shutil
-
 import os
+import shutil
 import subprocess
 import sys
 

@@ -1,4 +1,4 @@
-"""The GPU kernels without a GPU: run in Triton's interpreter, and compiled for two generations."""
+"""The GPU kernels without a GPU: run in Triton's interpreter, and compiled for each GPU that they cover."""
 
 import os
 import subprocess
@@ -7,7 +7,8 @@ import sys
 import pytest
 import torch
 
-from tests.kernels.references import check_attention, check_ranking, check_slots
+from polymt.kernels.tuning import AMD_ARCHITECTURES, NVIDIA_GENERATIONS
+from tests.kernels.references import check_attention, check_cross_entropy, check_ranking, check_slots
 from tests.support import ROOT, slow
 
 triton = pytest.importorskip("triton")
@@ -32,9 +33,19 @@ def attend_to_slots(queries, *arguments):
     return output
 
 
+def cross_entropy(logits, *arguments):
+    from polymt.kernels import triton_loss
+
+    triton_loss.cross_entropy(logits, *arguments, losses := logits.new_empty(len(logits), dtype=torch.float32))
+    return losses
+
+
 def check_all(device, half):
     from polymt.kernels import triton_search
 
+    for width in (50, 20_003):
+        check_cross_entropy(cross_entropy, width, device=device)
+    check_cross_entropy(cross_entropy, 20_003, half, device)
     sentences, mixed = [(9, 14), (1, 1), (30, 22), (17, 40), (25, 3), (2, 31)], [(3, 150), (140, 70), (64, 64)]
     for causal in (False, True):
         check_attention(attend, sentences, 15, causal, device=device)
@@ -52,7 +63,7 @@ def test_the_kernels_equal_torch_in_the_interpreter():
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 
 
-def compiled(kernel, capability, dtype, types, constants, **options):
+def compiled(kernel, gpu, dtype, types, constants, **options):
     """An argument that `types` does not name is a tensor of `dtype`."""
     from triton.backends.compiler import GPUTarget
 
@@ -60,32 +71,39 @@ def compiled(kernel, capability, dtype, types, constants, **options):
     aligned = {(at,): [["tt.divisibility", 16]] for at, name in enumerate(kernel.arg_names) if name not in constants}
     source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
     return triton.compile(
-        source, target=GPUTarget("cuda", capability, 32), options=options | {"enable_fp_fusion": True}
+        source,
+        target=GPUTarget(*(("hip", gpu, 64) if gpu in AMD_ARCHITECTURES else ("cuda", gpu, 32))),
+        options=options | {"enable_fp_fusion": True},
     )
 
 
-SHARED_MEMORY = 99 << 10  # the least that a GPU since Ampere has
+SHARED_KIB = {80: 99, 90: 227, 100: 227, 120: 99, "gfx90a": 64, "gfx942": 64}  # the least in each generation
+assert set(SHARED_KIB) == {*(10 * generation for generation in NVIDIA_GENERATIONS), *AMD_ARCHITECTURES}
+OTHER_HEADS = [("fp16", 15), ("bf16", 128), ("bf16", 256), ("fp32", 64)]
+SLOW = [(gpu, *head) for gpu in (80, 90) for head in OTHER_HEADS] + [(gpu, "bf16", 64) for gpu in list(SHARED_KIB)[2:]]
 
 
-@pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(
-    ("dtype", "width"),
-    [("bf16", 64), *(pytest.param(*each, marks=slow) for each in [("fp16", 15), ("bf16", 256), ("fp32", 64)])],
+    ("gpu", "dtype", "width"), [(80, "bf16", 64), (90, "bf16", 64), *(pytest.param(*each, marks=slow) for each in SLOW)]
 )
-def test_the_kernels_compile_and_fit(capability, dtype, width):
+def test_the_kernels_compile_and_fit(gpu, dtype, width):
     from polymt.kernels import triton_attention as attention
+    from polymt.kernels import triton_loss as loss
     from polymt.kernels import triton_search as search
 
-    types = dict.fromkeys(["owners", "key_bounds", "query_bounds", "slots"], "*i32")
-    types |= dict.fromkeys(["count", "query_stride", "key_stride", "width", "stride", "blocks"], "i32")
-    types |= dict.fromkeys(["totals", "means", "penalties", "maxima"], "*fp32") | {"starts": "*i64", "lengths": "*i64"}
-    constants = attention.constants(
-        torch.empty(1, 8, width, dtype=torch.float32 if dtype == "fp32" else torch.half), True
-    )
+    types = dict.fromkeys(["owners", "key_bounds", "query_bounds", "slots"], "*i32") | {"on_label": "fp32"}
+    types |= dict.fromkeys(["count", "query_stride", "key_stride", "width", "stride", "blocks", "vocab_size"], "i32")
+    types |= dict.fromkeys(["totals", "means", "penalties", "maxima", "losses"], "*fp32")
+    types |= dict.fromkeys(["starts", "lengths", "labels"], "*i64")
+    query = torch.empty(1, 8, width, dtype=torch.float32 if dtype == "fp32" else torch.half)
+    constants = attention.constants(query, causal=True, has_wgmma=gpu == 90)
     kernels = [attention.forward_kernel, attention.query_gradient_kernel, attention.key_gradient_kernel]
-    results = [compiled(kernel, capability, dtype, types, constants, **attention.OPTIONS) for kernel in kernels]
+    results = [compiled(kernel, gpu, dtype, types, constants, **attention.OPTIONS) for kernel in kernels]
+    if gpu == 90 and width in (64, 128) and dtype == "bf16":
+        assert all("wgmma" in result.asm["ptx"] for result in results)
     sizes = {key: constants[key] for key in ("HEADS", "WIDTH", "PADDED", "SCALE")} | {"KEYS": search.KEYS_AT_ONCE}
-    results.append(compiled(search.slots_kernel, capability, dtype, types, sizes, num_warps=1))
+    results.append(compiled(search.slots_kernel, gpu, dtype, types, sizes, num_warps=1))
     blocks = {"BLOCK": search.BLOCK, "BLOCKS": search.BLOCKS_AT_ONCE}
-    results.append(compiled(search.summary_kernel, capability, dtype, types, blocks))
-    assert all(result.asm["cubin"] and result.metadata.shared <= SHARED_MEMORY for result in results)
+    results.append(compiled(search.summary_kernel, gpu, dtype, types, blocks))
+    results.append(compiled(loss.cross_entropy_kernel, gpu, dtype, types, {"BLOCK": loss.LARGEST_BLOCK}, num_warps=16))
+    assert all(result.kernel and result.metadata.shared <= SHARED_KIB[gpu] << 10 for result in results)

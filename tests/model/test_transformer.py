@@ -1,5 +1,7 @@
 """The packed model against transformers' padded one, and its loss against torch's."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -32,8 +34,8 @@ LENGTHS = st.lists(st.tuples(st.integers(1, 98), st.integers(1, 98)), min_size=1
 KERNELS = Tuning(kernels=has_kernels(CPU))
 
 
-def random_model(norm="pre", width=24, tuning=KERNELS):
-    model = Model(Shape(50, 2, 2, width, 40, 2, norm, 300))
+def random_model(norm="pre", width=24, tuning=KERNELS, **traits):
+    model = Model(replace(Shape(50, 2, 2, width, 40, 2, norm, 300), **traits))
     initial = InitialWeights(model.shape, 1)
     model.load(
         lambda name: initial(name) + 0.1 * torch.randn(initial(name).shape, generator=torch.manual_seed(len(name)))

@@ -1,6 +1,7 @@
 """What GPUs train on, here on a CPU: compiled blocks, few shapes, cast copies, and the check at start-up."""
 
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +15,7 @@ from polymt.config.objectives import TEXT_TASKS
 from polymt.config.schema import Cluster
 from polymt.config.stages import TrainStage
 from polymt.devices import faults_named
-from polymt.errors import OutOfMemory, WorkersLost
+from polymt.errors import GpuFailed, OutOfMemory, WorkersLost
 from polymt.kernels import attention
 from polymt.kernels.tuning import PLAIN, Tuning
 from polymt.model.shape import Shape
@@ -107,8 +108,9 @@ def test_200_compiled_steps_follow_the_plain_ones_and_nothing_recompiles(toy_dat
     losses = {}
     for compiled in (False, True):
         with launch_here(small_train_job(toy_data, dropout=0.1, compile=compiled, **settings), "cpu") as team:
-            team.start(Rank.train, range(1, 4)).wait()
+            team.rank.engine.learner.with_checked_kernels = nullcontext  # which would hide it
             with torch.compiler.set_stance("fail_on_recompile"):
+                team.start(Rank.train, range(1, 4)).wait()
                 (report,) = team.start(Rank.train, range(4, 204)).wait()
                 team.start(Rank.validate).wait()
             losses[compiled], engine = report.loss_sums.sum(1) / report.tokens.sum(1), team.rank.engine
@@ -138,6 +140,30 @@ def test_a_kernel_that_differs_says_so_and_steps_aside(toy_folder, tmp_path, mon
     monkeypatch.setattr(attention, "_run_on_cpu", lambda *given: run_on_cpu(*given[:-1], causal=False))
     assert_same_training(api.run(small_job(toy_folder, tmp_path / "run", train={"epsilon": 1e-6})), right, 1e-4)
     assert "main goes on without polymt's kernels" in capsys.readouterr().err
+
+
+def test_the_check_at_start_up_covers_long_sequences(toy_data, monkeypatch, capsys):
+    run_on_cpu, job = attention._run_on_cpu, small_train_job(toy_data)
+    job = replace(job, shape=replace(job.shape, max_length=256))
+
+    def wrong_on_long_ones(parts, query_bounds, key_bounds, causal):
+        run_on_cpu(parts, query_bounds, key_bounds, causal and query_bounds.diff().max() < 150)
+
+    monkeypatch.setattr(attention, "_run_on_cpu", wrong_on_long_ones)
+    with launch_here(job, "cpu") as team:
+        assert team.rank.engine.learner.model.tuning == PLAIN and "on a long sequence" in capsys.readouterr().err
+
+
+def test_a_kernel_that_crashes_the_gpu_is_not_tried_again_and_the_advice_is_to_turn_it_off(
+    toy_data, monkeypatch, capsys
+):
+    def crash(*_):
+        raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+
+    monkeypatch.setattr(attention, "_run_on_cpu", crash)
+    with pytest.raises(GpuFailed, match="POLYMT_PLAIN=1"), launch_here(small_train_job(toy_data), "cpu"):
+        pass
+    assert "goes on without" not in capsys.readouterr().err
 
 
 def test_a_compiler_that_fails_says_so_and_steps_aside(toy_folder, tmp_path, capsys):
