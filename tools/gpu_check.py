@@ -8,16 +8,20 @@ not installed is skipped, and one that runs out of time is ended. --rehearse run
 
 import argparse
 import json
+import os
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean, median
+from unittest import mock
 
 import bench_train
 import psutil
@@ -27,14 +31,26 @@ from turns import seconds_in_turns
 import polymt
 from polymt.commands.demo import run_demo
 from polymt.config.load import config_from_values
+from polymt.config.model import ModelSpec
 from polymt.config.schema import Config
 from polymt.console import print_table
 from polymt.corpus.generated import write_corpus
 from polymt.corpus.manifest import PreparedData
+from polymt.devices import upload
 from polymt.evaluate.table import saved_scores
 from polymt.files import write_lines
+from polymt.kernels.attention import LONG_ON_GPU
+from polymt.kernels.graphs import Recorder
+from polymt.kernels.tuning import Tuning, has_varlen, require_close
+from polymt.model.inputs import Inputs
+from polymt.model.shape import Shape
+from polymt.ragged import Ragged
+from polymt.serve.scheduler import ContinuousSearcher
+from polymt.serve.service import Question, Service
 from polymt.stages.seam import Start
 from polymt.stages.train import train_job
+from polymt.store.find import find_model
+from polymt.stream.packing import pack_sources
 from polymt.text.lines import read_lines
 from polymt.train.log import MetricsLog, read_metrics
 from polymt.train.loop import train
@@ -72,8 +88,34 @@ class Setting:
 def kernels(setting: Setting) -> list[Row]:
     from tests.kernels.test_triton import check_all
 
-    check_all(setting.device, torch.bfloat16)
+    check_all(setting.device, torch.float16 if setting.rehearses else torch.bfloat16)  # the interpreter has no bf16
     return [("Triton's kernels against torch", "equal", "equal", True)]
+
+
+def attention(setting: Setting) -> list[Row]:
+    """polymt chooses between its own kernel and flash attention by length. This shows whether it chooses well."""
+    return [_attention_row(length, setting) for length in (LONG_ON_GPU // 2, LONG_ON_GPU - 32, 2 * LONG_ON_GPU)]
+
+
+def _attention_row(length: int, setting: Setting) -> Row:
+    device, shape = torch.device(setting.device), Shape.of(ModelSpec(preset="large"), 8)
+    sources = Ragged.of([[5] * length] * (1 if setting.rehearses else 32768 // length))
+    packed, other = pack_sources(sources), Tuning(varlen=has_varlen(device, torch.bfloat16, shape.head_width))
+    qkv = torch.randn(len(packed["source_tokens"]), 3, shape.heads, shape.head_width, device=device).bfloat16()
+
+    def gradient(tuning: Tuning) -> torch.Tensor:
+        own = Inputs(packed, upload(packed.numbers, device), shape, tuning).source.own
+        for _ in range(10):
+            output = own.attend(qkv.requires_grad_())[: len(sources.tokens)]
+            (found,) = torch.autograd.grad(output, qkv, output.detach())
+        found[0].cpu()  # waits for the GPU
+        return found
+
+    both = {"own": partial(gradient, Tuning(kernels=True)), "torch": partial(gradient, other)}
+    require_close(both["own"](), both["torch"](), torch.bfloat16, "the gradient")
+    seconds = {name: min(each) for name, each in seconds_in_turns(both, 3).items()}
+    share = min(seconds.values()) / seconds["torch" if other.varlen and length > LONG_ON_GPU else "own"]
+    return f"attention over {length:,} tokens: the chosen kernel", f"{share:.0%} of the faster", "80%", share >= 0.8
 
 
 def default_run(setting: Setting) -> list[Row]:
@@ -166,6 +208,22 @@ def search(setting: Setting) -> list[Row]:
     return rows
 
 
+def server(setting: Setting) -> list[Row]:
+    """Without HTTP, which the GPU has no part in."""
+    lines = list(read_lines(setting.folder / "sentences.de"))[: 20 if setting.rehearses else 500]
+    texts = [" ".join(line.split()[: 1 + number % 25]) for number, line in enumerate(lines)]
+    with closing(ContinuousSearcher(find_model(setting.folder / "sentences"), setting.device)) as searcher:
+        service = Service(searcher, {"beam": 4})
+        with (
+            mock.patch.object(
+                Recorder, "run_and_record", autospec=True, side_effect=Recorder.run_and_record
+            ) as records,
+            ThreadPoolExecutor(32) as clients,
+        ):
+            list(clients.map(lambda text: service.answer(Question([text], "de", "en"), threading.Event()), texts))
+    return [(f"graphs that {len(texts)} requests record", str(records.call_count), "0", not records.call_count)]
+
+
 @dataclass(frozen=True)
 class Job:
     work: Callable[[Setting], list[Row]]
@@ -183,8 +241,10 @@ BASE = f"--preset base --vocabulary 32000 --characters {SENTENCE_CHARACTERS} --b
 LARGE = "--preset large --vocabulary 250027 --buckets 8 --rounds 3 --steps 4"
 BENCHMARKS = {
     "search": Job(search, ("ctranslate2", "transformers")),
+    "the server": Job(server),
     "training base": Job(partial(training, "base on sentences", BASE, 0.25, 2), ("transformers",)),
     "training large": Job(partial(training, "large on documents, 250,027 pieces", LARGE, 0.4, 1.5), ("transformers",)),
+    "attention": Job(attention, ("triton",)),
 }
 
 
@@ -192,7 +252,7 @@ class Running:
     def __init__(self, name: str, setting: Setting) -> None:
         self._name, self._setting, self._log = name, setting, setting.folder / f"{name}.log"
         self._missing = [package for package in (CHECKS | BENCHMARKS)[name].needs if not find_spec(package)]
-        self._missing += ["a GPU"] * (name == "kernels" and setting.rehearses)
+        environment = os.environ | ({"TRITON_INTERPRET": "1"} if setting.rehearses else {})
         command = [
             sys.executable,
             __file__,
@@ -203,7 +263,7 @@ class Running:
             *["--rehearse"] * setting.rehearses,
         ]
         with self._log.open("w") as log:
-            self._process = None if self._missing else psutil.Popen(command, stdout=log, stderr=log)
+            self._process = None if self._missing else psutil.Popen(command, stdout=log, stderr=log, env=environment)
 
     def rows(self, deadline: float) -> list[list[str]]:
         if self._process is None:
@@ -222,7 +282,8 @@ class Running:
         if self._name in LAYOUTS and len(read_metrics(self._setting.folder / "None")) == 20:
             rows.append(layout_row(self._name, self._setting))
         rows += [(self._name, line[:140], "no fast path fails", False) for line in lines if "goes on without" in line]
-        return [[*texts, "ok" if is_met else "MISSED"] for *texts, is_met in rows]
+        missed = "not judged" if self._setting.rehearses and self._name in BENCHMARKS else "MISSED"
+        return [[*texts, "ok" if is_met else missed] for *texts, is_met in rows]
 
 
 def run_all(setting: Setting) -> list[list[str]]:

@@ -27,7 +27,7 @@ from polymt.model.weights import count_parameters
 from polymt.pipeline.folder import refuse_changes
 from polymt.pipeline.initial import check_tokenizer, models_to_download, starting_model, tokenizer_source
 from polymt.pipeline.preview import preview
-from polymt.planning.duration import H100_FLOPS, flops_here, training_seconds
+from polymt.planning.duration import H100_FLOPS, USED_ON_GPUS, flops_here, training_seconds
 from polymt.planning.memory import MICRO_BATCH_ON_CPUS, memory_per_worker, producers_needed, split_for
 from polymt.stages.seam import Mixture
 from polymt.stream.mixture import Stream
@@ -182,6 +182,8 @@ def _print_duration(config: Config, outlook: Outlook, shape: Shape) -> None:
     seconds = sum(training_seconds(shape, stage, flops, on_gpus) for stage in stages)
     amount, unit = next((seconds / size, unit) for unit, size in _UNITS.items() if seconds >= 2 * size or size == 1)
     print(f"\nTime: roughly {amount:,.0f} {unit} of training on {place}, apart from validating and translating.")
+    if on_gpus:
+        print(f"That is an estimate, at {USED_ON_GPUS:.0%} of the peak: polymt's speed on a GPU has not been measured.")
 
 
 def check(config: Config) -> None:

@@ -105,26 +105,26 @@ class Searcher:
                     return work()
             except OutOfMemory as error:
                 if self._halvings == _MOST_HALVINGS:
-                    raise PolymtError(f"search ran out of memory.{self._advice_on_memory()} ({error})") from None
+                    raise OutOfMemory(f"search ran out of memory.{self._advice_on_memory()} ({error})") from None
             warn("search ran out of memory, and goes on with batches of half the size")
             self._halvings += 1
             self._forget_searches()
             gc.collect()  # the failed attempt's tensors, which its traceback held
 
-    def _has_left_fp16(self, found: list[list[Hypothesis]]) -> bool:
-        """A model that overflows in fp16 finds nothing. Search then goes on in float32, and must be repeated."""
+    def _in_range(self, find: Callable[[], list[list[Hypothesis]]]) -> list[list[Hypothesis]]:
+        """A model that overflows in fp16 finds nothing. It is then loaded in float32, and searched again."""
+        was_fp16, found = self._precision == torch.float16, find()
+        if not (was_fp16 and any(best is NOTHING for best, *_ in found)):
+            return found
+        self.run(self._leave_fp16)
+        return find()
 
-        def leave() -> None:
-            if self._precision == torch.float16:
-                warn("this model overflows in fp16, so search goes on in float32")
-                self._precision = torch.float32
-                self._forget_searches()
-                del self.members
-
-        has_overflowed = self._precision == torch.float16 and any(best is NOTHING for best, *_ in found)
-        if has_overflowed:
-            self.run(leave)
-        return has_overflowed
+    def _leave_fp16(self) -> None:
+        if self._precision == torch.float16:  # another request may have been first
+            warn("this model overflows in fp16, so search goes on in float32")
+            self._precision = torch.float32
+            self._forget_searches()
+            del self.members
 
     @cached_property
     def members(self) -> list[Model]:
@@ -222,8 +222,7 @@ class Searcher:
             found = seating.search(request, rules, generator) if seating else None
             return found or self._in_batches(request, sizes, rules, generator, shortlist)
 
-        if self._has_left_fp16(found := self.run(find)):
-            found = self.run(find)
+        found = self._in_range(partial(self.run, find))
         if not search.mbr:
             return found
         samples = [[best for best, *_ in found[at : at + search.mbr]] for at in range(0, len(found), search.mbr)]

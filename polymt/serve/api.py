@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from polymt.console import warn
-from polymt.errors import GpuFailed, PolymtError
+from polymt.errors import GpuFailed, OutOfMemory, PolymtError
 from polymt.serve.admission import Admission, Full
 from polymt.serve.service import Question, Service
 
@@ -34,6 +34,8 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         response = web.json_response({"error": refusal.message}, status=refusal.status)
     except GpuFailed:
         response = web.json_response({"error": _GPU_FAILED}, status=503)
+    except OutOfMemory:
+        response = web.json_response({"error": "The server is out of memory"}, status=503)
     except PolymtError as error:
         response = web.json_response({"error": str(error)}, status=400)
     except Full:

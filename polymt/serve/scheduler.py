@@ -134,13 +134,14 @@ class ContinuousSearcher(Searcher):
         super().__init__(saved, device)
         self.failure: GpuFailed | None = None
         self._lanes: dict[tuple[object, ...], _Lane] = {}
-        self._inbox, self._caller = SimpleQueue[Callable[[], None] | None](), threading.local()
+        self._inbox, self._caller = SimpleQueue[Callable[[], None]](), threading.local()
+        self._is_idle = threading.Event()
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
     def close(self) -> None:
-        self._inbox.put(None)
-        self._thread.join()
+        """It waits for the thread to be idle, since a program that ends while torch works may crash."""
+        self._is_idle.wait()
 
     @contextmanager
     def for_client(self, has_gone: threading.Event) -> Iterator[None]:
@@ -176,8 +177,9 @@ class ContinuousSearcher(Searcher):
         return future.result()
 
     def search(self, request: Request, sizes: np.ndarray, rules: Rules, *_: Any, **__: Any) -> list[list[Hypothesis]]:
-        if not len(request):
-            return []
+        return self._in_range(partial(self._join, request, rules)) if len(request) else []
+
+    def _join(self, request: Request, rules: Rules) -> list[list[Hypothesis]]:
         job, ((sources, openings),) = _Job(len(request), self._client_has_gone()), request.framings
         fields = zip(sources.tolist(), openings.tolist(), request.limits.tolist(), strict=True)
         by_room: dict[int, list[_Sentence]] = {}
@@ -192,8 +194,7 @@ class ContinuousSearcher(Searcher):
 
         self._inbox.put(queue)
         job.future.result()
-        found = [job.found[row] for row in range(job.count)]
-        return self.search(request, sizes, rules) if self._has_left_fp16(found) else found
+        return [job.found[row] for row in range(job.count)]
 
     def warm_up(self, rules: Rules, opening: int) -> None:
         """It opens the searches that such sentences may need, and so records their graphs."""
@@ -227,10 +228,13 @@ class ContinuousSearcher(Searcher):
 
     def _work(self) -> None:
         while True:
-            while not (self._inbox.empty() and any(lane.is_busy for lane in self._lanes.values())):
-                if (call := self._inbox.get()) is None:
-                    return
+            if self._inbox.empty() and not any(lane.is_busy for lane in self._lanes.values()):
+                self._is_idle.set()
+                call = self._inbox.get()
+                self._is_idle.clear()
                 call()
+            for _ in range(self._inbox.qsize()):
+                self._inbox.get()()
             for lane in list(self._lanes.values()):
                 if lane.is_busy:
                     self._advance(lane)

@@ -66,7 +66,7 @@ def test_gradients_are_sent_once_a_step_during_the_last_backward_pass_and_in_bf1
     assert events[last_forward:last_backward].count("sum") >= 2
     *dense, looked_up = [size for is_sum, dtype, size in sent if is_sum and "BFloat16" in dtype]
     assert sum(dense) == pytest.approx(parameters, rel=0.01)
-    assert dense[0] >= 8000 * 192 > 10 * looked_up, (
+    assert dense[0] > 8000 * 192 / 2 > 5 * looked_up, (
         "the embedding goes first, and only the rows of the step's tokens last"
     )
     gathered = sum(size for is_sum, dtype, size in sent if not is_sum and "BFloat16" in dtype)

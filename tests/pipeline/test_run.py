@@ -71,6 +71,7 @@ def test_a_longer_budget_continues_and_keeps_the_results_that_it_outdates(job, t
 
 def test_check_warns_of_a_warmup_or_a_holdout_that_is_too_long(toy_recipe, tmp_path):
     config = saved_as(tmp_path / "job.yaml", small_job(toy_recipe, tmp_path / "run"))
+    assert "That is an estimate" in polymt("check", config, "cluster.device=cuda").stdout
     warned = polymt("check", config, "train.warmup=4000", "data.valid={holdout: 1_000_000}").stderr
     assert "never reaches `lr`" in warned and "refuses to hold out over half" in warned
 

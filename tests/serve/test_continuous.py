@@ -65,19 +65,18 @@ def changed_server(model, change, folder):
     assert "Traceback" not in errors.read_text()
 
 
-def mixed_requests(count):
+def mixed_requests(count, lines):
     draw = random.Random(0)
-    texts = [
-        ", ".join(f"in {draw.randint(2, 99)} days" for _ in range(draw.choice([1, 1, 2, 4]))) for _ in range(3 * count)
-    ]
+    texts = [", ".join(draw.choices(lines, k=draw.choice([1, 1, 1, 2, 4]))) for _ in range(3 * count)]
     requests = [{"q": texts[3 * at : 3 * at + draw.choice([1, 1, 1, 3])]} for at in range(count)]
     for request in requests[::25]:
         request |= {"q": [f"<p><b>{text}</b></p>" for text in request["q"]], "format": "html"}
     return [ASKED | request | {"target": draw.choice(["de", "fr"])} for request in requests]
 
 
-def test_on_a_gpu_500_requests_of_mixed_lengths_record_no_graph(trained_run, tmp_path):
-    requests, translator = mixed_requests(500), api.Translator.load(trained_run)
+def test_on_a_gpu_500_requests_of_mixed_lengths_record_no_graph(trained_run, toy_recipe, tmp_path):
+    lines = (toy_recipe.parent / "test.en").read_text().splitlines()
+    requests, translator = mixed_requests(500, lines), api.Translator.load(trained_run)
     with changed_server(trained_run, ON_A_GPU, tmp_path) as server, ThreadPoolExecutor(48) as clients:
         assert len(server.printed()) >= 4, "both kinds of room, each with graphs of several sizes"
         answers = [ask(server.port, "/translate", each) for each in requests[:5]]
@@ -109,11 +108,10 @@ def joined(server):
     return [tuple(map(int, line.split())) for line in server.printed()]
 
 
-LONG_REQUEST = ASKED | {"q": ["March 3, 2021\n" * 5 + "in 3 days\nin 4 days, in 5 days"] * 1000}
-
-
-def test_a_short_request_joins_a_long_one_and_a_client_that_has_gone_is_dropped(watched):
-    body, _ = json.dumps(LONG_REQUEST).encode(), joined(watched)
+def test_a_short_request_joins_a_long_one_and_a_client_that_has_gone_is_dropped(watched, toy_recipe):
+    lines = [line for line in (toy_recipe.parent / "mono.en").read_text().splitlines() if len(line) < 24] * 10
+    texts = ["\n\n".join(lines[at : at + 4]) for at in range(0, 4000, 4)]
+    body, _ = json.dumps(ASKED | {"q": texts}).encode(), joined(watched)
     head = (
         f"POST /translate HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
     )
@@ -125,7 +123,7 @@ def test_a_short_request_joins_a_long_one_and_a_client_that_has_gone_is_dropped(
     wait_for(lambda: ask(watched.port, "/health")[1]["waiting"] == 0)
     assert ask(watched.port, "/translate", ASKED)[0] == 200
     admissions += joined(watched)
-    assert any(running for running, _ in admissions) and sum(offered for _, offered in admissions) < 7000 / 2
+    assert any(running for running, _ in admissions) and sum(offered for _, offered in admissions) < 4000 / 2
 
 
 def test_a_list_of_pages_is_searched_together(watched):

@@ -147,7 +147,7 @@ def test_the_check_at_start_up_covers_long_sequences(toy_data, monkeypatch, caps
     job = replace(job, shape=replace(job.shape, max_length=256))
 
     def wrong_on_long_ones(parts, query_bounds, key_bounds, causal):
-        run_on_cpu(parts, query_bounds, key_bounds, causal and query_bounds.diff().max() < 150)
+        run_on_cpu(parts, query_bounds, key_bounds, causal and int(query_bounds.diff().max()) < 150)
 
     monkeypatch.setattr(attention, "_run_on_cpu", wrong_on_long_ones)
     with launch_here(job, "cpu") as team:

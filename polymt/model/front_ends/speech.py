@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from polymt.media.speech import BANDS, FRAMES_PER_ROW, FRAMES_PER_SECOND, MOST_SECONDS, as_whisper_scales
-from polymt.model.dropout import Dropout, dropped, masks
+from polymt.model.dropout import Dropout, dropped, masks, one_mask_each
 from polymt.model.front_ends.timeline import Timeline
 from polymt.model.front_ends.w2v import Contrast
 from polymt.model.inputs import Attention
@@ -97,10 +97,10 @@ class ConformerBlock(nn.Module):
         self.norm = Norm(shape.width)
 
     def forward(self, x: Tensor, rows: Timeline, own: Attention, dropout: Dropout | None) -> Tensor:
-        first, second, third, fourth = masks(dropout, 4, x)
+        first, second, third, fourth = one_mask_each(dropout, 4)
         x = (x + self.before(x, first)) / 2  # a branch adds to `x`, so this is half a step
         x = self.self_attention(x, own, second)
-        x = self.convolution(x, rows, third)
+        x = self.convolution(x, rows, *masks(third, 1, x))
         return self.norm((x + self.after(x, fourth)) / 2)
 
 

@@ -121,6 +121,7 @@ class FusedStack:
         firsts, parts = np.flatnonzero(np.diff(sources.starts // _ENCODED_AT_ONCE, prepend=-1)), []
         for first, stop in pairwise([*firsts.tolist(), len(sources)]):
             part = sources.slice(first, stop)
+            part = Ragged(part.tokens, part.lengths.astype(np.int64))  # as C reads them
             slots = np.arange(len(part.tokens))
             seen = slots.astype(np.int32), part.starts.repeat(part.lengths), part.lengths.repeat(part.lengths)
             own = Cache(
