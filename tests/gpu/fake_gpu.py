@@ -28,10 +28,10 @@ def _register_cuda_backend():
         libraries = [f"-L{torch_folder}/lib", f"-Wl,-rpath,{torch_folder}/lib", "-lc10", "-ltorch_cpu"]
         flags = ["-std=c++20", "-shared", "-fPIC", f"-I{torch_folder}/include"]
         subprocess.run(["c++", *flags, source, "-o", built, *libraries], check=True)
-        ctypes.CDLL(built)
+        return ctypes.CDLL(built)
 
 
-_register_cuda_backend()
+_BACKEND = _register_cuda_backend()
 
 import numpy as np
 import torch
@@ -171,6 +171,7 @@ class FakeGpu(FakeTensorMode):
 
 
 def _pretend_to_be(capability):
+    _BACKEND.register_again()
     name, processors, cache, shared_memory = _GPUS[capability]
     major, minor = divmod(capability, 10)
     properties = SimpleNamespace(

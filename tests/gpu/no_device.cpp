@@ -1,4 +1,4 @@
-// Autograd asks a tensor's backend for its device and stream. A CPU build of torch has no CUDA backend to ask, so this
+// Autograd asks a tensor's backend for its device and stream. Without a GPU there is no CUDA backend to ask, so this
 // registers one with a single device and stream, which runs nothing.
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -19,12 +19,16 @@ struct SingleDevice : c10::impl::NoOpDeviceGuardImpl<kCUDA> {
 };
 C10_REGISTER_GUARD_IMPL(CUDA, SingleDevice);
 
+// A CUDA build of torch replaces it as it is imported.
+extern "C" void register_again() { c10::impl::DeviceGuardImplRegistrar(kCUDA, new SingleDevice); }
+
 struct CudaIsBuilt : CUDAHooksInterface {
     explicit CudaIsBuilt(CUDAHooksArgs) {}
     void init() const override {}
     bool isBuilt() const override { return true; }
+    long versionRuntimeCuDNN() const override { return 0; }
     bool hasPrimaryContext(DeviceIndex) const override { return false; }
 };
-C10_REGISTER_CLASS(CUDAHooksRegistry, CUDAHooks, CudaIsBuilt)
+C10_REGISTER_CLASS_WITH_PRIORITY(CUDAHooksRegistry, CUDAHooks, c10::REGISTRY_PREFERRED, CudaIsBuilt)
 
 }  // namespace at

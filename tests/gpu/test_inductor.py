@@ -13,7 +13,7 @@ from tests.support import ROOT, slow
 pytestmark = [
     slow,
     pytest.mark.skipif(not shutil.which("c++"), reason="the fake GPU needs a C++ compiler"),
-    pytest.mark.skipif(bool(torch.version.cuda or torch.version.hip), reason="the fake GPU needs a CPU build of torch"),
+    pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real GPU, for `make gpu-check`"),
 ]
 MOST_BYTES = 0.75 * 277.1e9  # of what tools/count_traffic.py finds for the release d789326, outside its matmuls
 
