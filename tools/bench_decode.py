@@ -102,7 +102,7 @@ class Peers:
             [forced_pieces(self._tokenizer, frame.opening)] * len(lines),
             beam_size=beam,
             max_batch_size=size,
-            max_decoding_length=3 * texts.lengths.max() + 12,
+            max_decoding_length=min(3 * texts.lengths.max() + 12, self.model.shape.max_length - len(frame.opening)),
             **options,
         )
 
