@@ -1,7 +1,6 @@
 """The `polymt` command. Commands import what they need when called, so that `--help` answers at once."""
 
 import errno
-import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -64,6 +63,5 @@ def errors_as_messages() -> Iterator[None]:
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # at Python's 700, a tenth of the start-up goes to collecting while torch is imported
     with errors_as_messages():
         app(prog_name="polymt")

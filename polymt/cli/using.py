@@ -1,5 +1,6 @@
 """Commands that put a model to work on text."""
 
+import gc
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
@@ -68,6 +69,7 @@ def translate(
     device: Device = "auto",
 ) -> None:
     """Translate stdin, text files, subtitles, Markdown, HTML, PO, XLIFF, recordings or pictures."""
+    gc.set_threshold(50_000)  # at Python's 700, it collects hundreds of times while torch is imported
     from polymt.commands.translate import translate_files
     from polymt.decode.way import checked_way
     from polymt.store.find import find_ensemble

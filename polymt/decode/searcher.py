@@ -18,26 +18,24 @@ from polymt.decode.ensemble import Ensemble
 from polymt.decode.mbr import by_expected_chrf
 from polymt.decode.moves import NOTHING, Hypothesis, Rules
 from polymt.decode.search import search_batch
-from polymt.decode.seating import Seating, room_for, tuned_as
+from polymt.decode.seating import Seating, room_for
+from polymt.decode.self_check import check_kernels
 from polymt.decode.shortlist import shortlist_of
-from polymt.decode.steppers import Forced, Request
+from polymt.decode.steppers import Request
 from polymt.devices import faults_named, gpu_memory, keep_freed_memory, pick_device, pick_dtype
 from polymt.errors import OutOfMemory, PolymtError
 from polymt.kernels.graphs import has_graphs
-from polymt.kernels.search import best_tokens, plain_best_tokens
-from polymt.kernels.tuning import PLAIN, Tuning, best_that_works, has_kernels, require_close
+from polymt.kernels.tuning import Tuning, best_that_works, has_kernels
 from polymt.model.architectures import ARCHITECTURES
 from polymt.model.network import Model
 from polymt.ragged import Ragged
 from polymt.seeds import derive_seed
 from polymt.store.saved import SavedModel
-from polymt.text.pieces import EOS
 
 _BATCH_TOKENS = {"cpu": 16384, "cuda": 65536}  # padded source tokens times hypotheses
 _BATCH_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
 _ROWS_ON_CPU = 768
 _SERVED_ROWS = {"cpu": 256, "cuda": 1024}  # with more, each step of a short request takes longer
-_CHECKED_TOKENS = {"cpu": 40, "cuda": 150}  # enough for each kernel's loop to turn several times
 _MOST_HALVINGS = 8
 _CACHE_BYTES_ON_CPU = 4 << 30  # reserved; only what is written takes memory
 _CACHE_SHARE_OF_GPU = 4
@@ -49,21 +47,6 @@ Result = TypeVar("Result")
 
 def length_limits(source_lengths: np.ndarray, to: str, longest: int) -> np.ndarray:
     return np.minimum(source_lengths * (longest if is_text_to_text(to) else _LIMIT_RATIO) + _LIMIT_SLACK, longest)
-
-
-def _check_kernels(model: Model, tuning: Tuning) -> None:
-    count = min(_CHECKED_TOKENS[model.device.type] if model.shape.is_joinable else 5, model.shape.max_length)
-    ids, results = np.linspace(EOS, model.shape.vocab_size - 1, count).astype(int)[::-1].tolist(), []
-    for each, ranking in ((tuning, best_tokens), (PLAIN, plain_best_tokens)):
-        with tuned_as(model, each):
-            if model.shape.decoder_layers:
-                logits = Forced(model, Request.of_one(ids, [EOS], len(ids) - 1)).logits(ids)
-            else:
-                logits = model.encode(Ragged.of([ids]))[: len(ids)]
-        best, _, totals = ranking(logits, torch.zeros_like(logits[0]), 2, True)
-        results.append((logits, torch.cat([best.flatten(), totals])))
-    for found, expected, what in zip(*results, ("the model's output", "the ranking"), strict=True):
-        require_close(found, expected, model.precision, what)
 
 
 class Searcher:
@@ -86,7 +69,7 @@ class Searcher:
         try:
             with faults_named(can_restart=False), torch.inference_mode(False), torch.no_grad():
                 model, wanted = saved.load(self.device, self._precision), Tuning(kernels=has_kernels(self.device))
-                model.tune(best_that_works(wanted, partial(_check_kernels, model), "search"), model.precision)
+                model.tune(best_that_works(wanted, partial(check_kernels, model), "search"), model.precision)
         except OutOfMemory as error:
             raise PolymtError(f"{saved.folder} does not fit in memory.{self._advice_on_memory()} ({error})") from None
         return model

@@ -1,26 +1,22 @@
-"""How many seats a search gets, and the check that each new set of them must pass."""
+"""How many seats a search gets, and which sets of them are kept."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 import torch
 
-from polymt.decode.moves import NOTHING, Hypothesis, Rules
+from polymt.decode.moves import Hypothesis, Rules
 from polymt.decode.seats import Seats
-from polymt.decode.steppers import Forced, Request
-from polymt.kernels.tuning import PLAIN, Differs, Tuning, best_that_works
+from polymt.decode.self_check import check_seats
+from polymt.decode.steppers import Request
+from polymt.kernels.tuning import Tuning, best_that_works
 from polymt.model.network import Model
 from polymt.model.seams import Room
-from polymt.ragged import Ragged
-from polymt.text.pieces import EOS
 
 _MOST_LOGITS, _MOST_SOURCE_TOKENS = 1 << 28, 1 << 17
 _ROWS = (128, 1024, 4096)  # a search gets the first that is enough, so it rarely needs new seats
 _WAITING_PER_SEAT, _TOKENS_PER_SOURCE = 15, 32
 _USUAL_POSITIONS = 256
-_CHECKED_TOKENS, _CHECKED_SOURCE = 40, 150  # enough for each kernel's loop to turn several times
 
 
 def positions_for(request: Request, max_length: int) -> np.ndarray:
@@ -40,51 +36,6 @@ def room_for(
     return Room(seats * beam, positions, seats * (1 + waiting), max(source_tokens, max_length), opening)
 
 
-@contextmanager
-def tuned_as(model: Model, tuning: Tuning) -> Iterator[None]:
-    before = model.tuning
-    model.tune(tuning, model.precision)
-    try:
-        yield
-    finally:
-        model.tune(before, model.precision)
-
-
-def _probe(model: Model, room: Room, framings: int, count: int) -> Request:
-    """Of any tokens. The first source is long."""
-    random, lengths = np.random.default_rng(count), np.full(count, min(max(room.source_tokens // (2 * count), 1), 5))
-    lengths[0] = max(min(_CHECKED_SOURCE, model.shape.max_length, room.source_tokens // 2), 1)
-
-    def texts(lengths: np.ndarray) -> Ragged:
-        return Ragged(random.integers(model.shape.vocab_size, size=lengths.sum(), dtype=np.int32), lengths)
-
-    pairs = [(texts(lengths), texts(np.full(count, room.opening))) for _ in range(framings)]
-    return Request(pairs, np.full(count, min(_CHECKED_TOKENS, room.positions - room.opening)))
-
-
-def _check(model: Model, seats: Seats, rules: Rules, framings: int) -> None:
-    """What each graph finds must get the same score from the plain stepper. Near ties may fall either way."""
-    shortest, tolerance = seats.choose.shortest.clone(), 2e-3 if model.precision == torch.float32 else 0.25
-    for size in seats.sizes:
-        probe = _probe(model, seats.room, framings, size)
-        if not rules.search.no_repeat_ngram:  # under which it may have no way to go on
-            seats.choose.shortest.fill_(int(probe.limits[0]) // 2)  # whenever the model would like to end
-        found = seats.search(probe)
-        for row in {0, size - 1}:
-            best = found[row][0]
-            output = [*best.tokens, EOS]
-            with tuned_as(model, PLAIN):
-                forced = Forced(model, probe.take(np.array([row])), rules.search.contrast)
-                logits = forced.logits(output)
-            scores = logits if forced.steppers.combined.is_normalised else logits.log_softmax(1)
-            expected = float(scores[range(len(output)), output].mean())
-            score = best.score * len(output) ** (rules.search.length_penalty - 1)
-            is_broken_model = best is NOTHING and np.isnan(expected)
-            if not (abs(score - expected) <= tolerance or is_broken_model):
-                raise Differs(f"a token scores {score:.3f}, and {expected:.3f} on the plain path")
-    seats.choose.shortest.copy_(shortest)
-
-
 class Seating:
     def __init__(self, model: Model, tuning: Tuning, memory: int) -> None:
         """`memory` is the bytes that all caches together may take."""
@@ -98,7 +49,7 @@ class Seating:
         def make(tuning: Tuning) -> None:
             if tuning.graphs:
                 seats = Seats(self._model, room, replace(rules, scored=True), framings, tuning.compiled)
-                _check(self._model, seats, rules, framings)
+                check_seats(self._model, seats, rules, framings)
                 made.append(seats)
 
         self._tuning = best_that_works(self._tuning, make, "search", give_up=("compiled", "graphs"))

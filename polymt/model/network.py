@@ -98,6 +98,9 @@ class Model(nn.Module):
     def _linears(self) -> list[Linear]:
         return [module for module in self.modules() if isinstance(module, Linear)]
 
+    def _tables(self) -> list[nn.Parameter]:
+        return [module.weight for module in self.children() if isinstance(module, Embedding | Output)]
+
     def tune(self, tuning: Tuning, precision: torch.dtype) -> None:
         self.tuning, self.precision = tuning, precision
         for module in self.modules():
@@ -110,14 +113,13 @@ class Model(nn.Module):
         """The weights that give the same results if they are rounded to it beforehand."""
         if self.precision != torch.bfloat16:
             return []
-        tables = [module.weight for module in self.children() if isinstance(module, Embedding | Output)]
         matrices = [module.weight for module in self._linears()]
-        return matrices if self.shape.ctc_head else matrices + tables  # CTC scores the vocabulary in float32
+        return matrices if self.shape.ctc_head else matrices + self._tables()  # CTC scores the vocabulary in float32
 
     def compile_blocks(self) -> None:
         """A branch sees only rows, so one compilation serves every branch of its kind, and every batch.
 
-        Given a whole block, Inductor recomputes the residual stream in the backward pass, and moves a sixth more bytes.
+        Given a whole block, Inductor keeps copies in float32 between its kernels, and moves a sixth more bytes.
         """
         prepare_compiler()
         for copy, _ in self._casts:
@@ -147,8 +149,9 @@ class Model(nn.Module):
     def load_for_search(self, source: WeightSource, device: torch.device, precision: torch.dtype) -> None:
         """Each weight is cast before it goes to the device, which so never holds the whole model in float32."""
         self.tune(self.tuning, precision)
-        tables = [module.weight for module in self.children() if isinstance(module, Embedding | Output)]
-        in_products = {id(each) for each in (*tables, *(x for module in self._linears() for x in module.operands))}
+        in_products = {
+            id(each) for each in (*self._tables(), *(x for module in self._linears() for x in module.operands))
+        }
         loaded = {}
         for name, weight in self.weights().items():
             dtype = precision if id(weight) in in_products else torch.float32

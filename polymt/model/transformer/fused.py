@@ -27,7 +27,7 @@ _ENCODED_AT_ONCE = 1024  # tokens, so that they stay in the cache
 
 def suits_fusing(shape: Shape) -> bool:
     is_usual = not (shape.gated or shape.scale_output) and shape.heads * shape.head_width == shape.width
-    return shape.suits_compiling and is_usual and shape.width <= _WIDEST
+    return shape.suits_compiling and is_usual and shape.decoder_layers > 0 and shape.width <= _WIDEST
 
 
 def _addresses(tensors: Sequence[Tensor]) -> Tensor:
