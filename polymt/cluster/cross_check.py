@@ -114,6 +114,8 @@ class CrossChecked:
         made, held = self._entries_of(weights, list(self._places)), self._zeros()
         for row, made_row, (name, places) in zip(held, made, self._places.items(), strict=True):
             weight = self.learner.trained.get(name)  # a pipeline's part lacks some, and ZeRO-3 keeps none whole
+            if self._cluster.pipeline_stages > 1 and name.startswith(EMBEDDING):
+                weight = None  # each part sums its copy's gradient in an order of its own
             row.copy_(made_row if weight is None or not weight.numel() else weight.detach().flatten()[places])
         is_same = (held == made) | (held == made.bfloat16())
         self._require(~is_same.all(1), "they have different values of {} after an update")

@@ -37,6 +37,7 @@ _BATCH_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
 _ROWS_ON_CPU = 768
 _SERVED_ROWS = {"cpu": 256, "cuda": 1024}  # with more, each step of a short request takes longer
 _MOST_HALVINGS = 8
+_PROMPTS_WORTH_SEATS = 1024
 _CACHE_BYTES_ON_CPU = 4 << 30  # reserved; only what is written takes memory
 _CACHE_SHARE_OF_GPU = 4
 # An output far longer than its source is a loop. Byte fallbacks can triple a length honestly.
@@ -201,7 +202,9 @@ class Searcher:
         search = rules.search
 
         def find() -> list[list[Hypothesis]]:
-            seating = None if search.vote or rules.fills_limit else self._seating
+            # Each length of prompt needs seats of its own, which are not worth making for a few.
+            are_few_prompts = rules.may_be_empty and len(request) < _PROMPTS_WORTH_SEATS
+            seating = None if search.vote or rules.fills_limit or are_few_prompts else self._seating
             found = seating.search(request, rules, generator) if seating else None
             return found or self._in_batches(request, sizes, rules, generator, shortlist)
 

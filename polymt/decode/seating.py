@@ -17,6 +17,7 @@ _MOST_LOGITS, _MOST_SOURCE_TOKENS = 1 << 28, 1 << 17
 _ROWS = (128, 1024, 4096)  # a search gets the first that is enough, so it rarely needs new seats
 _WAITING_PER_SEAT, _TOKENS_PER_SOURCE = 15, 32
 _USUAL_POSITIONS = 256
+_KEPT = 4  # sets of seats, each with its graphs
 
 
 def positions_for(request: Request, max_length: int) -> np.ndarray:
@@ -68,7 +69,8 @@ class Seating:
         seats = self._kept.pop(key, None)
         if seats is None or seats.room.rows < room.rows:
             seats = None  # their memory is freed first
-            while self._kept and self._bytes(room, framings) + self._kept_bytes() > self._memory:
+            left = self._memory - self._bytes(room, framings)
+            while len(self._kept) >= _KEPT or (self._kept and self._kept_bytes() > left):
                 del self._kept[next(iter(self._kept))]
             seats = self.new_seats(room, rules, framings)
         if seats is not None:

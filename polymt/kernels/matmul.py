@@ -59,7 +59,10 @@ def weight_gradient(output_gradient: Tensor, x: Tensor) -> Tensor:
 def add_weight_gradient(total: Tensor, output_gradient: Tensor, x: Tensor) -> None:
     """Columns of `output_gradient` beyond the rows of `total` are padding."""
     if _widens(x):
-        torch.addmm(total, output_gradient.T[: len(total)], x, out_dtype=torch.float32, out=total)
+        even = len(total) // ROW_MULTIPLE * ROW_MULTIPLE  # an odd size may take cuBLAS off its fast kernels
+        torch.addmm(total[:even], output_gradient.T[:even], x, out_dtype=torch.float32, out=total[:even])
+        if even < len(total):
+            total[even:] += weight_gradient(output_gradient[:, even:], x)[: len(total) - even]
     elif _uses_onednn(x) or x.dtype != total.dtype or output_gradient.shape[1] > len(total):
         total += weight_gradient(output_gradient, x)[: len(total)]
     else:

@@ -91,10 +91,10 @@ def compile_whole(function: Callable[..., Any], dynamic: bool) -> Callable[..., 
     return torch.compile(function, fullgraph=True, dynamic=dynamic)
 
 
-def require_close(found: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, what: str) -> None:
+def require_close(found: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, what: str, slack: int = 1) -> None:
     """Within what rounding in `dtype` explains. A model with broken weights is no fault of the fast path."""
     gap, size = float((found - expected).float().norm()), float(expected.float().norm())
-    if expected.isfinite().all() and not gap <= (1e-3 if dtype == torch.float32 else 0.08) * size + 1e-6:
+    if expected.isfinite().all() and not gap <= (1e-3 if dtype == torch.float32 else 0.08) * slack * size + 1e-6:
         raise Differs(f"{what} is {gap / max(size, 1e-30):.1%} off the plain path's")
 
 

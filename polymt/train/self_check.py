@@ -134,12 +134,15 @@ def checked_tuning(job: TrainJob, device: torch.device, wanted: Tuning, batch: B
             _of_loss(job, device, tuning),
         ]
 
+    slack = 3 if job.shape.activation == "relu" else 1  # rounding switches some of its units, and their gradients
     plain = cache(lambda: results(PLAIN))
 
     def check(tuning: Tuning) -> None:
         for found, expected in zip(results(tuning), plain(), strict=True):
             for name in expected:  # Adam magnifies the rounding of a gradient near 0, so updates are compared loosely
-                require_close(found[name], expected[name], torch.bfloat16 if name == _UPDATES else precision, name)
+                require_close(
+                    found[name], expected[name], torch.bfloat16 if name == _UPDATES else precision, name, slack
+                )
 
     # Alone first, or its fault would be laid on all the other paths.
     varlen = best_that_works(Tuning(varlen=wanted.varlen), check, job.name).varlen
