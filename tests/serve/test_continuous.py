@@ -6,14 +6,19 @@ import re
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 
 import pytest
 
 import polymt as api
+from polymt.serve.scheduler import ContinuousSearcher
+from polymt.serve.service import Question, Service
+from polymt.store.find import find_model
 from tests.serve.test_server import ASKED, ask
-from tests.support import ROOT, wait_for
+from tests.support import ROOT, small_job, wait_for
 
 PROGRAM = """
 import sys, pytest, torch
@@ -131,6 +136,18 @@ def test_a_list_of_pages_is_searched_together(watched):
     _, answer = ask(watched.port, "/translate", ASKED | {"q": pages, "format": "html"})
     assert answer["translatedText"][10] == '<p title="in 12 Tagen">in <b>12</b> Tagen</p>'
     assert joined(watched) == [(0, 30), (0, 30)], "the attributes, and the texts"
+
+
+@pytest.mark.parametrize(
+    ("model", "search"), [({"architecture": "lstm"}, {}), ({"max_length": 300, "window": 8}, {}), ({}, {"int8": True})]
+)
+def test_other_kinds_of_search_answer_many_threads_as_they_would_one(model, search, toy_folder, tmp_path):
+    run = api.run(small_job(toy_folder, tmp_path / "run", model=model))
+    texts = [*(f"in {days} days" for days in range(2, 10)), "in 3 days " * 30]
+    with closing(ContinuousSearcher(find_model(run), "cpu")) as searcher, ThreadPoolExecutor(4) as clients:
+        answer = partial(Service(searcher, {"beam": 2, **search}).answer, client_has_gone=threading.Event())
+        found = [best for ((best,),) in clients.map(answer, (Question([text], "en", "de") for text in texts))]
+    assert found == api.Translator.load(run).translate(texts, "de", source="en", beam=2, **search)
 
 
 MANY = ASKED | {"q": [f"in {days} days" for days in range(2, 32)]}
