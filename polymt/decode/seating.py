@@ -65,10 +65,10 @@ class Seating:
         rows = next((rows for rows in _ROWS if len(request) * rules.beam <= 4 * rows), _ROWS[-1])
         sizes = shape.max_length, shape.vocab_size, self._memory // (self._model.slot_bytes * framings)
         room = room_for(*sizes, rules.beam, positions, request.opening, rows, _WAITING_PER_SEAT)
-        key = framings, positions, request.opening, rules.search, rules.may_be_empty
+        # Larger seats would do, but then a seed's samples would depend on what was searched before.
+        key = room, framings, rules.search, rules.may_be_empty
         seats = self._kept.pop(key, None)
-        if seats is None or seats.room.rows < room.rows:
-            seats = None  # their memory is freed first
+        if seats is None:
             left = self._memory - self._bytes(room, framings)
             while len(self._kept) >= _KEPT or (self._kept and self._kept_bytes() > left):
                 del self._kept[next(iter(self._kept))]
