@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed
 
 from polymt.config.schema import Cluster
 from polymt.errors import PolymtError
@@ -71,15 +71,14 @@ class CrossChecked:
             ids, columns = self._places[name] // gradient.shape[1], self._places[name] % gradient.shape[1]
             rows[name] += (gradient[:, columns] * (tokens[:, None] == ids)).sum(0) / self.learner.loss_scale
 
-        def watch_lookup(embedding: nn.Module, *_: object) -> None:
-            if isinstance(embedding, Embedding) and embedding.lookups:
+        def watch_lookup(embedding: Embedding, *_: object) -> None:
+            if embedding.lookups:
                 tokens, looked_up = embedding.lookups[-1]
                 looked_up.register_hook(partial(note_rows, tokens))
 
         hooks = [weight.register_hook(partial(note, name)) for name, weight in self.learner.trained.items()]
-        hooks += [
-            each.register_forward_hook(watch_lookup) for each in self.learner.modules() if type(each) is Embedding
-        ]
+        embeddings = [module for module in self.learner.modules() if isinstance(module, Embedding)]
+        hooks += [embedding.register_forward_hook(watch_lookup) for embedding in embeddings]
         try:
             return step()
         finally:

@@ -19,6 +19,7 @@ from polymt.ragged import Ragged
 from polymt.text.pieces import EOS
 
 _SOURCE_TOKENS, _OUTPUT_TOKENS, _TOKENS_ON_CPU = 150, 40, 40  # enough for each kernel's loop to turn several times
+_TOKENS_ONE_BY_ONE = 5  # for a stepper that cannot take them in one pass
 
 
 @contextmanager
@@ -32,10 +33,8 @@ def _tuned_as(model: Model, tuning: Tuning) -> Iterator[None]:
 
 
 def check_kernels(model: Model, tuning: Tuning) -> None:
-    count = min(
-        (_TOKENS_ON_CPU if model.device.type == "cpu" else _SOURCE_TOKENS) if model.shape.is_joinable else 5,
-        model.shape.max_length,
-    )
+    count = _TOKENS_ON_CPU if model.device.type == "cpu" else _SOURCE_TOKENS
+    count = min(count if model.shape.is_joinable else _TOKENS_ONE_BY_ONE, model.shape.max_length)
     ids, results = np.linspace(EOS, model.shape.vocab_size - 1, count).astype(int)[::-1].tolist(), []
     for each, ranking in ((tuning, best_tokens), (PLAIN, plain_best_tokens)):
         with _tuned_as(model, each):
@@ -48,10 +47,8 @@ def check_kernels(model: Model, tuning: Tuning) -> None:
     for found, expected, what in zip(*results, ("the model's output", "the ranking"), strict=True):
         require_close(found, expected, model.precision, what)
     if isinstance(output := model.output.fused, FusedLinear):
-        vectors, penalties = (
-            normal(torch.Size([7, model.shape.width]), 1.0, seed=0),
-            torch.zeros(model.shape.vocab_size),
-        )
+        vectors = normal(torch.Size([7, model.shape.width]), 1.0, seed=0)
+        penalties = torch.zeros(model.shape.vocab_size)
         expected = output(vectors).log_softmax(1).topk(2).values
         require_close(output.best(vectors, penalties, 2, True)[1], expected, model.precision, "the fused ranking")
 

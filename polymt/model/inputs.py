@@ -50,10 +50,13 @@ class Inputs:
         self._sizes = np.max(list(packed.lengths.values()), axis=0)
         suits_torch = numbers.is_cpu and self._sizes.max() > LONGEST_ON_CPU and not (tuning.compiled or tuning.graphs)
         self._uses_kernel = tuning.kernels and not suits_torch
-        is_long = np.average(self._sizes, weights=self._sizes) > LONG_ON_GPU
         # A graph would keep the first batch's lengths, which flash attention takes from the host.
-        self._uses_varlen = tuning.varlen and not tuning.graphs and (is_long or not tuning.kernels)
+        self._uses_varlen = tuning.varlen and not tuning.graphs and (not tuning.kernels or self._are_long())
         self._adds_distances, self._window = shape.positions == "relative", shape.window
+
+    def _are_long(self) -> bool:
+        """Whether the average token lies in a long sequence."""
+        return bool(np.average(self._sizes, weights=self._sizes) > LONG_ON_GPU)
 
     def __getitem__(self, name: str) -> Tensor:
         return self._vectors[name]

@@ -35,9 +35,11 @@ class Table(NamedTuple):
 
 def chunk_rows(fused_rows: int, vocab_size: int, device_type: str) -> int:
     """The kernel keeps no copy of the logits, so its chunks may grow with the rows that it gets."""
-    size = _LOGITS_PER_CHUNK["cpu" if device_type == "cpu" else "cuda"] // vocab_size
-    if device_type != "cpu":
-        size = max(size, min(fused_rows // _MOST_CHUNKS_ON_GPU + ROW_MULTIPLE, _MOST_LOGITS // vocab_size))
+    if device_type == "cpu":
+        size = _LOGITS_PER_CHUNK["cpu"] // vocab_size
+    else:
+        grown = min(fused_rows // _MOST_CHUNKS_ON_GPU + ROW_MULTIPLE, _MOST_LOGITS // vocab_size)
+        size = max(_LOGITS_PER_CHUNK["cuda"] // vocab_size, grown)
     return max(_MIN_CHUNK_ROWS, size // ROW_MULTIPLE * ROW_MULTIPLE)
 
 

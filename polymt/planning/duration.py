@@ -11,7 +11,7 @@ from polymt.model.network import flops_per_token
 from polymt.model.shape import Shape
 
 H100_FLOPS = 989e12
-USED_ON_CPUS, USED_ON_GPUS = 0.6, 0.25  # of the rate of large products. The GPU's share is an aim, not measured
+_USED_ON_CPUS, USED_ON_GPUS = 0.6, 0.25  # of the rate of large products. The GPU's share is an aim, not measured
 _SHORTEST_STEP = 0.01
 
 
@@ -31,4 +31,4 @@ def flops_here(device: torch.device) -> float:
 def training_seconds(shape: Shape, stage: TrainStage, flops: float, on_gpus: bool) -> float:
     """`flops` is the rate of all the workers together."""
     step = stage.batch_tokens * stage.passes * flops_per_token(shape) / flops
-    return stage.total_steps * max(step / (USED_ON_GPUS if on_gpus else USED_ON_CPUS), _SHORTEST_STEP)
+    return stage.total_steps * max(step / (USED_ON_GPUS if on_gpus else _USED_ON_CPUS), _SHORTEST_STEP)
