@@ -1,4 +1,4 @@
-# Adds Czech, from 2,000 pairs, to the model of multi30k_no_czech.yaml. docs/results.md has the scores.
+# Adds Czech, from 2,000 pairs, to the model of multi30k_no_czech.yaml.
 run_dir: runs/add_czech
 data: ../data_recipes/multi30k.yaml
 model: {init: ../runs/no_czech}

@@ -6,12 +6,12 @@ The public API is what `__all__` lists. Every other name may change between rele
 from importlib import import_module
 from typing import Any
 
-from polymt.errors import PolymtError
+from polymt.core.errors import PolymtError
 
 __all__ = ["PolymtError", "Translator", "run"]
 
 # Imported on first use, so that `polymt --help` does not wait for torch.
-_HOMES = {"Translator": "polymt.decode.translator", "run": "polymt.pipeline.run"}
+_HOMES = {"Translator": "polymt.inference.translator", "run": "polymt.pipeline.run"}
 
 
 def __getattr__(name: str) -> Any:

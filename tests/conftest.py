@@ -4,13 +4,15 @@ import sys
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
 
+from pathlib import Path
+
 import filelock
 import pytest
 from hypothesis import settings
 
-from polymt.config.load import to_yaml
-from polymt.corpus.generated import write_corpus
-from polymt.corpus.manifest import PreparedData
+from polymt.core.config.load import to_yaml
+from polymt.data.shards.manifest import PreparedData
+from polymt.pipeline.demo import write_demo_corpus
 from tests.support import POLYMT, ROOT, SMALL_MODEL, descendants, polymt, saved_as, small_job
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -19,9 +21,13 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def once(tmp_path_factory):
-    """`once(name, make)` gives a folder that `make(folder)` filled for all test processes."""
+    """`once(name, make)` gives a folder that `make(folder)` filled for all test processes.
+
+    Runs with the same POLYMT_TEST_FIXTURES share those folders, so the slow tests need not build them again.
+    """
     base = tmp_path_factory.getbasetemp()
     base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    base = Path(os.environ.get("POLYMT_TEST_FIXTURES", base))
 
     def folder_for(name, make):
         with filelock.FileLock(base / f"{name}.lock"):
@@ -39,7 +45,7 @@ def toy_recipe(once):
     """The demo's text: English paired with German and French, and all three on their own."""
 
     def make(folder):
-        write_corpus(folder)
+        write_demo_corpus(folder)
         recipe = {
             "corpora": [
                 {"files": {"en": "en-de.en", "de": "en-de.de"}, "lines": "1-4000"},
@@ -109,7 +115,7 @@ def untrained_run(once, toy_folder):
 
 RAY_CLUSTER = """
 import sys
-from polymt.cluster.ray_node import local_cluster
+from polymt.distributed.ray.node import local_cluster
 
 with local_cluster(cpus=4, gpus=0):
     import ray

@@ -15,16 +15,21 @@ import pytest
 import torch
 
 from polymt.cli import main
-from polymt.config.load import config_from_values, to_yaml
-from polymt.config.recipe import Recipe
-from polymt.config.schema import Config, overlay
-from polymt.corpus.prepare import prepare
-from polymt.corpus.reader import CorpusReader
-from polymt.model.weights import parameter_sizes
-from polymt.stages.seam import Start
-from polymt.stages.train import train_job
-from polymt.store.find import find_model
-from polymt.train.rows import TIMING_KEYS
+from polymt.core.config.load import config_from_values, to_yaml
+from polymt.core.config.recipe import Recipe
+from polymt.core.config.schema import Config, overlay
+from polymt.core.config.stages import Search
+from polymt.data.prepare.folder import prepare
+from polymt.data.shards.manifest import CorpusReader
+from polymt.inference import compose
+from polymt.inference.backend import numbered
+from polymt.inference.options import TranslateOptions
+from polymt.inference.search.searcher import Searcher
+from polymt.models.io.saved import find_model
+from polymt.models.weights import parameter_sizes
+from polymt.pipeline.stages.base import StageStart
+from polymt.pipeline.stages.train import train_job
+from polymt.training.logging.meter import TIMING_KEYS
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -99,7 +104,7 @@ def checked(values):
 
 def small_train_job(data, **stage):
     config = checked(small_job(data.folder, "unused", stages={"main": stage}))
-    return train_job("main", config.stages["main"], Start(config, data, data.corpora))
+    return train_job("main", config.stages["main"], StageStart(config, data, data.corpora))
 
 
 def saved_as(path, values):
@@ -116,7 +121,7 @@ def metrics(run, key="loss"):
 
 def weights(model):
     saved = find_model(model)
-    return {name: saved.weights(name) for name in parameter_sizes(saved.shape)}
+    return {name: saved.weights(name) for name in parameter_sizes(saved.config)}
 
 
 def assert_same_training(run, reference, tolerance):
@@ -163,6 +168,13 @@ def examples_of(corpus, tokenizer):
     """Every example, as a tuple of texts."""
     columns = CorpusReader(corpus, ()).read(0, corpus.examples)
     return sorted(zip(*([tokenizer.decode(ids) for ids in column.tolist()] for column in columns), strict=True))
+
+
+def first_attempts(model, lines, source, to, **search):
+    """The model's own output, before anything is mended, which is what other libraries give."""
+    backend = compose.first_attempts(Searcher(find_model(model), "cpu"))
+    found = backend.translate(numbered(lines), TranslateOptions(source, to, Search(**search)))
+    return [translation.best for translation in found]
 
 
 def card_example(folder):

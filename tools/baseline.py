@@ -12,37 +12,37 @@ from pathlib import Path
 
 from peer import Peer
 
-from polymt.config.load import load_config
-from polymt.config.stages import EvaluateStage, TrainStage
-from polymt.console import progress
 from polymt.convert.from_transformers import import_model
 from polymt.convert.library import RECORD, RECORD_FORMAT
 from polymt.convert.to_transformers import write_tokenizer
-from polymt.corpus.manifest import PreparedData
-from polymt.devices import keep_freed_memory
-from polymt.evaluate.job import Evaluation
-from polymt.evaluate.stage import evaluate
-from polymt.files import write_json
-from polymt.stages.seam import Start
-from polymt.stages.train import train_job
-from polymt.store.saved import SavedModel
-from polymt.stream.batch import Split
-from polymt.stream.feed import local_feed
-from polymt.text.tokenizer import Tokenizer
+from polymt.core.config.load import load_config
+from polymt.core.config.stages import EvaluateStage, TrainStage
+from polymt.core.console import progress
+from polymt.core.devices import keep_freed_memory
+from polymt.core.files import write_json
+from polymt.data.batch import BatchPartitioner
+from polymt.data.loader.windows import local_feed
+from polymt.data.shards.manifest import PreparedData
+from polymt.data.text.tokenizer import Tokenizer
+from polymt.models.io.saved import SavedModel
+from polymt.pipeline.evaluation.job import Evaluation
+from polymt.pipeline.stages.base import StageStart
+from polymt.pipeline.stages.evaluate import evaluate
+from polymt.pipeline.stages.train import train_job
 
 
 def train(peer: Peer) -> None:
     steps = peer.job.stage.total_steps
     with progress("baseline", steps) as advance:
-        for number, step in zip(range(1, steps + 1), local_feed(peer.job.plan, Split(), 0, 0), strict=False):
+        for number, step in zip(range(1, steps + 1), local_feed(peer.job.plan, BatchPartitioner(), 0, 0), strict=False):
             advance(note=f"loss {peer.train(step, number):.3f}")
 
 
 def save(peer: Peer, tokenizer: Tokenizer, folder: Path) -> None:
     """As an export, so that polymt can import it."""
     peer.model.save_pretrained(folder)
-    write_tokenizer(tokenizer, peer.job.shape.max_length, folder)
-    record = {"format": RECORD_FORMAT, "scheme": asdict(tokenizer.scheme), "trained_on": peer.job.history.to_json()}
+    write_tokenizer(tokenizer, peer.job.model_config.max_length, folder)
+    record = {"format": RECORD_FORMAT, "scheme": asdict(tokenizer.template), "trained_on": peer.job.history.to_json()}
     write_json(folder / RECORD, record)
 
 
@@ -63,7 +63,7 @@ def main() -> None:
     settings |= {"lr": options.lr or config.train.lr, "warmup": options.warmup or config.train.warmup}
     tokens = options.tokens or sum(getattr(stage, "tokens", None) or 0 for stage in config.stages.values())
     stage = TrainStage(kind="train", tasks={"translate": 1}, tokens=tokens, **settings)
-    peer = Peer(train_job("baseline", stage, Start(config, data, data.corpora)))
+    peer = Peer(train_job("baseline", stage, StageStart(config, data, data.corpora)))
     out = options.out / f"tokens-{tokens}-lr-{stage.lr}-warmup-{stage.warmup}"
     if not (out / "hf").exists():
         peer.model.model.encoder.layernorm_embedding.weight.data *= config.model.source_gain

@@ -20,14 +20,13 @@ import numpy as np
 import psutil
 import sentencepiece
 
-from polymt.config.load import to_yaml
-from polymt.config.stages import TrainStage
-from polymt.corpus.manifest import PreparedData
-from polymt.stream.batch import Split
-from polymt.stream.feed import local_feed
-from polymt.stream.mixture import plan_mixture
-from polymt.stream.windows import StreamPlan, Windows
-from polymt.text.lines import read_lines
+from polymt.core.config.load import to_yaml
+from polymt.core.config.stages import TrainStage
+from polymt.data.batch import BatchPartitioner
+from polymt.data.loader.sampler import plan_mixture
+from polymt.data.loader.windows import StreamPlan, Windows, local_feed
+from polymt.data.shards.manifest import PreparedData
+from polymt.data.text.lines import read_lines
 
 LANGUAGES = ("en", "de")
 PEER_PAIRS = 500_000  # its speed does not depend on the corpus's size, so it is timed on this many, before and after
@@ -84,12 +83,12 @@ def measure_stream(data: PreparedData, task: str) -> None:
     stage = TrainStage(kind="train", tasks={task: 1}, steps=1)
     streams = plan_mixture(stage, data.corpora, LANGUAGES, 254)
     plan = StreamPlan(streams, data.tokenizer.folder, 254, stage, (1,))
-    windows, began = Windows(plan, Split()), time.perf_counter()
+    windows, began = Windows(plan, BatchPartitioner()), time.perf_counter()
     tokens = sum(windows.steps(window, 0).group_tokens.sum() for window in range(100))
     rate = tokens / (time.perf_counter() - began)
 
     def first_batch(step: int) -> float:
-        began, feed = time.perf_counter(), local_feed(plan, Split(), 0, step)
+        began, feed = time.perf_counter(), local_feed(plan, BatchPartitioner(), 0, step)
         next(feed)
         return time.perf_counter() - began
 

@@ -27,31 +27,30 @@ from peer import padded
 from turns import seconds_in_turns, speed_ratio
 
 from polymt import Translator
-from polymt.backtranslate.stage import back_translate
-from polymt.config.stages import BacktranslateStage, EvaluateStage
 from polymt.convert.to_ctranslate2 import forced_pieces
-from polymt.corpus.made import load_made
-from polymt.corpus.manifest import HeldOutSet, PreparedData
-from polymt.corpus.reader import CorpusReader
-from polymt.decode.shortlist import shortlist_of
-from polymt.decode.teacher import Teacher
-from polymt.evaluate.job import Evaluation, Route
-from polymt.evaluate.stage import evaluate
-from polymt.evaluate.table import saved_scores
-from polymt.files import write_lines
-from polymt.ragged import Ragged
-from polymt.stages.export import export
-from polymt.store.find import find_model
-from polymt.text.lines import read_lines
-from polymt.text.metrics import score
-from polymt.text.pieces import PAD
-from polymt.text.tokenizer import Frame
+from polymt.core.config.stages import BacktranslateStage, EvaluateStage
+from polymt.core.files import write_lines
+from polymt.core.ragged import Ragged
+from polymt.data.shards.manifest import CorpusReader, HeldOutSet, PreparedData
+from polymt.data.shards.synthetic import load_corpora
+from polymt.data.text.lines import read_lines
+from polymt.data.text.metrics import score
+from polymt.data.text.pieces import PAD
+from polymt.data.text.tokenizer import SpecialTokens
+from polymt.inference.search.searcher import shortlist_of
+from polymt.inference.teacher import Teacher
+from polymt.models.io.saved import find_model
+from polymt.pipeline.evaluation.job import Evaluation, Route
+from polymt.pipeline.evaluation.results import saved_scores
+from polymt.pipeline.stages.backtranslate import back_translate
+from polymt.pipeline.stages.evaluate import evaluate
+from polymt.pipeline.stages.export import export
 
 
 class Peers:
     def __init__(self, run: Path, source: str, target: str, folder: Path, device: str = "cpu") -> None:
         self.model, self._target, self._folder = find_model(run), target, folder
-        self._tokenizer, self._frame = self.model.tokenizer, self.model.tokenizer.frame(source, target)
+        self._tokenizer, self._frame = self.model.tokenizer, self.model.tokenizer.special_tokens(source, target)
         export(self.model, folder / "float", "ctranslate2", "float32")
         precision = "float16" if device == "cuda" else "float32"
         self._ctranslate2 = ctranslate2.Translator(
@@ -68,41 +67,49 @@ class Peers:
     @cached_property
     def _int8(self) -> Any:
         export(self.model, self._folder / "int8", "ctranslate2", "int8")
-        ids = *shortlist_of(self._target, self.model), *self._frame.opening
+        ids = *shortlist_of(self._target, self.model), *self._frame.decoder_prefix
         always = " ".join(self._tokenizer.pieces()[id_] for id_ in ids)
         write_lines(
             self._folder / "int8/vmap.txt", [f"\t{always}"]
         )  # without a key, they are candidates for any source
         return ctranslate2.Translator(str(self._folder / "int8"), intra_threads=1, compute_type="int8")
 
-    def _framed(self, lines: list[str], frame: Frame) -> Ragged:
-        return Ragged.of(self._tokenizer.encode(lines)).framed(frame.before_source, frame.after_source)
+    def _framed(self, lines: list[str], special: SpecialTokens) -> Ragged:
+        return Ragged.of(self._tokenizer.encode(lines)).wrapped(special.before_source, special.after_source)
 
     def transformers(self, lines: list[str], beam: int, size: int) -> None:
         texts = self._framed(lines, self._frame)
         for rows in np.array_split(np.argsort(texts.lengths), -(-len(texts) // size)):
             ids = padded(texts.take(rows), PAD)
-            opening = torch.tensor([self._frame.opening] * len(rows))
+            decoder_prefix = torch.tensor([self._frame.decoder_prefix] * len(rows))
             limits = {"num_beams": beam, "max_length": 3 * ids.shape[1] + 12}
-            output = self._hf.generate(ids, attention_mask=ids != PAD, decoder_input_ids=opening, **limits)
+            output = self._hf.generate(ids, attention_mask=ids != PAD, decoder_input_ids=decoder_prefix, **limits)
             self._tokenizer.decode_all(output.tolist())
 
     def ctranslate2(self, lines: list[str], beam: int, size: int, direction: tuple[str, str] | None = None) -> None:
-        self._run(self._ctranslate2, lines, self._tokenizer.frame(*direction) if direction else self._frame, beam, size)
+        self._run(
+            self._ctranslate2,
+            lines,
+            self._tokenizer.special_tokens(*direction) if direction else self._frame,
+            beam,
+            size,
+        )
 
     def int8(self, lines: list[str], beam: int, size: int, use_vmap: bool = False) -> list[str]:
         ids = {piece: id_ for id_, piece in enumerate(self._tokenizer.pieces())}
         results = self._run(self._int8, lines, self._frame, beam, size, use_vmap=use_vmap)
         return self._tokenizer.decode_all([[ids[piece] for piece in result.hypotheses[0]] for result in results])
 
-    def _run(self, translator: Any, lines: list[str], frame: Frame, beam: int, size: int, **options):
-        pieces, texts = self._tokenizer.pieces(), self._framed(lines, frame)
+    def _run(self, translator: Any, lines: list[str], special: SpecialTokens, beam: int, size: int, **options):
+        pieces, texts = self._tokenizer.pieces(), self._framed(lines, special)
         return translator.translate_batch(
             [[pieces[id_] for id_ in ids] for ids in texts.tolist()],
-            [forced_pieces(self._tokenizer, frame.opening)] * len(lines),
+            [forced_pieces(self._tokenizer, special.decoder_prefix)] * len(lines),
             beam_size=beam,
             max_batch_size=size,
-            max_decoding_length=min(3 * texts.lengths.max() + 12, self.model.shape.max_length - len(frame.opening)),
+            max_decoding_length=min(
+                3 * texts.lengths.max() + 12, self.model.config.max_length - len(special.decoder_prefix)
+            ),
             **options,
         )
 
@@ -182,7 +189,7 @@ def main() -> None:
             texts = {"directions": [f"{target}-{source}"], "lines": len(lines), "corpora": monolingual}
             stage = BacktranslateStage(kind="backtranslate", search={"beam": 4}, **texts)
             folder = Path(tempfile.mkdtemp(dir=root)) / "made"
-            teacher = Teacher(peers.model, data.tokenizer, peers.model.shape.max_length - 2, "cpu")
+            teacher = Teacher(peers.model, data.tokenizer, peers.model.config.max_length - 2, "cpu")
             back_translate(stage, folder, teacher, data.corpora, 1, map)
             return folder
 
@@ -190,7 +197,9 @@ def main() -> None:
         systems = {"polymt": scoring, "ctranslate2": partial(same_translations, scored, *settings)}
         report("evaluation", len(lines) * len(saved_scores(scored)), systems, options.rounds)
         monolingual = [corpus.name for corpus in data.corpora if corpus.kind == "monolingual"]
-        (made,) = load_made(making())
+        if not monolingual:
+            return
+        (made,) = load_corpora(making())
         real = data.tokenizer.decode_all(CorpusReader(made, ()).read(0, made.examples)[1].tolist())
         alone = partial(peers.ctranslate2, real, *settings)
         report("back-translation", len(lines), {"polymt": making, "ctranslate2": alone}, options.rounds)

@@ -11,8 +11,8 @@ import random
 from pathlib import Path
 
 import polymt
-from polymt.files import write_lines
-from polymt.text.lines import read_lines
+from polymt.core.files import write_lines
+from polymt.data.text.lines import read_lines
 
 CONFIG = Path(__file__).parent.parent / "configs/multi30k_en_de.yaml"
 

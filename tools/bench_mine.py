@@ -16,10 +16,10 @@ from pathlib import Path
 import numpy as np
 
 import polymt
-from polymt.config.stages import MINING_THRESHOLD
-from polymt.curate.margin import best_pairs
-from polymt.files import write_lines
-from polymt.text.lines import read_lines
+from polymt.core.config.stages import MINING_THRESHOLD
+from polymt.core.files import write_lines
+from polymt.data.text.lines import read_lines
+from polymt.pipeline.stages.mine import best_pairs
 
 HIDDEN, OTHERS = 1000, 10_000
 

@@ -23,27 +23,26 @@ from peer import Peer
 from turns import seconds_in_turns, speed_ratio
 
 import polymt
-from polymt.config.load import load_config
-from polymt.config.schema import Cluster
 from polymt.convert.agreement import check_transformers
-from polymt.convert.named import named_model
-from polymt.corpus.manifest import PreparedData
-from polymt.layout import CONFIG, INITIAL_MODEL
-from polymt.planning.memory import split_for
-from polymt.stages.seam import Start
-from polymt.stages.train import train_job
-from polymt.store.saved import SavedModel
-from polymt.stream.feed import local_feed
-from polymt.text.lines import read_lines
-from polymt.train.rank import Rank
-from polymt.train.team import launch_here
+from polymt.convert.from_transformers import named_model
+from polymt.core.config.load import load_config
+from polymt.core.config.schema import Cluster
+from polymt.core.files import CONFIG, INITIAL_MODEL
+from polymt.data.loader.windows import local_feed
+from polymt.data.shards.manifest import PreparedData
+from polymt.data.text.lines import read_lines
+from polymt.models.io.saved import SavedModel
+from polymt.pipeline.stages.base import StageStart
+from polymt.pipeline.stages.train import train_job
+from polymt.training.planning import partitioner_for
+from polymt.training.worker import TrainWorker, launch_here
 
 CLASSES = {"encoder-decoder": "Seq2SeqLM", "encoder-only": "MaskedLM", "decoder-only": "CausalLM"}
 PROMPT = "translate English to German: "
 
 
 def theirs(name: str):
-    kind = getattr(transformers, f"AutoModelFor{CLASSES[named_model(name).shape.kind]}")
+    kind = getattr(transformers, f"AutoModelFor{CLASSES[named_model(name).config.kind]}")
     return kind.from_pretrained(name, dtype=torch.float32).eval(), transformers.AutoTokenizer.from_pretrained(name)
 
 
@@ -73,24 +72,26 @@ def compare_tuning(name: str, text: list[Path], lora: bool, rounds: int, folder:
     job = {"run_dir": folder, "data": {"corpora": [{"files": files}]}, "model": {"init": name, "dropout": 0}}
     polymt.run(job | {"stages": {"main": stage}}, only="data")
     config, data = load_config(folder / CONFIG), PreparedData.load(folder / "data")
-    start = Start(config, data, data.corpora, SavedModel.open(folder / INITIAL_MODEL))
+    start = StageStart(config, data, data.corpora, SavedModel.open(folder / INITIAL_MODEL))
     job = train_job("main", config.stages["main"], start)
 
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dropout_rate=0.0)
-    model.resize_token_embeddings(job.shape.vocab_size, mean_resizing=False)
+    model.resize_token_embeddings(job.model_config.vocab_size, mean_resizing=False)
     adapted = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")) if lora else model
     peer = Peer(job, model=adapted)
-    steps = list(islice(local_feed(job.plan, split_for(job.shape, job.stage, Cluster(), None), 0, 0), rounds + 1))
+    steps = list(
+        islice(local_feed(job.plan, partitioner_for(job.model_config, job.stage, Cluster(), None), 0, 0), rounds + 1)
+    )
 
     def with_buckets(buckets: int) -> float:
         peer.buckets = buckets
         return min(seconds_in_turns({"": partial(peer.train, steps[0], 1)}, 2)[""])
 
     peer.buckets, later, numbers = min((1, 2, 3), key=with_buckets), iter(steps[1:]), iter(range(1, rounds + 2))
-    with launch_here(job, "cpu") as team:
+    with launch_here(job, "cpu") as worker_group:
 
         def own_step() -> None:
-            team.start(Rank.train, range(number := next(numbers), number + 1)).wait()
+            worker_group.start(TrainWorker.train, range(number := next(numbers), number + 1)).wait()
 
         own_step()
         seconds = seconds_in_turns({"polymt": own_step, "peer": lambda: peer.train(next(later), 1)}, rounds)

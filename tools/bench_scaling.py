@@ -15,23 +15,22 @@ from pathlib import Path
 
 from turns import seconds_in_turns, speed_ratio
 
-from polymt.cluster.workers import workers_for
-from polymt.config.load import load_config
-from polymt.config.stages import TrainStage
-from polymt.pipeline.data import data_of_run
-from polymt.stages.seam import Start
-from polymt.stages.train import train_job
-from polymt.train.rank import Rank
-from polymt.train.team import Team
+from polymt.core.config.load import load_config
+from polymt.core.config.stages import TrainStage
+from polymt.distributed.workers import workers_for
+from polymt.pipeline.run import data_of_run
+from polymt.pipeline.stages.base import StageStart
+from polymt.pipeline.stages.train import train_job
+from polymt.training.worker import TrainWorker, WorkerGroup
 
 CONFIG = Path(__file__).parent.parent / "configs/multi30k.yaml"
 SETTINGS = ["model.preset=small", "train.batch_tokens=4096", "train.micro_batch_tokens=2600", "cluster.threads=1"]
 STEPS_PER_ROUND = 2
 
 
-def take_steps(team: Team, numbers: Iterator[int], waits: list[float]) -> None:
+def take_steps(worker_group: WorkerGroup, numbers: Iterator[int], waits: list[float]) -> None:
     first, *_, last = islice(numbers, STEPS_PER_ROUND)
-    waits.append(max(report.waited for report in team.start(Rank.train, range(first, last + 1)).wait()))
+    waits.append(max(report.waited for report in worker_group.start(TrainWorker.train, range(first, last + 1)).wait()))
 
 
 def main() -> None:
@@ -49,9 +48,11 @@ def main() -> None:
             workers = stack.enter_context(workers_for(config.cluster))
             data = data_of_run(config, workers)
             stage = TrainStage(kind="train", steps=1000, **config.train.model_dump())
-            team = stack.enter_context(workers.launch(train_job("bench", stage, Start(config, data, data.corpora))))
-            take_steps(team, numbers := count(1), [])  # to warm up
-            systems[size] = partial(take_steps, team, numbers, waits[size])
+            worker_group = stack.enter_context(
+                workers.launch(train_job("bench", stage, StageStart(config, data, data.corpora)))
+            )
+            take_steps(worker_group, numbers := count(1), [])  # to warm up
+            systems[size] = partial(take_steps, worker_group, numbers, waits[size])
         seconds = seconds_in_turns(systems, options.rounds)
     print(f"two workers are {speed_ratio(seconds[2], seconds[1])} times as fast as one")
     for size, waited in waits.items():

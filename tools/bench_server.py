@@ -28,7 +28,7 @@ import torch
 from turns import seconds_in_turns, speed_ratio
 
 from polymt import Translator
-from polymt.text.lines import read_lines
+from polymt.data.text.lines import read_lines
 
 
 async def send(url: str, requests: Iterator[dict], clients: int) -> tuple[list[float], Counter]:

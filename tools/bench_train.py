@@ -25,27 +25,27 @@ import numpy as np
 import torch
 from turns import seconds_in_turns, speed_ratio
 
-from polymt.cluster.workers import ThisProcess
-from polymt.config.load import load_config
-from polymt.config.schema import Cluster
-from polymt.config.stages import TrainStage
-from polymt.corpus.generated import write_corpus
-from polymt.devices import gpu_memory, keep_freed_memory, peak_flops, pick_dtype
-from polymt.files import write_lines
-from polymt.kernels.matmul import times_transposed
-from polymt.model.network import layers_of
-from polymt.model.shape import Shape
-from polymt.pipeline.data import data_of_run
-from polymt.planning.memory import split_for
-from polymt.stages.seam import Start
-from polymt.stages.train import train_job
-from polymt.stream.batch import Batch, Step
-from polymt.stream.feed import local_feed
-from polymt.text.lines import read_lines
-from polymt.train.job import TrainJob
-from polymt.train.log import MetricsLog
-from polymt.train.loop import train
-from polymt.train.team import launch_here
+from polymt.core.config.load import load_config
+from polymt.core.config.schema import Cluster
+from polymt.core.config.stages import TrainStage
+from polymt.core.devices import gpu_memory, keep_freed_memory, peak_flops, pick_dtype
+from polymt.core.files import write_lines
+from polymt.data.batch import Batch, Step
+from polymt.data.loader.windows import local_feed
+from polymt.data.text.lines import read_lines
+from polymt.distributed.workers import ThisProcess
+from polymt.models.config import ModelConfig
+from polymt.models.kernels.matmul import times_transposed
+from polymt.models.pipeline import layers_of
+from polymt.pipeline.demo import write_demo_corpus
+from polymt.pipeline.run import data_of_run
+from polymt.pipeline.stages.base import StageStart
+from polymt.pipeline.stages.train import train_job
+from polymt.training.job import TrainJob
+from polymt.training.logging.metrics import MetricsLog
+from polymt.training.loop import train
+from polymt.training.planning import partitioner_for
+from polymt.training.worker import launch_here
 
 PEERS = {"transformers": ("peer", "Peer"), "eole": ("peer_eole", "EolePeer")}
 
@@ -93,12 +93,12 @@ def serve(name: str, job: TrainJob, steps: list[Step], options: argparse.Namespa
     train(job, options.folder / name, partial(launch_here, device=options.device), log)
 
 
-def flops_of(batch: Batch, shape: Shape) -> float:
+def flops_of(batch: Batch, shape: ModelConfig) -> float:
     """Of the real tokens, forward and backward."""
     source, target = (side.lengths.astype(float) for side in (batch.source, batch.decoder_input))
-    encoder = sum(layer.cost for layer in layers_of(shape) if layer.stack == "encoder")
+    encoder = sum(layer.cost.multiply_adds for layer in layers_of(shape) if layer.path.startswith("encoder"))
     keys_and_values = 2 * shape.width**2 * shape.decoder_layers
-    decoder = sum(layer.cost for layer in layers_of(shape)) - encoder - keys_and_values
+    decoder = sum(layer.cost.multiply_adds for layer in layers_of(shape)) - encoder - keys_and_values
     pairs = shape.encoder_layers * source**2 + shape.decoder_layers * (target**2 / 2 + target * source)
     return 6 * np.sum((encoder + keys_and_values) * source + decoder * target + 2 * shape.width * pairs)
 
@@ -125,7 +125,7 @@ class Speed:
 
 def compare(job: TrainJob, options: argparse.Namespace) -> dict[str, Speed]:
     each, device = job.stage.log_every, torch.device(options.device)
-    split = split_for(job.shape, job.stage, Cluster(), gpu_memory(device))
+    split = partitioner_for(job.model_config, job.stage, Cluster(), gpu_memory(device))
     steps = list(islice(local_feed(job.plan, split, 0, 0), (options.rounds + 1) * each))
     processes, latest, turns, matrix_rates = [], {}, {}, []
 
@@ -152,7 +152,7 @@ def compare(job: TrainJob, options: argparse.Namespace) -> dict[str, Speed]:
 
     rounds = [steps[at : at + each] for at in range(each, len(steps), each)]
     tokens = np.array([sum(step.tokens for step in own) for own in rounds])
-    flops = np.array([sum(flops_of(b, job.shape) for step in own for b in step.micro_batches) for own in rounds])
+    flops = np.array([sum(flops_of(b, job.model_config) for step in own for b in step.micro_batches) for own in rounds])
     print(f"matrix multiplication: {median(matrix_rates) / 1e9:,.0f} GFLOP/s")
     most, speeds = peak_flops(device), {}
     for name, (peak, note) in latest.items():
@@ -210,15 +210,15 @@ def measure(arguments: list[str] | None = None) -> dict[str, Speed]:
         overrides = [f"run_dir={folder}", f"model.preset={options.preset}", f"train.log_every={options.steps}"]
         overrides.append("model.norm=pre")  # as the peers
         if options.generated:
-            write_corpus(folder / "text")
+            write_demo_corpus(folder / "text")
             options.documents = [folder / "text/en-de.en", folder / "text/en-de.de"]
         overrides += as_documents(options.documents, folder, options.characters) if options.documents else []
         config = load_config(Path(__file__).parent.parent / "configs/multi30k.yaml", overrides + options.overrides)
         data = data_of_run(config, ThisProcess(config.cluster))
         stage = TrainStage(kind="train", steps=10_000, **config.train.model_dump())
-        job = train_job("bench", stage, Start(config, data, data.corpora))
-        shape = replace(job.shape, vocab_size=options.vocabulary or job.shape.vocab_size)
-        return compare(replace(job, shape=shape), options)
+        job = train_job("bench", stage, StageStart(config, data, data.corpora))
+        shape = replace(job.model_config, vocab_size=options.vocabulary or job.model_config.vocab_size)
+        return compare(replace(job, model_config=shape), options)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ import lxml.html
 import regex
 from debian import unpacked
 
-from polymt.files import write_lines
+from polymt.core.files import write_lines
 
 PAIRS = {"de": 8000, "fr": 5000, "ja": 3000, "ru": 2000, "es": 1500, "el": 1200}
 PAIRS |= {"zh": 1000, "it": 700, "cs": 500, "hu": 400, "nl": 300, "pl": 200}

@@ -17,8 +17,8 @@ from pathlib import Path
 
 import psutil
 
-from polymt.train.log import read_metrics
-from polymt.train.rows import TIMING_KEYS
+from polymt.training.logging.meter import TIMING_KEYS
+from polymt.training.logging.metrics import read_metrics
 
 STAGES = ["data", "pretrain", "bitext", "before", "synthetic", "final", "after"]
 JOB = [

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.documents.structure import STRUCTURE
+from tests.inference.documents.structure import STRUCTURE
 
 
 def main() -> None:

@@ -12,11 +12,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from polymt import Translator
-from polymt.corpus.manifest import PreparedData
-from polymt.stages.export import export
-from polymt.store.find import find_model
-from polymt.text.metrics import score
+from polymt.core.config.stages import Search
+from polymt.data.shards.manifest import PreparedData
+from polymt.data.text.metrics import score
+from polymt.inference.backend import numbered
+from polymt.inference.compose import first_attempts
+from polymt.inference.options import TranslateOptions
+from polymt.inference.search.searcher import Searcher
+from polymt.models.io.saved import find_model
+from polymt.pipeline.stages.export import export
 
 # What is added to the card's example. The limit on length is polymt's, which only a translation that loops reaches.
 DRIVER = """
@@ -54,9 +58,12 @@ def main() -> None:
         for direction in options.directions:
             source, target = direction.split("-")
             lines, references = test.lines(source), [test.lines(target)]
-            ours = Translator.load(options.run).translate(lines, target, beam=1, split=False)
+            ours = first_attempts(Searcher(model)).translate(
+                numbered(lines), TranslateOptions(source, target, Search(beam=1))
+            )
+            ours = [translation.best for translation in ours]
             print(f"{direction}, {len(lines):,} lines: polymt has BLEU {score(ours, references, target).bleu:.2f}")
-            limits = [min(3 * len(ids) + 16, model.shape.max_length - 2) for ids in model.tokenizer.encode(lines)]
+            limits = [min(3 * len(ids) + 16, model.config.max_length - 2) for ids in model.tokenizer.encode(lines)]
             for (format_, _), folder in folders.items():
                 asked = list(zip(lines, limits, strict=True))
                 theirs = translated_by_card(options.python, folder, format_, f"<2{target}>", asked)

@@ -16,9 +16,9 @@ from pathlib import Path
 from tabulate import tabulate
 
 import polymt
-from polymt.corpus.manifest import PreparedData
-from polymt.files import read_json, write_json
-from polymt.text.metrics import sacrebleu_metric
+from polymt.core.files import read_json, write_json
+from polymt.data.shards.manifest import PreparedData
+from polymt.data.text.metrics import sacrebleu_metric
 
 CONFIGS = Path(__file__).resolve().parent.parent / "configs"
 TOKENS, SHARE_FOR_TUNING, RATES = 1_500_000, 0.2, (0.004, 0.008, 0.016)
@@ -87,12 +87,11 @@ def translation_scores(out: Path, members: tuple[str, ...]) -> dict:
     sources, references, began = test.lines("en"), test.lines("de"), time.process_time()
     lines = translator.translate(sources, "de", source="en", split=False)
     scores = {"translating, s": round(time.process_time() - began)}
-    scores["chrF++"] = sacrebleu_metric("chrf", "de").corpus_score(lines, [references]).score
+    scores["chrF++"] = sacrebleu_metric("chrf", "de", references).corpus_score(lines, None).score
     for title, lengths in ({"BLEU": range(1000)} | LENGTHS).items():
         rows = [row for row, source in enumerate(sources) if len(source.split()) in lengths]
-        scores[title] = (
-            sacrebleu_metric("bleu", "de").corpus_score([lines[r] for r in rows], [[references[r] for r in rows]]).score
-        )
+        bleu = sacrebleu_metric("bleu", "de", [references[row] for row in rows])
+        scores[title] = bleu.corpus_score([lines[row] for row in rows], None).score
     return scores
 
 

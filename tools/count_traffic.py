@@ -14,21 +14,21 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from polymt.config.model import ModelSpec
-from polymt.config.stages import TrainStage
-from polymt.console import print_table
-from polymt.kernels.tuning import Tuning
-from polymt.model.shape import Shape
-from polymt.ragged import Ragged
-from polymt.stream.batch import ENCODER_FRAME, Batch
-from polymt.train.engine import PlainEngine
-from polymt.train.job import TrainJob
-from polymt.train.micro_batches import Packer
+from polymt.core.config.model import ModelSpec
+from polymt.core.config.stages import TrainStage
+from polymt.core.console import print_table
+from polymt.core.ragged import Ragged
+from polymt.data.batch import ENCODER_TOKENS, Batch
+from polymt.models.config import ModelConfig
+from polymt.models.kernels.options import KernelOptions
+from polymt.training.engines.plain import PlainEngine
+from polymt.training.job import TrainJob
+from polymt.training.module import Packer
 
-COMPILED = Tuning(kernels=True, compiled=True)
+COMPILED = KernelOptions(kernels=True, compiled=True)
 
 
-def job_for(shape: Shape, **settings: object) -> TrainJob:
+def job_for(shape: ModelConfig, **settings: object) -> TrainJob:
     stage = TrainStage(kind="train", steps=1, **settings)
     return TrainJob("count", stage, 1, shape, 0.1, SimpleNamespace(groups=[0]), [], "")
 
@@ -36,7 +36,12 @@ def job_for(shape: Shape, **settings: object) -> TrainJob:
 def take_step(engine: PlainEngine, job: TrainJob, tokens: int, length: int) -> None:
     texts = Ragged.of(np.full((tokens // length, length - 2), 5).tolist())
     engine.train(
-        [Packer(job.shape, few_shapes=False)(Batch.of(texts, texts, ENCODER_FRAME), (), job.dropout, 1.0)], 0.1
+        [
+            Packer(job.model_config, job.stage, few_shapes=False).for_training(
+                Batch.of(texts, texts, ENCODER_TOKENS), (), job.dropout, 1.0
+            )
+        ],
+        0.1,
     )
 
 
@@ -60,7 +65,7 @@ def main() -> None:
     parser.add_argument("--source", type=Path, help="a folder for the code that Inductor writes")
     options = parser.parse_args()
 
-    job = job_for(Shape.of(ModelSpec(preset=options.preset, max_length=512), options.vocabulary))
+    job = job_for(ModelConfig.of(ModelSpec(preset=options.preset, max_length=512), options.vocabulary))
     with FakeGpu(options.capability) as gpu:
         count_step(gpu, job, options.tokens, options.length)
     parts = [

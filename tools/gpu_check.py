@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,32 +29,30 @@ import torch
 from turns import seconds_in_turns
 
 import polymt
-from polymt.commands.demo import run_demo
-from polymt.config.load import config_from_values
-from polymt.config.model import ModelSpec
-from polymt.config.schema import Config
-from polymt.console import print_table
-from polymt.corpus.generated import write_corpus
-from polymt.corpus.manifest import PreparedData
-from polymt.devices import upload
-from polymt.evaluate.table import saved_scores
-from polymt.files import write_lines
-from polymt.kernels.attention import LONG_ON_GPU
-from polymt.kernels.graphs import Recorder
-from polymt.kernels.tuning import Tuning, has_varlen, require_close
-from polymt.model.inputs import Inputs
-from polymt.model.shape import Shape
-from polymt.ragged import Ragged
-from polymt.serve.scheduler import ContinuousSearcher
-from polymt.serve.service import Question, Service
-from polymt.stages.seam import Start
-from polymt.stages.train import train_job
-from polymt.store.find import find_model
-from polymt.stream.packing import pack_sources
-from polymt.text.lines import read_lines
-from polymt.train.log import MetricsLog, read_metrics
-from polymt.train.loop import train
-from polymt.train.team import launch_here
+from polymt.core.config.load import config_from_values
+from polymt.core.config.model import ModelSpec
+from polymt.core.config.schema import Config
+from polymt.core.console import print_table
+from polymt.core.devices import upload
+from polymt.core.files import write_lines
+from polymt.core.ragged import Ragged
+from polymt.data.shards.manifest import PreparedData
+from polymt.data.text.lines import read_lines
+from polymt.inference.server.scheduler import ContinuousSearcher
+from polymt.inference.server.service import Question, Service
+from polymt.models.batch import pack_sources
+from polymt.models.config import ModelConfig
+from polymt.models.io.saved import find_model
+from polymt.models.kernels.attention import LONG_ON_GPU
+from polymt.models.kernels.options import GraphRecorder, KernelOptions, has_varlen, require_close
+from polymt.models.layers.attention import AttentionPlan
+from polymt.pipeline.demo import run_demo, write_demo_corpus
+from polymt.pipeline.evaluation.results import saved_scores
+from polymt.pipeline.stages.base import StageStart
+from polymt.pipeline.stages.train import train_job
+from polymt.training.logging.metrics import MetricsLog, read_metrics
+from polymt.training.loop import train
+from polymt.training.worker import launch_here
 
 SECONDS_IN_ALL, SECONDS_FOR_CHECKS, SECONDS_TO_REHEARSE = 465, 210, 3600
 SENTENCE_CHARACTERS = 110
@@ -86,7 +84,7 @@ class Setting:
 
 
 def kernels(setting: Setting) -> list[Row]:
-    from tests.kernels.test_triton import check_all
+    from tests.models.kernels.test_triton import check_all
 
     check_all(setting.device, torch.float16 if setting.rehearses else torch.bfloat16)  # the interpreter has no bf16
     return [("Triton's kernels against torch", "equal", "equal", True)]
@@ -98,20 +96,21 @@ def attention(setting: Setting) -> list[Row]:
 
 
 def _attention_row(length: int, setting: Setting) -> Row:
-    device, shape = torch.device(setting.device), Shape.of(ModelSpec(preset="large"), 8)
+    device, shape = torch.device(setting.device), ModelConfig.of(ModelSpec(preset="large"), 8)
     sources = Ragged.of([[5] * length] * (1 if setting.rehearses else 32768 // length))
-    packed, other = pack_sources(sources), Tuning(varlen=has_varlen(device, torch.bfloat16, shape.head_width))
-    qkv = torch.randn(len(packed["source_tokens"]), 3, shape.heads, shape.head_width, device=device).bfloat16()
+    packed, other = pack_sources(sources), KernelOptions(varlen=has_varlen(device, torch.bfloat16, shape.head_width))
+    qkv = torch.randn(len(packed.source.ids), 3, shape.heads, shape.head_width, device=device).bfloat16()
 
-    def gradient(tuning: Tuning) -> torch.Tensor:
-        own = Inputs(packed, upload(packed.numbers, device), shape, tuning).source.own
+    def gradient(kernel_options: KernelOptions) -> torch.Tensor:
+        on_device = replace(packed, on_device=upload(packed.on_host, device))
+        own = AttentionPlan(on_device, shape, kernel_options).for_encoder.self_attention
         for _ in range(10):
             output = own.attend(qkv.requires_grad_())[: len(sources.tokens)]
             (found,) = torch.autograd.grad(output, qkv, output.detach())
         found[0].cpu()  # waits for the GPU
         return found
 
-    both = {"own": partial(gradient, Tuning(kernels=True)), "torch": partial(gradient, other)}
+    both = {"own": partial(gradient, KernelOptions(kernels=True)), "torch": partial(gradient, other)}
     require_close(both["own"](), both["torch"](), torch.bfloat16, "the gradient")
     seconds = {name: min(each) for name, each in seconds_in_turns(both, 3).items()}
     share = min(seconds.values()) / seconds["torch" if other.varlen and length > LONG_ON_GPU else "own"]
@@ -136,16 +135,16 @@ def layout(name: str | None, setting: Setting) -> list[Row]:
     values |= {"stages": {"main": {"kind": "train", "steps": 20, "log_every": 1}}}
     config = config_from_values(values | {"cluster": {"workers": 2} | LAYOUTS.get(name, {})}).check(Config)
     data, folder = PreparedData.load(config.run_dir / "data"), setting.folder / str(name)
-    job = train_job("main", config.train_stages["main"], Start(config, data, data.corpora))
+    job = train_job("main", config.train_stages["main"], StageStart(config, data, data.corpora))
     folder.mkdir()
     if name is None:
         train(job, folder, partial(launch_here, device=setting.device), MetricsLog(folder))
         return []
-    from polymt.cluster.ray_node import local_cluster
+    from polymt.distributed.ray.node import local_cluster
 
     with local_cluster(cpus=2, gpus=int(not setting.rehearses)):
-        from polymt.cluster.actors import Slot
-        from polymt.cluster.team import launch_on_ray
+        from polymt.distributed.ray.actors import Slot
+        from polymt.distributed.ray.train import launch_on_ray
 
         slot = Slot(threads=1, gpus=0 if setting.rehearses else 0.5)
         train(job, folder, partial(launch_on_ray, cluster=config.cluster, slot=slot), MetricsLog(folder))
@@ -216,7 +215,7 @@ def server(setting: Setting) -> list[Row]:
         service = Service(searcher, {"beam": 4})
         with (
             mock.patch.object(
-                Recorder, "run_and_record", autospec=True, side_effect=Recorder.run_and_record
+                GraphRecorder, "run_and_record", autospec=True, side_effect=GraphRecorder.run_and_record
             ) as records,
             ThreadPoolExecutor(32) as clients,
         ):
@@ -288,7 +287,7 @@ class Running:
 
 def run_all(setting: Setting) -> list[list[str]]:
     began = time.monotonic()
-    write_corpus(setting.folder / "text")
+    write_demo_corpus(setting.folder / "text")
     sides = bench_train.joined([setting.folder / f"text/en-de.{code}" for code in ("en", "de")], SENTENCE_CHARACTERS)
     for code, lines in zip(("en", "de"), sides, strict=True):
         write_lines(setting.folder / f"sentences.{code}", lines)

@@ -16,10 +16,10 @@ import time
 from itertools import islice, product
 from pathlib import Path
 
-from polymt.config.load import to_yaml
-from polymt.files import write_lines
-from polymt.text.lines import read_lines
-from polymt.train.log import read_metrics
+from polymt.core.config.load import to_yaml
+from polymt.core.files import write_lines
+from polymt.data.text.lines import read_lines
+from polymt.training.logging.metrics import read_metrics
 
 LINES = 2000
 CODES = [f"q{a}{b}" for a, b in product("abcdefghijklmnopqrst", string.ascii_lowercase)]  # for private use

@@ -11,20 +11,20 @@ import sys
 import tempfile
 from pathlib import Path
 
-from polymt.cluster.workers import workers_for
-from polymt.config.load import load_config
-from polymt.config.stages import TrainStage
-from polymt.pipeline.data import data_of_run
-from polymt.planning.memory import memory_per_worker, split_for
-from polymt.stages.seam import Start
-from polymt.stages.train import train_job
-from polymt.train.rank import Rank
+from polymt.core.config.load import load_config
+from polymt.core.config.stages import TrainStage
+from polymt.distributed.workers import workers_for
+from polymt.pipeline.run import data_of_run
+from polymt.pipeline.stages.base import StageStart
+from polymt.pipeline.stages.train import train_job
+from polymt.training.planning import memory_per_worker, partitioner_for
+from polymt.training.worker import TrainWorker
 
 NO_SIZE = ["model={encoder_layers: 2, decoder_layers: 2, width: 8, feed_forward: 8, heads: 1}", "train.batch_tokens=32"]
 
 
 def peak_and_estimate(path: Path, overrides: list[str]) -> tuple[int, float]:
-    def peak(_: Rank) -> int:
+    def peak(_: TrainWorker) -> int:
         return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
     with tempfile.TemporaryDirectory() as folder:
@@ -33,14 +33,14 @@ def peak_and_estimate(path: Path, overrides: list[str]) -> tuple[int, float]:
         assert isinstance(stage, TrainStage)
         with workers_for(config.cluster) as workers:
             data = data_of_run(config, workers)
-            job = train_job(name, stage, Start(config, data, data.corpora))
-            with workers.launch(job) as team:
-                team.start(Rank.train, range(1, 4)).wait()
-                team.start(Rank.begin_writing, Path(folder)).wait()
-                team.start(Rank.finish_writing).wait()
-                split = split_for(job.shape, stage, config.cluster, gpu_bytes=None)
-                return max(team.start(peak).wait()), memory_per_worker(
-                    job.shape, stage, config.cluster, split, "cpu"
+            job = train_job(name, stage, StageStart(config, data, data.corpora))
+            with workers.launch(job) as worker_group:
+                worker_group.start(TrainWorker.train, range(1, 4)).wait()
+                worker_group.start(TrainWorker.begin_writing, Path(folder)).wait()
+                worker_group.start(TrainWorker.finish_writing).wait()
+                split = partitioner_for(job.model_config, stage, config.cluster, gpu_bytes=None)
+                return max(worker_group.start(peak).wait()), memory_per_worker(
+                    job.model_config, stage, config.cluster, split, "cpu"
                 ).total
 
 

@@ -5,16 +5,16 @@ import torch
 from torch.nn import functional
 from transformers import MBartConfig, MBartForConditionalGeneration
 
-from polymt.devices import pick_dtype
-from polymt.ragged import Ragged
-from polymt.stream.batch import NO_LABEL, Batch, Step, cut_evenly
-from polymt.text.pieces import BOS, EOS, PAD
-from polymt.train.job import TrainJob
-from polymt.train.schedule import learning_rate
+from polymt.core.devices import pick_dtype
+from polymt.core.ragged import Ragged
+from polymt.data.batch import NO_LABEL, Batch, Step, cut_evenly
+from polymt.data.text.pieces import BOS, EOS, PAD
+from polymt.training.job import TrainJob
+from polymt.training.optim.base import learning_rate
 
 
-def padded(texts: Ragged, filler: int) -> torch.Tensor:
-    rows = np.full((len(texts), texts.lengths.max()), filler, np.int64)
+def padded(texts: Ragged, padding: int) -> torch.Tensor:
+    rows = np.full((len(texts), texts.lengths.max()), padding, np.int64)
     rows[np.arange(rows.shape[1]) < texts.lengths[:, None]] = texts.tokens
     return torch.from_numpy(rows)
 
@@ -27,7 +27,7 @@ def buckets_of(step: Step, count: int) -> list[Batch]:
 
 def mbart_like(job: TrainJob, device: str) -> torch.nn.Module:
     """With fused attention, except for bf16 on CPUs, where that is slow."""
-    shape = job.shape
+    shape = job.model_config
     config = MBartConfig(
         vocab_size=shape.vocab_size,
         d_model=shape.width,

@@ -11,13 +11,13 @@ from eole.utils import Statistics
 from eole.utils.optimizers import Optimizer
 from peer import buckets_of, padded
 
-from polymt.model.shape import Shape
-from polymt.stream.batch import Step
-from polymt.text.pieces import EOS, PAD
-from polymt.train.job import TrainJob
+from polymt.data.batch import Step
+from polymt.data.text.pieces import EOS, PAD
+from polymt.models.config import ModelConfig
+from polymt.training.job import TrainJob
 
 
-def _layers(shape: Shape) -> dict:
+def _layers(shape: ModelConfig) -> dict:
     if shape.architecture == "lstm":  # Luong's, with input feeding
         return {
             "architecture": "custom",
@@ -40,7 +40,7 @@ class EolePeer:
     """It gets fused attention, no attention dropout, one shared table, and each step in `buckets`."""
 
     def __init__(self, job: TrainJob, device: str = "cpu") -> None:
-        shape, self.buckets = job.shape, 3
+        shape, self.buckets = job.model_config, 3
         pieces = ["<s>", "<blank>", "</s>", "<unk>", *map(str, range(4, shape.vocab_size))]
         specials = dict(zip(["bos_token", "pad_token", "eos_token", "unk_token"], pieces, strict=False))
         vocabs = dict_to_vocabs({"src": pieces, "tgt": pieces, "specials": specials})
@@ -71,7 +71,7 @@ class EolePeer:
             {
                 "src": padded(part.source, PAD),
                 "srclen": torch.from_numpy(part.source.lengths),
-                "tgt": padded(part.decoder_input.framed(after=[EOS]), PAD),
+                "tgt": padded(part.decoder_input.wrapped(after=[EOS]), PAD),
                 "sco": torch.ones(len(part)),
                 "cid": ["corpus"] * len(part),
                 "cid_line_number": [0] * len(part),

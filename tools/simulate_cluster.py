@@ -20,18 +20,18 @@ from typing import Any
 
 import numpy as np
 
-from polymt.cluster.ray_node import local_cluster
-from polymt.config.load import config_from_values
-from polymt.config.schema import Config
-from polymt.corpus.manifest import PreparedData
-from polymt.planning.memory import producers_needed, split_for
-from polymt.stages.seam import Start
-from polymt.stages.train import train_job
-from polymt.train.job import TrainJob
-from polymt.train.log import MetricsLog
-from polymt.train.loop import train
-from polymt.train.rank import Rank, Report
-from polymt.train.schedule import Optimization
+from polymt.core.config.load import config_from_values
+from polymt.core.config.schema import Config
+from polymt.data.shards.manifest import PreparedData
+from polymt.distributed.ray.node import local_cluster
+from polymt.pipeline.stages.base import StageStart
+from polymt.pipeline.stages.train import train_job
+from polymt.training.job import TrainJob
+from polymt.training.logging.metrics import MetricsLog
+from polymt.training.loop import train
+from polymt.training.optim.base import Optimization
+from polymt.training.planning import partitioner_for, producers_needed
+from polymt.training.worker import Report, TrainWorker
 
 ACTORS, STEPS, WINDOWS = 2, 200, 4
 
@@ -43,7 +43,7 @@ class SleepingRanks:
         self._groups, self._seconds, self._ends = groups, seconds, dict[range, float]()
 
     async def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        if method is not Rank.train:
+        if method is not TrainWorker.train:
             return {}, {}  # nothing was written
         (numbers,), now = arguments, time.monotonic()
         if numbers not in self._ends:
@@ -58,14 +58,14 @@ class SleepingRanks:
 def time_the_driver(job: TrainJob, options: argparse.Namespace) -> None:
     import ray
 
-    from polymt.cluster.team import RayTeam
+    from polymt.distributed.ray.train import RayWorkerGroup
 
     actors = [ray.remote(SleepingRanks).remote(len(job.plan.groups), options.step) for _ in range(ACTORS)]
-    ray.get([actor.call.remote(Rank.finish_writing) for actor in actors])
-    team, times = RayTeam([actors[rank % ACTORS] for rank in range(options.ranks)], timeout=600), []
+    ray.get([actor.call.remote(TrainWorker.finish_writing) for actor in actors])
+    worker_group, times = RayWorkerGroup([actors[rank % ACTORS] for rank in range(options.ranks)], timeout=600), []
     with tempfile.TemporaryDirectory() as folder:
         log = MetricsLog(Path(folder), lambda row: times.append((row["step"], time.monotonic(), time.process_time())))
-        train(job, Path(folder), lambda _: nullcontext(team), log)
+        train(job, Path(folder), lambda _: nullcontext(worker_group), log)
     steps, seconds, busy = np.subtract(times[-1], times[0])
     print(f"driver: a step took {seconds / steps:.4f} s, of which it was busy for {busy / steps:.4f}")
 
@@ -73,16 +73,16 @@ def time_the_driver(job: TrainJob, options: argparse.Namespace) -> None:
 def time_a_producer(job: TrainJob, config: Config, options: argparse.Namespace) -> None:
     import ray
 
-    from polymt.cluster.producers import start_producers
+    from polymt.distributed.ray.actors import start_producers
 
-    split, each = split_for(job.shape, job.stage, config.cluster, 80 << 30), []
+    split, each = partitioner_for(job.model_config, job.stage, config.cluster, 80 << 30), []
     (producer,) = start_producers(1, job.plan, split, max_restarts=0)
     for window in range(WINDOWS):
         before = ray.get(producer.__ray_call__.remote(lambda _: time.process_time()))
         parts = ray.get([producer.steps.remote(window, rank) for rank in range(options.ranks)])
         each.append(ray.get(producer.__ray_call__.remote(lambda _: time.process_time())) - before)
     seconds, sentences = median(each[1:]) / job.plan.window_steps, sum(sum(part.counts[0]) for part in parts)
-    planned = producers_needed(job.shape, options.ranks, "cuda")
+    planned = producers_needed(job.model_config, options.ranks, "cuda")
     print(
         f"producers: a step of {sentences:,} sentences took {seconds:.2f} processor seconds, so it needs "
         f"{seconds / options.step:.1f} of them, and polymt starts {planned}"
@@ -101,8 +101,8 @@ def main() -> None:
     values = {"run_dir": "unused", "data": str(options.data), "model": {"preset": "large"}, "stages": {"main": stage}}
     values |= {"train": {"batch_tokens": options.batch_tokens}, "cluster": {"workers": options.ranks, "zero": 1}}
     config, data = config_from_values(values).check(Config), PreparedData.load(options.data.resolve())
-    job = train_job("main", config.train_stages["main"], Start(config, data, data.corpora))
-    job = replace(job, valid=[], shape=replace(job.shape, vocab_size=250_027))  # mBART's
+    job = train_job("main", config.train_stages["main"], StageStart(config, data, data.corpora))
+    job = replace(job, valid=[], model_config=replace(job.model_config, vocab_size=250_027))  # mBART's
     with local_cluster(cpus=ACTORS, gpus=0):
         time_the_driver(job, options)
         time_a_producer(job, config, options)

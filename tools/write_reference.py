@@ -12,8 +12,8 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
-from polymt.config import entries, model, objectives, recipe, rules, schema, search, site, stages, training
-from polymt.config.section import Section
+from polymt.core.config import model, recipe, schema, site, stages, training
+from polymt.core.config.section import OneOf, Section
 
 PAGE = Path(__file__).parent.parent / "docs/reference.md"
 OPENING = """# Reference
@@ -29,15 +29,15 @@ SECTIONS = {
     "`speech`": model.SpeechSpec,
     "`image`": model.ImageSpec,
     "`train`, or any train stage": training.TrainSettings,
-    "`noise`": objectives.Noise,
-    "`corruption`": objectives.Corruption,
-    "`masking`": objectives.Masking,
-    "`augment`": objectives.Augment,
+    "`noise`": training.Noise,
+    "`corruption`": training.Corruption,
+    "`masking`": training.Masking,
+    "`augment`": training.Augment,
     "`lora`": training.Lora,
     "Any stage but export": stages.DataFilter,
     "`kind: train`": stages.TrainStage,
-    "`minimum_risk`": objectives.MinimumRisk,
-    "Any backtranslate, distill, filter or mine stage": stages.Taught,
+    "`minimum_risk`": training.MinimumRisk,
+    "Any backtranslate, distill, filter or mine stage": stages.TeacherStage,
     "`kind: backtranslate`": stages.BacktranslateStage,
     "`kind: distill`": stages.DistillStage,
     "`kind: filter`": stages.FilterStage,
@@ -45,16 +45,16 @@ SECTIONS = {
     "`kind: baseline`": stages.BaselineStage,
     "`kind: evaluate`": stages.EvaluateStage,
     "`kind: export`": stages.ExportStage,
-    "`search`": search.Search,
+    "`search`": stages.Search,
     "`cluster`": schema.Cluster,
     "`wandb`": schema.Wandb,
     "A recipe": recipe.Recipe,
-    "Any entry": entries.Entry,
-    "An entry of `corpora`": entries.CorpusEntry,
-    "`clean`": entries.Cleaning,
+    "Any entry": recipe.Entry,
+    "An entry of `corpora`": recipe.CorpusEntry,
+    "`clean`": recipe.Cleaning,
     "`tokenizer`": recipe.TokenizerSpec,
-    "A file of rules": rules.Rules,
-    "One of its `rules`": rules.Rule,
+    "A file of rules": stages.Rules,
+    "One of its `rules`": stages.Rule,
     "A site file": site.Site,
     "A site file, or one of its `stages`": site.Resources,
 }
@@ -88,8 +88,11 @@ def page() -> str:
         rows = [f"## {title}\n", "| key | default | meaning |", "|---|---|---|"]
         for key, meaning in meanings(section).items():
             field = section.model_fields[key]
-            listed = ", ".join(f"`{each}`" for each in choices(field.annotation) if key != "stages")
-            rows.append(f"| `{key}` | {default(field)} | {meaning}{f' One of {listed}.' * (', ' in listed)} |")
+            names = [name for rule in field.metadata if isinstance(rule, OneOf) for name in rule.names]
+            names += choices(field.annotation)
+            if len(names) > 1 and key != "stages":
+                meaning += f" One of {', '.join(f'`{name}`' for name in names)}."
+            rows.append(f"| `{key}` | {default(field)} | {meaning} |")
         parts.append("\n".join(rows) + "\n")
     return "\n".join(parts)
 

@@ -10,10 +10,11 @@ from typing import Annotated
 
 import typer
 
-from polymt.cli import jobs, models, using
-from polymt.cli.help import PlainCommand
-from polymt.console import say
-from polymt.errors import PolymtError
+from polymt.cli import inference, models, runs
+from polymt.cli.options import PlainCommand
+from polymt.core.console import say
+from polymt.core.errors import PolymtError, is_out_of_memory
+from polymt.core.stopping import stop_at_once
 
 app = typer.Typer(
     help="Raw text in many languages to one translation model.",
@@ -24,9 +25,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
     epilog="Example: polymt train en=a.en sw=a.sw --out runs/mine",
 )
-for command in (*jobs.COMMANDS, *using.COMMANDS, *models.COMMANDS):
+for command in (*runs.COMMANDS, *inference.COMMANDS, *models.COMMANDS):
     app.command(command.__name__.rstrip("_"), cls=PlainCommand)(command)
-app.command(hidden=True)(jobs.slurm_task)
+app.command(hidden=True)(runs.slurm_task)
 
 
 def _print_version(asked: bool) -> None:
@@ -55,13 +56,19 @@ def errors_as_messages() -> Iterator[None]:
         advice = (
             ". Free some space and run it again to continue." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
         )
-        say(f"error: {error.filename or 'input or output failed'}: {error.strerror or error}{advice}", style="red")
+        reason = error.strerror or " ".join(map(str, error.args)) or type(error).__name__
+        say(f"error: {error.filename or 'input or output failed'}: {reason}{advice}", style="red")
         sys.exit(1)
     except PolymtError as error:
         say(f"error: {error}", style="red")
         sys.exit(1)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        say("error: out of memory. Stop other programs, or use a smaller model or less input at once.", style="red")
+        sys.exit(1)
 
 
 def main() -> None:
-    with errors_as_messages():
+    with errors_as_messages(), stop_at_once():  # so that TERM leaves no partial file either
         app(prog_name="polymt")

@@ -8,32 +8,43 @@ import typer
 
 from polymt.cli.options import (
     Beam,
-    Contrast,
+    ContrastOption,
     Device,
-    Encoding,
-    Format,
+    EncodingOption,
+    FormatOption,
     Int8,
     Mbr,
-    Model,
+    ModelArgument,
     Shortlist,
     Vote,
     With,
-    Workers,
+    WorkersOption,
     language_and_file,
     reading_of,
 )
+from polymt.core.errors import PolymtError
 
 
 def evaluate(
-    model: Model,
     test: Annotated[
         list[str], typer.Option(metavar="LANG=FILE...", help="Aligned files, or one table named for each.")
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the translations, scores and report.")],
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="MODEL", help="A run, a stage, a checkpoint or an imported model. None with --output."),
+    ] = None,
     more_tests: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    output: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FROM-TO=FILE", help="Score another system's translations instead. Repeatable."),
+    ] = None,
+    directions: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Only these, such as 'en-*'. Repeatable.")
+    ] = None,
     beam: Beam = 4,
     mbr: Mbr = None,
-    contrast: Contrast = 0.0,
+    contrast: ContrastOption = 0.0,
     int8: Int8 = False,
     shortlist: Shortlist = False,
     pivot: Annotated[str | None, typer.Option(metavar="LANG", help="For directions without bitext.")] = None,
@@ -41,29 +52,33 @@ def evaluate(
     comet: Annotated[Path | None, typer.Option(metavar="FILE", help="A COMET checkpoint.")] = None,
     vote: Vote = False,
     partners: With = None,
-    workers: Workers = 1,
-    format_: Format = None,
-    encoding: Encoding = "utf-8",
+    workers: WorkersOption = 1,
+    format_: FormatOption = None,
+    encoding: EncodingOption = "utf-8",
     device: Device = "auto",
 ) -> None:
     """Score a model in every direction among the files.
 
     A language model gets its perplexity on each.
     """
-    from polymt.commands.evaluation import evaluate_files
-    from polymt.config.load import keeping_name
+    from polymt.core.config.load import keeping_name
+    from polymt.pipeline.evaluate import evaluate_files, evaluate_outputs
 
     files = [language_and_file("--test", given) for given in [*test, *(more_tests or ())]]
+    reading = reading_of("evaluate", format_, encoding)
+    if output:
+        if (model and "=" not in model) or directions or pivot or spbleu or comet or partners:
+            raise PolymtError("--output takes no MODEL, --directions, --pivot, --spbleu, --comet or --with")
+        if model:  # which is then the second of the test files
+            files.append(language_and_file("--test", model))
+        return evaluate_outputs([language_and_file("--output", given) for given in output], files, out, reading)
+    if model is None:
+        raise PolymtError("name a MODEL, or another system's translations with --output")
     search = {"beam": beam, "mbr": mbr, "contrast": contrast, "int8": int8, "shortlist": shortlist, "vote": vote}
-    settings: dict[str, Any] = {"search": search, "pivot": pivot}
+    settings: dict[str, Any] = {"search": search, "pivot": pivot, "directions": directions}
     settings |= {key: keeping_name(path) for key, path in (("spbleu", spbleu), ("comet", comet)) if path}
     evaluate_files(
-        [model, *(partners or ())],
-        files,
-        out,
-        settings,
-        {"workers": workers, "device": device},
-        reading_of("evaluate", format_, encoding),
+        [Path(model), *(partners or ())], files, out, settings, {"workers": workers, "device": device}, reading
     )
 
 
@@ -78,7 +93,7 @@ def compare(
 
     It gives intervals, paired significance, the deviation over seeds, and the settings that differ.
     """
-    from polymt.commands.compare import compare
+    from polymt.pipeline.evaluation.compare import compare
 
     sys.stdout.write(compare(runs, format_.lower(), directions))
 
@@ -91,11 +106,11 @@ def score(
         str | None, typer.Option(metavar="LANG=FILE", help="The source text, to show what copying it scores.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    format_: Format = None,
-    encoding: Encoding = "utf-8",
+    format_: FormatOption = None,
+    encoding: EncodingOption = "utf-8",
 ) -> None:
     """BLEU, chrF++ and the off-target rate of a translation."""
-    from polymt.commands.score import print_score
+    from polymt.pipeline.evaluate import print_score
 
     sources = [language_and_file("--source", source)] if source else []
     print_score(hypothesis, references, lang, sources, reading_of("score", format_, encoding), as_json)
@@ -106,30 +121,32 @@ def average(
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the new model.")],
 ) -> None:
     """Make a model from the mean of others' weights."""
-    from polymt.files import require_free
-    from polymt.store.average import average
-    from polymt.store.find import find_model
+    from polymt.core.files import require_free
+    from polymt.models.io.edit import average, require_related
+    from polymt.models.io.saved import find_model
 
     require_free(out)
-    average(list(map(find_model, models)), out.resolve())
+    saved = list(map(find_model, models))
+    require_related(saved)
+    average(saved, out.resolve())
     print(f"The mean of {len(models)} models is in {out}.")
 
 
 def export(
-    model: Model,
+    model: ModelArgument,
     out: Path,
     format_: Annotated[str, typer.Option("--format", metavar="hf|ctranslate2")] = "hf",
     quantization: Annotated[str, typer.Option(metavar="float32|int8", help="For ctranslate2.")] = "float32",
 ) -> None:
     """Write a model for transformers or CTranslate2."""
-    from polymt.config.load import check_values
-    from polymt.config.stages import ExportStage
-    from polymt.files import require_free
+    from polymt.core.config.load import check_values
+    from polymt.core.config.stages import ExportStage
+    from polymt.core.files import require_free
 
     check_values(ExportStage, "export", {"kind": "export", "formats": [format_], "quantization": quantization})
     require_free(out)
-    from polymt.stages.export import export
-    from polymt.store.find import find_model
+    from polymt.models.io.saved import find_model
+    from polymt.pipeline.stages.export import export
 
     export(find_model(model), out.resolve(), format_, quantization)
 
@@ -137,7 +154,7 @@ def export(
 def import_(name: Annotated[str, typer.Argument(metavar="NAME_OR_DIR")], out: Path) -> None:
     """Bring in a model from transformers or the hub."""
     from polymt.convert.from_transformers import import_model
-    from polymt.files import require_free
+    from polymt.core.files import require_free
 
     require_free(out)
     languages = import_model(name, out.resolve()).tokenizer.languages

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polymt.config.languages import is_text_to_text
 from polymt.convert.vocabulary import their_order
-from polymt.decode.steppers import Forced, Request
-from polymt.errors import PolymtError
-from polymt.ragged import Ragged
-from polymt.store.saved import SavedModel
-from polymt.text.lines import normalize
-from polymt.text.pieces import BOS, EOS, PAD, UNK
-from polymt.text.tokenizer import Tokenizer
+from polymt.core.config.languages import is_text_to_text
+from polymt.core.errors import PolymtError
+from polymt.core.ragged import Ragged
+from polymt.data.text.lines import normalize
+from polymt.data.text.pieces import BOS, EOS, PAD, UNK
+from polymt.data.text.tokenizer import ORIGINAL, Tokenizer
+from polymt.inference.search.decoders import ForcedDecoder, Request
+from polymt.models.io.saved import SavedModel
 
 TOLERANCE = 2e-3  # in a logit
 MAX_NEW_TOKENS = 12
@@ -34,22 +34,28 @@ class Disagreement(PolymtError):
         super().__init__(f"the check failed, so nothing was written: in {library} and polymt, {what}")
 
 
-def check_ids(tokenizer: Tokenizer, encode: Callable[[str], list[int]], library: str) -> None:
-    """On several scripts, and on runs of the vocabulary's own pieces."""
+def check_ids(tokenizer: Tokenizer, encode: Callable[[str], list[int]], library: str, checks_tags: bool = True) -> None:
+    """On several scripts, on runs of the vocabulary's own pieces, and on typed tags."""
     rng, text_ids = random.Random(0), tokenizer.text_ids.tolist()
     drawn = tokenizer.decode_all([rng.choices(text_ids, k=8) for _ in range(200)])
-    for line in (normalize(line.strip()) for line in _LINES + drawn):
+    if checks_tags and not (tokenizer.folder / ORIGINAL).is_dir():
+        for id_ in (EOS, *tokenizer.tags.values()):
+            if id_ in encode(f"Type {tokenizer.pieces()[id_]} or{tokenizer.pieces()[id_]}"):
+                raise Disagreement(library, f"a typed {tokenizer.pieces()[id_]} is not read as text")
+    for line in (tokenizer.as_trained(normalize(line.strip())) for line in _LINES + drawn):
         theirs = encode(line)
-        if tokenizer.scheme.target_side and UNK in theirs:
+        if tokenizer.template.target_side and UNK in theirs:
             continue  # Marian may give one <unk> for a run of letters, of which polymt spells those that it has
+        if (tokenizer.folder / ORIGINAL).is_dir() and (UNK in theirs or "<0x" in line) and tokenizer.is_byte.any():
+            continue  # transformers' T5Tokenizer has no use for a vocabulary's bytes
         if theirs != tokenizer.encode([line])[0]:
             raise Disagreement(library, f"the token ids of {line!r} differ")
 
 
 @dataclass(frozen=True)
 class Probe:
-    source: list[int]  # framed
-    opening: list[int]
+    source: list[int]  # with its special tokens
+    decoder_prefix: list[int]
     new_tokens: int
 
 
@@ -62,16 +68,16 @@ class Reference:
         sources = [language for language in tokenizer.languages if not is_text_to_text(language)]
         known = set(their_order(tokenizer))  # Marian has no tag for a language that it only reads
         targets = [code for code in tokenizer.languages if tokenizer.tags[code] in known] or tokenizer.languages
-        longest = min(self._saved.shape.max_length - tokenizer.overhead, 32)
+        longest = min(self._saved.config.max_length - tokenizer.overhead, 32)
         for at, ids in enumerate(tokenizer.encode(_LINES)):
-            frame = tokenizer.frame(sources[at % len(sources)], targets[(at + 1) % len(targets)])
-            source = [*frame.before_source, *ids[:longest], *frame.after_source]
-            yield Probe(source, list(frame.opening), min(MAX_NEW_TOKENS, longest))
+            special = tokenizer.special_tokens(sources[at % len(sources)], targets[(at + 1) % len(targets)])
+            source = [*special.before_source, *ids[:longest], *special.after_source]
+            yield Probe(source, list(special.decoder_prefix), min(MAX_NEW_TOKENS, longest))
 
     @torch.inference_mode()
     def logits(self, probe: Probe, output: list[int]) -> Tensor:
         """[output, vocabulary]: what each token of `output` was chosen from."""
-        return Forced(self.model, Request.of_one(probe.source, probe.opening, len(output))).logits(output)
+        return ForcedDecoder(self.model, Request.of_one(probe.source, probe.decoder_prefix, len(output))).logits(output)
 
     def regrets(self, logits: Tensor, output: list[int]) -> Tensor:
         """How far each token is below polymt's greedy choice. A tie may go either way."""
@@ -84,42 +90,43 @@ def generation_settings(saved: SavedModel) -> dict[str, Any]:
     """With these, transformers' search keeps to polymt's rules."""
     tokenizer, theirs = saved.tokenizer, _their_ids(saved.tokenizer)
     first = tokenizer.languages[0]
-    opening = [theirs[id_] for id_ in tokenizer.frame(first, first).opening]
+    decoder_prefix = [theirs[id_] for id_ in tokenizer.special_tokens(first, first).decoder_prefix]
     settings = {
         "eos_token_id": theirs[EOS],
         "pad_token_id": theirs.get(PAD, theirs[EOS]),
         # Unlike suppress_tokens, this lets a forced tag pass.
         "bad_words_ids": [[theirs[id_]] for id_ in tokenizer.never_generated if id_ in theirs],
-        "max_length": saved.shape.max_length,
+        "max_length": saved.config.max_length,
     }
-    if not saved.shape.translates:
+    if not saved.config.translates:
         return settings
     return settings | {
-        "decoder_start_token_id": opening[0],
-        "forced_bos_token_id": opening[1] if len(tokenizer.tags) == 1 < len(opening) else None,
-        "min_length": len(opening) + 1,
+        "decoder_start_token_id": decoder_prefix[0],
+        "forced_bos_token_id": decoder_prefix[1] if len(tokenizer.tags) == 1 < len(decoder_prefix) else None,
+        "min_length": len(decoder_prefix) + 1,
         "num_beams": 4,
         "early_stopping": True,
     }
 
 
 def _their_ids(tokenizer: Tokenizer) -> dict[int, int]:
-    return {own: theirs for theirs, own in enumerate(their_order(tokenizer))}
+    return {ours: theirs for theirs, ours in enumerate(their_order(tokenizer))}
 
 
 def _translation_gap(
     reference: Reference, probe: Probe, model: Any, order: list[int], theirs: dict[int, int]
 ) -> Tensor:
-    source, (start, *forced) = torch.tensor([[theirs[id_] for id_ in probe.source]]), map(theirs.get, probe.opening)
+    source = torch.tensor([[theirs[id_] for id_ in probe.source]])
+    (start, *forced) = map(theirs.get, probe.decoder_prefix)
     generated = model.generate(
         source,
         attention_mask=torch.ones_like(source),
         decoder_start_token_id=start,
         forced_bos_token_id=forced[0] if forced else None,
         num_beams=1,
-        max_length=len(probe.opening) + probe.new_tokens,
+        max_length=len(probe.decoder_prefix) + probe.new_tokens,
     )
-    output = [order[id_] for id_ in generated[0, len(probe.opening) :].tolist()]
+    output = [order[id_] for id_ in generated[0, len(probe.decoder_prefix) :].tolist()]
     ours = reference.logits(probe, output)
     if not reference.regrets(ours, output).max() <= 2 * TOLERANCE:
         raise Disagreement("transformers", "the greedy translations differ")
@@ -127,12 +134,14 @@ def _translation_gap(
 
 
 def _one_stacks_gap(reference: Reference, probe: Probe, model: Any, order: list[int], theirs: dict[int, int]) -> Tensor:
-    text, own = [id_ for id_ in probe.source[1:-1] if id_ in theirs][: probe.new_tokens], reference.model
-    if own.shape.encoder_layers:
+    text, polymts_model = [id_ for id_ in probe.source[1:-1] if id_ in theirs][: probe.new_tokens], reference.model
+    if polymts_model.config.encoder_layers:
         ids = [BOS, *text, EOS]
-        ours = own.output.predictor()(own.get_submodule("predictions.masked")(own.encode(Ragged.of([ids]))[: len(ids)]))
+        ours = polymts_model.head.predictor()(
+            polymts_model.head.task_heads["masked"](polymts_model.encode(Ragged.of([ids]))[: len(ids)])
+        )
     else:
-        ids, ours = [*probe.opening, *text[:-1]], reference.logits(probe, text)
+        ids, ours = [*probe.decoder_prefix, *text[:-1]], reference.logits(probe, text)
     return ours[:, order] - model(torch.tensor([[theirs[id_] for id_ in ids]])).logits[0, -len(ours) :]
 
 
@@ -144,10 +153,10 @@ def check_transformers(saved: SavedModel, model: Any, tokenizer: Any) -> float:
     def encode(line: str) -> list[int]:
         return [order[id_] for id_ in tokenizer(line, add_special_tokens=False).input_ids]
 
-    check_ids(saved.tokenizer, encode, "transformers")
-    if saved.shape.translates:
+    check_ids(saved.tokenizer, encode, "transformers", checks_tags=bool(saved.config.decoder_layers))
+    if saved.config.translates:
         model.generation_config = type(model.generation_config)(**generation_settings(saved))
-    gap_of = _translation_gap if saved.shape.translates else _one_stacks_gap
+    gap_of = _translation_gap if saved.config.translates else _one_stacks_gap
     gap = float(torch.stack([gap_of(reference, p, model, order, theirs).abs().max() for p in reference.probes()]).max())
     if not gap <= TOLERANCE:
         raise Disagreement("transformers", f"the logits differ by {gap:.2g}")

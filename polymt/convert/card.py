@@ -7,11 +7,11 @@ from typing import Any
 
 import jinja2
 
-from polymt.config.languages import base_language, is_text_to_text
-from polymt.model.weights import count_parameters
-from polymt.store.saved import SavedModel
-from polymt.text.pieces import EOS
-from polymt.text.tokenizer import prompt_for
+from polymt.core.config.languages import base_language, is_text_to_text
+from polymt.data.text.pieces import EOS
+from polymt.data.text.tokenizer import prompt_for
+from polymt.models.io.saved import SavedModel
+from polymt.models.weights import count_parameters
 
 
 def model_card(saved: SavedModel, format_: str, quantization: str, scores: Sequence[dict[str, Any]]) -> str:
@@ -23,29 +23,30 @@ def model_card(saved: SavedModel, format_: str, quantization: str, scores: Seque
     target = next((language for language in [*trained, *tags] if language != source), source)
     before, after = (
         [word if word in ("source", "target") else json.dumps(end if word == "end" else word) for word in words]
-        for part in tokenizer.scheme.encoder.split("text")
+        for part in tokenizer.template.encoder.split("text")
         for words in [[word for word in part.split() if word != "prompt"]]
     )
-    uses_target = "target" in f"{tokenizer.scheme.encoder} {tokenizer.scheme.decoder}".split()
-    arguments = {"source": tags[source]} if "source" in tokenizer.scheme.encoder else {}
+    uses_target = "target" in f"{tokenizer.template.encoder} {tokenizer.template.decoder}".split()
+    arguments = {"source": tags[source]} if "source" in tokenizer.template.encoder else {}
     arguments |= {"target": tags[target]} if uses_target else {}
-    text = f"{prompt_for(source, target)} " * tokenizer.scheme.uses_prompts + "Two dogs are playing in the park."
+    text = (
+        f"{prompt_for(source, target)} " if tokenizer.template.uses_prompts else ""
+    ) + "Two dogs are playing in the park."
     templates = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     templates.filters["quoted"] = json.dumps
     return templates.from_string(Path(__file__).with_suffix(".md.j2").read_text()).render(
         format=format_,
         quantization=quantization,
-        shape=saved.shape,
-        parameters=count_parameters(saved.shape),
+        config=saved.config,
+        parameters=count_parameters(saved.config),
         base_languages=sorted(set(map(base_language, tags))),
         tags=tags,
         arguments=["text", *arguments],
         uses_tags=bool(arguments),
         mask="" if tokenizer.mask is None else tokenizer.pieces()[tokenizer.mask],
-        is_unigram=tokenizer.table().scores is not None,
-        starts_with_end=tokenizer.scheme.decoder.startswith("end"),
-        forces_tag="target" in tokenizer.scheme.decoder,
-        opening=[tokenizer.pieces()[id_] for id_ in tokenizer.frame(source, source).opening],
+        starts_with_end=tokenizer.template.decoder.startswith("end"),
+        forces_tag="target" in tokenizer.template.decoder,
+        decoder_prefix=[tokenizer.pieces()[id_] for id_ in tokenizer.special_tokens(source, source).decoder_prefix],
         before=before,
         after=after,
         example=[text, *arguments.values()],

@@ -9,26 +9,29 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import filelock
 import regex
 import torch
 from torch import Tensor
 
-from polymt.console import say
 from polymt.convert.agreement import check_transformers
 from polymt.convert.families import BY_MODEL_TYPE, TITLES
-from polymt.convert.families.seam import Family, Languages
+from polymt.convert.families.base import Family, Languages
 from polymt.convert.library import OWN_TOKENIZER, RECORD, RECORD_FORMAT, auto_class, quiet_transformers
 from polymt.convert.vocabulary import their_order, their_table, write_vocabulary
-from polymt.corpus.download import remote_errors
-from polymt.errors import PolymtError
-from polymt.files import read_versioned, remove, written_aside
-from polymt.model.shape import Shape
-from polymt.model.weights import parameter_sizes
-from polymt.store.history import History
-from polymt.store.resize import BY_PIECE
-from polymt.store.saved import SavedModel
-from polymt.store.tensors import write_tensors
-from polymt.text.tokenizer import Scheme, Tokenizer
+from polymt.core.console import say
+from polymt.core.errors import PolymtError
+from polymt.core.files import atomic_write, cache_folder, read_versioned, remove
+from polymt.core.migrations import upgrade_history
+from polymt.data.download import remote_errors
+from polymt.data.text.tokenizer import PromptTemplate, Tokenizer
+from polymt.models.config import ModelConfig
+from polymt.models.io.edit import BY_PIECE
+from polymt.models.io.saved import DESCRIPTION, History, SavedModel, find_model
+from polymt.models.io.tensors import write_tensors
+from polymt.models.weights import parameter_sizes
+
+_IMPORTER = 2  # raise it when importing the same model gives another result
 
 
 def _ask_the_hub(name: str) -> None:
@@ -55,7 +58,14 @@ def reading(name: str) -> Iterator[None]:
         yield
 
 
-def _load(transformers: Any, name: str) -> tuple[Family, Shape, Any, Any]:
+def _is_beyond_the_layers(tensor: str, config: ModelConfig) -> bool:
+    if not (found := regex.search(r"(?:^|\.)(?:layers?|block|h)\.(\d+)\.", tensor)):
+        return False
+    in_decoder = "decoder" in tensor or not config.encoder_layers
+    return int(found[1]) >= (config.decoder_layers if in_decoder else config.encoder_layers)
+
+
+def _load(transformers: Any, name: str) -> tuple[Family, ModelConfig, Any, Any]:
     safely = {"trust_remote_code": False}
     with reading(name):
         settings = transformers.PreTrainedConfig.get_config_dict(name)[0]
@@ -63,51 +73,60 @@ def _load(transformers: Any, name: str) -> tuple[Family, Shape, Any, Any]:
             found = (settings.get("architectures") or [settings.get("model_type")])[0]
             what = f"it is a {found}" if found else "it has no config.json that names an architecture"
             raise PolymtError(f"{what}, and polymt imports {TITLES}")
-        shape = replace(family.shape_of(transformers.AutoConfig.from_pretrained(name)), family=settings["model_type"])
+        config = replace(
+            family.config_from(transformers.AutoConfig.from_pretrained(name)), family=settings["model_type"]
+        )
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **safely)
-        model, report = auto_class(transformers, shape).from_pretrained(
+        model, report = auto_class(transformers, config).from_pretrained(
             name, dtype=torch.float32, weights_only=True, output_loading_info=True, **safely
         )
-    made_anew = ("final_logits_bias", *["embed_positions.weight"] * shape.positions.startswith("sinusoidal"))
+    made_anew = (
+        "final_logits_bias",
+        *(["embed_positions.weight"] if config.positions.startswith("sinusoidal") else []),
+    )
     if missing := [key for key in report["missing_keys"] if not key.endswith(made_anew)]:
         raise PolymtError(f"it lacks {len(missing)} tensors, such as {min(missing)}")
-    return family, shape, model, tokenizer
+    if unused := [key for key in report["unexpected_keys"] if _is_beyond_the_layers(key, config)]:
+        raise PolymtError(f"its weights have more layers than its config.json names, such as {min(unused)}")
+    return family, config, model, tokenizer
 
 
-def _with_output(shape: Shape, family: Family, model: Any, theirs: dict[str, Tensor]) -> Shape:
+def _with_output(config: ModelConfig, family: Family, model: Any, theirs: dict[str, Tensor]) -> ModelConfig:
     table = model.get_input_embeddings().weight
-    stacks = [model.get_encoder(), model.get_decoder()] if shape.translates else []
-    tied, bias = torch.equal(table, model.get_output_embeddings().weight), family.place_of("output.bias", shape)
-    has_own_output = family.place_of("output.weight", shape) is not None
+    stacks = [model.get_encoder(), model.get_decoder()] if config.translates else []
+    tied, bias = torch.equal(table, model.get_output_embeddings().weight), family.place_of("output.bias", config)
+    has_own_output = family.place_of("output.weight", config) is not None
     if not (tied or has_own_output) or not all(torch.equal(table, stack.embed_tokens.weight) for stack in stacks):
         raise PolymtError("its embeddings and output layer are not tied")
-    return replace(shape, tied=tied, output_bias=bias is not None and bool(bias.gathered(theirs).any()))
+    return replace(config, tied=tied, output_bias=bias is not None and bool(bias.gathered(theirs).any()))
 
 
-def _tensors(family: Family, shape: Shape, theirs: dict[str, Tensor], order: list[int]) -> dict[str, Tensor]:
+def _tensors(family: Family, config: ModelConfig, theirs: dict[str, Tensor], order: list[int]) -> dict[str, Tensor]:
     tensors = {}
-    for name in parameter_sizes(shape):
-        place = family.place_of(name, shape)
+    for name in parameter_sizes(config):
+        place = family.place_of(name, config)
         assert place, name
         tensors[name] = tensor = place.gathered(theirs)
         if place.skipped_rows:  # kept so that exporting gives the same tensors back
             tensors[f"{name}/unused"] = theirs[place.names[0]][: place.skipped_rows].clone()
         if name in BY_PIECE:  # an added piece gets the mean row, whose probability is next to none
-            tensors[name] = tensor.mean(0).expand(shape.vocab_size, *tensor.shape[1:]).clone()
+            tensors[name] = tensor.mean(0).expand(config.vocab_size, *tensor.shape[1:]).clone()
             tensors[name][order] = tensor
     return tensors
 
 
-def _vocabulary(name: str, family: Family, theirs: Any, config: Any, folder: Path) -> tuple[Tokenizer, History]:
+def _vocabulary(name: str, family: Family, theirs: Any, hf_config: Any, folder: Path) -> tuple[Tokenizer, History]:
     record = read_versioned(Path(name) / RECORD, RECORD_FORMAT) if (Path(name) / RECORD).is_file() else None
     if record and (Path(name) / OWN_TOKENIZER).is_dir():
-        return Tokenizer(shutil.copytree(Path(name) / OWN_TOKENIZER, folder)), History.from_json(record["trained_on"])
-    table, absent = their_table(family, theirs, config.vocab_size)
+        return Tokenizer(shutil.copytree(Path(name) / OWN_TOKENIZER, folder)), History.from_json(
+            upgrade_history(record["trained_on"])
+        )
+    table, absent = their_table(family, theirs, hf_config.vocab_size)
     if record:
-        scheme, history = Scheme(**record["scheme"]), History.from_json(record["trained_on"])
-        languages = Languages({language: table.names[id_] for language, id_ in scheme.tags.items()}, scheme)
+        template, history = PromptTemplate(**record["scheme"]), History.from_json(upgrade_history(record["trained_on"]))
+        languages = Languages({language: table.names[id_] for language, id_ in template.tags.items()}, template)
     else:
-        languages = family.languages_of(theirs, table, config)
+        languages = family.languages_of(theirs, table, hf_config)
         origin = Path(name).resolve().name if Path(name).exists() else name
         history = History(imported=origin, knows_import=languages.has_no_others)
         history = history.plus(languages.directions, (), tasks=languages.tasks)
@@ -115,16 +134,16 @@ def _vocabulary(name: str, family: Family, theirs: Any, config: Any, folder: Pat
 
 
 def _convert(transformers: Any, name: str, folder: Path) -> None:
-    family, shape, model, their_tokenizer = _load(transformers, name)
+    family, config, model, their_tokenizer = _load(transformers, name)
     theirs = dict(model.state_dict())
-    family.simplify(theirs, shape)
+    family.simplify(theirs, config)
     folder.mkdir()
     tokenizer, history = _vocabulary(name, family, their_tokenizer, model.config, folder / "made")
-    if len(order := their_order(tokenizer)) != shape.vocab_size:
-        raise PolymtError(f"its {OWN_TOKENIZER} has {len(order):,} pieces, and its model {shape.vocab_size:,}")
-    shape = replace(_with_output(shape, family, model, theirs), vocab_size=len(tokenizer))
-    files = write_tensors(folder / "weights-00000.safetensors", _tensors(family, shape, theirs, order))
-    SavedModel(folder, shape, history, files).describe(tokenizer.folder)
+    if len(order := their_order(tokenizer)) != config.vocab_size:
+        raise PolymtError(f"its {OWN_TOKENIZER} has {len(order):,} pieces, and its model {config.vocab_size:,}")
+    config = replace(_with_output(config, family, model, theirs), vocab_size=len(tokenizer))
+    files = write_tensors(folder / "weights-00000.safetensors", _tensors(family, config, theirs, order))
+    SavedModel(folder, config, history, files).save_metadata(tokenizer.folder)
     remove(tokenizer.folder)
     check_transformers(SavedModel.open(folder), model, their_tokenizer)
 
@@ -134,9 +153,9 @@ def import_model(name: str, folder: Path) -> SavedModel:
     if not Path(name).is_dir() and (Path(name).exists() or not is_hub_name(name)):
         raise PolymtError(f"{name} is neither a model's folder nor a name on the Hugging Face hub")
     say(f"Importing {name}")
-    with quiet_transformers() as transformers, written_aside(folder) as aside:
+    with quiet_transformers() as transformers, atomic_write(folder) as temporary:
         try:
-            _convert(transformers, name, aside)
+            _convert(transformers, name, temporary)
         except PolymtError as error:
             absent = "" if Path(name).exists() else ", which is no folder, from the Hugging Face hub"
             raise PolymtError(f"cannot import {name}{absent}: {str(error).splitlines()[0]}") from None
@@ -145,3 +164,27 @@ def import_model(name: str, folder: Path) -> SavedModel:
 
 def is_hub_name(name: str) -> bool:
     return not Path(name).exists() and regex.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) is not None
+
+
+def import_folder(name: str) -> Path | None:
+    """Where the cache keeps a transformers model once it is imported. None for a model of polymt's."""
+    if is_hub_name(name):
+        return cache_folder(f"hub:{name}:{_IMPORTER}") / "model"
+    if (Path(name) / "config.json").is_file() and not (Path(name) / DESCRIPTION).exists():
+        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(Path(name).glob("*.*"))]
+        return cache_folder(f"{name}:{stamps}:{_IMPORTER}") / "model"
+    return None
+
+
+def is_at_hand(name: str) -> bool:
+    folder = import_folder(name)
+    return Path(name).exists() or (folder is not None and folder.exists())
+
+
+def named_model(name: str) -> SavedModel:
+    """A model of polymt's, or else a transformers folder or hub name, which is imported once."""
+    if (folder := import_folder(name)) is None:
+        return find_model(Path(name))
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder.parent / ".lock"):
+        return SavedModel.open(folder) if folder.exists() else import_model(name, folder)

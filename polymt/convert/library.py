@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from polymt.errors import require
-from polymt.model.shape import Shape
+from polymt.core.errors import require
+from polymt.models.config import ModelConfig
 
-ORIGINAL = "original"  # in an imported tokenizer's folder: its files as transformers writes them
-ORDER = "original-order.json"  # beside it: polymt's id for each of the original model's rows
-RECORD, RECORD_FORMAT = "polymt.json", 2  # in an export: what importing it again needs. 1 had no OWN_TOKENIZER
+RECORD, RECORD_FORMAT = "polymt.json", 2  # in an export: what importing it again needs
 OWN_TOKENIZER = "polymt-tokenizer"
 
 
@@ -33,7 +31,7 @@ def quiet_transformers() -> Iterator[Any]:
             log.enable_progress_bar()
 
 
-def auto_class(transformers: Any, shape: Shape) -> Any:
-    if shape.translates:
+def auto_class(transformers: Any, config: ModelConfig) -> Any:
+    if config.translates:
         return transformers.AutoModelForSeq2SeqLM
-    return transformers.AutoModelForMaskedLM if shape.encoder_layers else transformers.AutoModelForCausalLM
+    return transformers.AutoModelForMaskedLM if config.encoder_layers else transformers.AutoModelForCausalLM

@@ -12,16 +12,14 @@ from torch import Tensor
 
 from polymt.convert.agreement import TOLERANCE, Disagreement, Reference, check_ids
 from polymt.convert.to_transformers import write_tokenizer
-from polymt.errors import require
-from polymt.kernels.int8 import quantized_weight
-from polymt.model.parts import EMBEDDING
-from polymt.model.positions import fixed_positions
-from polymt.model.shape import Shape
-from polymt.store.saved import SavedModel
-from polymt.store.tensors import Weights
-from polymt.text.backends import JSON_FILE
-from polymt.text.pieces import BOS, EOS, UNK
-from polymt.text.tokenizer import Tokenizer
+from polymt.core.errors import require
+from polymt.data.text.pieces import BOS, EOS, UNK
+from polymt.data.text.tokenizer import JSON_FILE, Tokenizer
+from polymt.inference.search.int8 import quantized_weight
+from polymt.models.config import ModelConfig
+from polymt.models.io.saved import SavedModel
+from polymt.models.io.tensors import Weights
+from polymt.models.layers.parts import EMBEDDING, fixed_positions
 
 _INT8_TOLERANCE = 0.3  # in the mean log-probability of a token: rounding stays far below, and a wrong layer far above
 
@@ -43,7 +41,7 @@ def _fill(part: Any, read: Weights, name: str, quantization: str) -> None:
         setattr(part, "beta" if name.endswith("norm") else "bias", bias)
 
 
-def _fill_block(layer: Any, read: Weights, name: str, shape: Shape, quantization: str) -> None:
+def _fill_block(layer: Any, read: Weights, name: str, config: ModelConfig, quantization: str) -> None:
     attentions = [layer.self_attention, *([layer.attention] if name.startswith("decoder") else [])]
     names = [
         "feed_norm",
@@ -59,69 +57,69 @@ def _fill_block(layer: Any, read: Weights, name: str, shape: Shape, quantization
     parts = [
         layer.ffn.layer_norm,
         layer.ffn.linear_1,
-        *(x for own in attentions for x in (own.layer_norm, *own.linear)),
+        *(x for attention in attentions for x in (attention.layer_norm, *attention.linear)),
     ]
-    for own, part in zip(names, parts, strict=False):
-        _fill(part, read, f"{name}.{own}", quantization)
-    if shape.gated:
+    for their_name, part in zip(names, parts, strict=False):
+        _fill(part, read, f"{name}.{their_name}", quantization)
+    if config.gated:
         halves = read(f"{name}.feed_in.weight").chunk(2)
         for part, half in zip((layer.ffn.linear_0, layer.ffn.linear_0_noact), halves, strict=True):
             _set_matrix(part, half, quantization)
     else:
         _fill(layer.ffn.linear_0, read, f"{name}.feed_in", quantization)
-    if shape.is_t5:
+    if config.has_position_bias:
         layer.self_attention.relative_attention_bias = read(f"{name}.distances.weight")
-        layer.self_attention.relative_attention_max_distance = np.int32(shape.farthest_distance)
+        layer.self_attention.relative_attention_max_distance = np.int32(config.farthest_distance)
         for attention in attentions:
-            attention.queries_scale = shape.head_width**-0.5
+            attention.queries_scale = config.head_width**-0.5
 
 
 def _spec(saved: SavedModel, quantization: str) -> Any:
     from ctranslate2.specs import TransformerSpec, common_spec
 
-    shape, read = saved.shape, saved.weights
+    config, read = saved.config, saved.weights
     spec = TransformerSpec.from_config(
-        (shape.encoder_layers, shape.decoder_layers),
-        shape.heads,
-        pre_norm=shape.norm == "pre",
-        activation=common_spec.Activation[{"gelu_new": "GELUTanh"}.get(shape.activation, shape.activation.upper())],
-        layernorm_embedding=shape.positions == "learned",
-        relative_attention_bias=shape.is_t5,
-        ffn_glu=shape.gated,
-        rms_norm=shape.is_t5,
+        (config.encoder_layers, config.decoder_layers),
+        config.heads,
+        pre_norm=config.norm == "pre",
+        activation=common_spec.Activation[{"gelu_new": "GELUTanh"}.get(config.activation, config.activation.upper())],
+        layernorm_embedding=config.positions == "learned",
+        relative_attention_bias=config.has_position_bias,
+        ffn_glu=config.gated,
+        rms_norm=config.has_position_bias,
     )
     for part in (spec.encoder.embeddings[0], spec.decoder.embeddings):
         _set_matrix(part, read(f"{EMBEDDING}.weight"), quantization)
-    _set_matrix(spec.decoder.projection, read(f"{EMBEDDING if shape.tied else 'output'}.weight"), quantization)
-    if shape.output_bias:
+    _set_matrix(spec.decoder.projection, read(f"{EMBEDDING if config.tied else 'output'}.weight"), quantization)
+    if config.output_bias:
         spec.decoder.projection.bias = read("output.bias")
-    if shape.scale_output:
-        spec.decoder.scale_outputs = shape.width**-0.5
+    if config.scale_output:
+        spec.decoder.scale_outputs = config.width**-0.5
     for name, stack in (("encoder", spec.encoder), ("decoder", spec.decoder)):
-        stack.scale_embeddings = math.sqrt(shape.width) if shape.scale_embedding else 1.0
-        if not shape.is_t5:
+        stack.scale_embeddings = math.sqrt(config.width) if config.scale_embedding else 1.0
+        if not config.has_position_bias:
             table = f"{name}_positions.table"
-            stack.position_encodings.encodings = read(table) if table in read else fixed_positions(shape)
-        if shape.positions == "learned":
+            stack.position_encodings.encodings = read(table) if table in read else fixed_positions(config)
+        if config.positions == "learned":
             _fill(stack.layernorm_embedding, read, f"{name}_positions.norm", quantization)
-        if shape.norm == "pre":
+        if config.norm == "pre":
             _fill(stack.layer_norm, read, f"{name}_final.norm", quantization)
         for number, layer in enumerate(stack.layer):
-            _fill_block(layer, read, f"{name}_{number}", shape, quantization)
+            _fill_block(layer, read, f"{name}_{number}", config, quantization)
 
     pieces = saved.tokenizer.pieces()
     spec.register_source_vocabulary(pieces)
     spec.register_target_vocabulary(pieces)
     spec.config.bos_token, spec.config.eos_token, spec.config.unk_token = pieces[BOS], pieces[EOS], pieces[UNK]
-    start = saved.tokenizer.scheme.decoder.split()[0]
+    start = saved.tokenizer.template.decoder.split()[0]
     spec.config.decoder_start_token = {"end": pieces[EOS], "target": None}.get(start, start)
-    spec.config.layer_norm_epsilon = shape.norm_epsilon
+    spec.config.layer_norm_epsilon = config.norm_epsilon
     return spec
 
 
-def forced_pieces(tokenizer: Tokenizer, opening: Sequence[int]) -> list[str]:
+def forced_pieces(tokenizer: Tokenizer, decoder_prefix: Sequence[int]) -> list[str]:
     """CTranslate2 itself supplies a first token that is no tag."""
-    return [tokenizer.pieces()[id_] for id_ in opening if id_ in tokenizer.tags.values()]
+    return [tokenizer.pieces()[id_] for id_ in decoder_prefix if id_ in tokenizer.tags.values()]
 
 
 def _check(saved: SavedModel, folder: Path, quantization: str) -> None:
@@ -140,12 +138,12 @@ def _check(saved: SavedModel, folder: Path, quantization: str) -> None:
     translator, reference, pieces = ctranslate2.Translator(str(folder)), Reference(saved), saved.tokenizer.pieces()
     gaps, regrets = [], []
     for probe in reference.probes():
-        source, tag = [pieces[id_] for id_ in probe.source], forced_pieces(saved.tokenizer, probe.opening)
+        source, tag = [pieces[id_] for id_ in probe.source], forced_pieces(saved.tokenizer, probe.decoder_prefix)
         (result,) = translator.translate_batch(
             [source],
             target_prefix=[tag],
             beam_size=1,
-            min_decoding_length=len(probe.opening),
+            min_decoding_length=len(probe.decoder_prefix),
             max_decoding_length=probe.new_tokens,
             suppress_sequences=[[pieces[id_]] for id_ in saved.tokenizer.never_generated],
         )
@@ -168,5 +166,5 @@ def write_ctranslate2(saved: SavedModel, folder: Path, quantization: str) -> Non
     spec.validate()
     spec.optimize()  # stores the three embeddings as one
     spec.save(str(folder))
-    write_tokenizer(saved.tokenizer, saved.shape.max_length, folder)
+    write_tokenizer(saved.tokenizer, saved.config.max_length, folder)
     _check(saved, folder, quantization)

@@ -4,17 +4,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from polymt.convert.families.seam import Family, Languages
-from polymt.convert.library import ORDER, ORIGINAL
-from polymt.errors import PolymtError
-from polymt.files import read_json, write_json
-from polymt.text.pieces import Pieces
-from polymt.text.tokenizer import Tokenizer
+from polymt.convert.families.base import Family, Languages
+from polymt.core.errors import PolymtError
+from polymt.core.files import read_json, write_json
+from polymt.data.text.pieces import Pieces
+from polymt.data.text.tokenizer import ORDER, ORIGINAL, Tokenizer
 
 
 def their_table(family: Family, theirs: Any, rows: int) -> tuple[Pieces, list[str]]:
     """With one piece for each row of the embedding; and after those, the pieces that are <unk> to the model."""
-    table, known = family.table_of(theirs), theirs.get_vocab()
+    table = family.table_of(theirs)
+    known = set(table.names) if table.is_byte_level else theirs.get_vocab()
     special = table.special
     if len(table.names) - len(special) < 8:  # transformers makes an empty tokenizer when its files are absent
         raise PolymtError("it has no tokenizer files")
@@ -33,8 +33,8 @@ def write_vocabulary(
     their_names, last = table.names[: len(table.names) - len(absent)], set(absent)
     table = table.beginning_with(first).with_special(languages.tags.values())
     table = replace(table, names=[name for name in table.names if name not in last] + absent)
-    scheme = replace(languages.scheme, absent=len(absent))
-    tokenizer = Tokenizer.from_table(table, languages.tags, scheme, folder, languages.target_table)
+    template = replace(languages.template, absent=len(absent))
+    tokenizer = Tokenizer.from_table(table, languages.tags, template, folder, languages.target_table)
     theirs.save_pretrained(folder / ORIGINAL)
     ids = {name: id_ for id_, name in enumerate(table.names)}
     write_json(folder / ORDER, [ids[name] for name in their_names])
@@ -42,5 +42,5 @@ def write_vocabulary(
 
 
 def their_order(tokenizer: Tokenizer) -> list[int]:
-    """polymt's id for each of transformers'. Only a tokenizer that is still as it was imported has another order."""
+    """polymt's id for each of transformers'. Only a tokenizer that has its `ORIGINAL` has another order."""
     return read_json(tokenizer.folder / ORDER) if (tokenizer.folder / ORDER).exists() else list(range(len(tokenizer)))

@@ -1,1 +1,1 @@
-"""Running a config's stages in order, in a run folder."""
+"""Runs and their stages, and the work behind the other commands."""

@@ -10,17 +10,25 @@ from typing import Any
 
 import filelock
 
-from polymt.config.differences import differences
-from polymt.config.load import Settings, to_yaml
-from polymt.config.schema import Config
-from polymt.config.section import current_defaults
-from polymt.console import warn
-from polymt.errors import PolymtError
-from polymt.files import read_versioned, sweep, write_bytes, write_json
-from polymt.layout import CONFIG, INITIAL_MODEL, RUN_FORMAT, RUN_RECORD
-from polymt.stages import stage_named
-from polymt.stages.record import Fingerprints, StageRecord
-from polymt.stages.seam import StageKind
+from polymt.core.config.load import Settings, save_config
+from polymt.core.config.schema import Config
+from polymt.core.config.section import current_defaults, differences
+from polymt.core.console import warn
+from polymt.core.errors import PolymtError
+from polymt.core.files import (
+    CONFIG,
+    INITIAL_MODEL,
+    RUN_FORMAT,
+    RUN_RECORD,
+    TRAIN_RECORD,
+    folder_made,
+    read_versioned,
+    sweep,
+    write_bytes,
+    write_json,
+)
+from polymt.pipeline.stages import stage_named
+from polymt.pipeline.stages.base import Fingerprints, StageKind, StageRecord
 
 _LOCK = ".lock"
 
@@ -33,16 +41,22 @@ def checked_config(settings: Settings) -> Config:
 
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / _LOCK, timeout=1)  # `is_busy` holds it for a moment
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise PolymtError(f"{folder} is busy: another polymt is working in it") from None
-    try:
-        yield
-    finally:
-        lock.release()
+    """A thread that holds the folder may ask for it again."""
+    with folder_made(folder):
+        # `is_busy` holds it for a moment.
+        lock = filelock.FileLock(folder.resolve() / _LOCK, timeout=1, is_singleton=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise PolymtError(f"{folder} is busy: another polymt is working in it") from None
+        try:
+            yield
+        except BaseException:
+            if lock.lock_counter == 1 and [path.name for path in folder.glob("*")] == [_LOCK]:
+                (folder / _LOCK).unlink()
+            raise
+        finally:
+            lock.release()
 
 
 def is_busy(folder: Path) -> bool:
@@ -69,7 +83,7 @@ def refuse_changes(config: Config) -> None:
     for name in config.stages:
         if record := StageRecord.read(config.run_dir / name):
             stage = stage_named(name, config)
-            saved, now = stage.completing(record.settings), stage.settings()
+            saved, now = stage.with_added_keys(record.settings), stage.settings()
             free = stage.free_after_diverging() if record.diverged else ()
             changes = list(differences(saved | {key: now[key] for key in free}, now))
             if (stage.budget or 0) < (record.steps or 0):
@@ -110,8 +124,9 @@ class RunFolder:
         if link.resolve() != data.resolve() and (link.is_symlink() or not link.exists()):
             link.unlink(missing_ok=True)
             link.symlink_to(data)
-        write_bytes(self.path / CONFIG, to_yaml(self.config.resolved()).encode())
         record = read_versioned(self.path / RUN_RECORD, RUN_FORMAT)
+        was_chosen = (self.path / TRAIN_RECORD).exists()  # by `polymt train`, so its config shows only the choices
+        save_config(self.config, self.path / CONFIG, record["defaults"] if was_chosen else None)
         write_json(self.path / RUN_RECORD, record | {"run_dir": str(self.path)})  # which tells a copy from an edit
 
     def _accept_longer_budgets(self, previous: list[str]) -> None:
@@ -121,18 +136,18 @@ class RunFolder:
             record, steps = StageRecord.read(self.path / name), stage_named(name, self.config).budget
             if record and record.steps != steps:
                 warn(f"{name}: the budget grew from {record.steps:,} to {steps:,}; the schedule stretches")
-                dropped = [each for each in itertools.dropwhile(name.__ne__, previous) if each not in names]
+                dropped = [stage for stage in itertools.dropwhile(name.__ne__, previous) if stage not in names]
                 for later in reversed(names[place + 1 :] + dropped):
                     self._set_aside(later, f"it started from the shorter '{name}'")
                 replace(record, steps=steps, result=None).write(self.path / name)
 
     def _set_aside(self, name: str, reason: str) -> None:
         if (self.path / name).exists():
-            aside = next(path for n in itertools.count(1) if not (path := self.path / f"{name}.old-{n}").exists())
+            temporary = next(path for n in itertools.count(1) if not (path := self.path / f"{name}.old-{n}").exists())
             if (self.path / "metrics.jsonl").exists():
                 write_bytes(self.path / name / "metrics.jsonl", (self.path / "metrics.jsonl").read_bytes())
-            (self.path / name).rename(aside)
-            warn(f"{name} will be run again, because {reason}. Its results are kept in {aside}")
+            (self.path / name).rename(temporary)
+            warn(f"{name} will be run again, because {reason}. Its results are kept in {temporary}")
 
     def refuse_other_inputs(self, stage: StageKind, inputs: Fingerprints) -> None:
         before = record.inputs if (record := StageRecord.read(stage.folder)) else {}

@@ -1,30 +1,89 @@
-"""Prepare if needed, then run or resume the stages."""
+"""Prepare the data if needed, plan every stage so that a bad one is found early, and run or resume them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from polymt.cluster.workers import Workers, workers_for
-from polymt.config.load import config_from_values, read_config
-from polymt.config.schema import Config
-from polymt.console import say
-from polymt.errors import Diverged, PolymtError, suggest
-from polymt.pipeline.data import data_of_run
+from polymt.core.config.load import check_values, config_from_values, read_config
+from polymt.core.config.recipe import Recipe
+from polymt.core.config.schema import Cluster, Config
+from polymt.core.console import say
+from polymt.core.errors import Diverged, PolymtError, suggest
+from polymt.core.files import cache_folder, expanded, remove
+from polymt.core.stopping import stop_at_once
+from polymt.data.prepare.folder import existing_data, is_complete, prepare
+from polymt.data.prepare.report import print_report
+from polymt.data.shards.manifest import Corpus, HeldOutSet, PreparedData
+from polymt.data.shards.remote import copy_from_store, is_url, open_prepared, upload_prepared
+from polymt.data.text.tokenizer import Tokenizer
+from polymt.distributed.workers import Workers, workers_for
+from polymt.models.config import ModelConfig
+from polymt.models.io.saved import History, SavedModel
 from polymt.pipeline.folder import RunFolder, checked_config, exclusive
 from polymt.pipeline.initial import fitted_copy, starting_model, tokenizer_source
-from polymt.pipeline.preview import preview
-from polymt.stages import stage_named
-from polymt.stages.record import Result
-from polymt.stages.seam import StageKind, Start
-from polymt.stopping import stop_at_once
-from polymt.train.log import MetricsLog
-from polymt.train.tensorboard import tensorboard_mirror
-from polymt.train.wandb_relay import wandb_mirror
+from polymt.pipeline.stages import stage_named
+from polymt.pipeline.stages.base import Mixture, Plan, StageKind, StageResult, StageStart
+from polymt.training.logging.metrics import MetricsLog, tensorboard_mirror
+from polymt.training.logging.wandb import wandb_mirror
 
 PREPARE = "data"  # what `only` calls the work before the first stage
+
+
+def _prepare(recipe: Recipe, folder: Path, workers: Workers, shards_at: str | None = None) -> PreparedData:
+    data = existing_data(recipe, folder, shards_at)
+    if data is None or not is_complete(recipe, data):
+        with workers.for_data() as parallel_map:
+            data = prepare(recipe, folder, parallel_map, shards_at)
+    print_report(data)
+    return data
+
+
+def prepare_folder(recipe: Recipe, place: str, workers: int) -> None:
+    """Data for an object store is prepared in the cache, and then moved there."""
+    url = place.rstrip("/") if is_url(place) else None
+    folder = cache_folder(url) / "staging" if url else expanded(place).resolve()
+    cluster = check_values(Cluster, "prepare", {"workers": workers, "threads": 1, "device": "cpu"})
+    with stop_at_once(), exclusive(folder), workers_for(cluster) as worker_group:
+        stored = url and copy_from_store(url, folder)
+        data = _prepare(recipe, folder, worker_group, url if stored else None)
+        if url:
+            upload_prepared(data, url)
+            remove(folder)
+
+
+def data_of_run(config: Config, workers: Workers, model: Path | None = None) -> PreparedData:
+    if not isinstance(config.data, Recipe):
+        return open_prepared(config.data)
+    recipe, folder = config.data.adapting(model), config.run_dir / "data"
+    data = existing_data(recipe, folder)
+    return data if data and is_complete(recipe, data) else _prepare(recipe, folder, workers)
+
+
+def preview(
+    config: Config,
+    model: SavedModel | None,
+    tokenizer: Tokenizer | None,  # None if it has yet to be trained
+    corpora: Sequence[Corpus],
+    languages: Collection[str],
+    held_out: dict[str, list[HeldOutSet]],
+) -> Mapping[str, Mixture]:
+    """Each train stage's mixture. The sizes of synthetic corpora are estimates."""
+    model_config, history = (
+        (model.config, model.history) if model else (ModelConfig.of(config.model, vocab_size=1), History())
+    )
+    plan = Plan(tokenizer, languages, list(corpora), held_out, model_config, history)
+    stages = [stage_named(name, config) for name in config.stages]
+    for stage in stages:
+        try:
+            plan = stage.plan(plan)
+        except PolymtError as error:
+            raise PolymtError(f"stages.{stage.name}: {error}") from None
+    for stage in stages:
+        stage.check_whole_plan(plan)
+    return plan.mixtures
 
 
 def run(
@@ -57,7 +116,7 @@ def run_config(config: Config, only: str | None = None, deadline: float = math.i
             data.tokenizer.languages,
             {"valid": data.valid, "test": data.test},
         )
-        start = Start(config, data, data.corpora, model and fitted_copy(model, data.tokenizer, config), deadline)
+        start = StageStart(config, data, data.corpora, model and fitted_copy(model, data.tokenizer, config), deadline)
         first = stage_named(next(iter(config.stages)), config)
         folder.refuse_other_inputs(first, first.inputs(start))  # before the saved config is replaced
         folder.save_config(data.folder)
@@ -66,25 +125,26 @@ def run_config(config: Config, only: str | None = None, deadline: float = math.i
                 _run_stages(folder, start, only, workers, MetricsLog(folder.path, to_wandb, to_tensorboard))
 
 
-def _run_stage(stage: StageKind, start: Start, workers: Workers, log: MetricsLog) -> Result:
-    for corpus in start.corpora if stage.reads_corpora else ():
-        corpus.check_shards()
+def _run_stage(stage: StageKind, start: StageStart, workers: Workers, log: MetricsLog) -> StageResult:
+    if stage.reads_corpora:
+        for corpus in start.corpora:
+            corpus.check_shards()
     if start.model:
         start.model.verify()
     return stage.run(start, workers, log)
 
 
-def _run_stages(folder: RunFolder, start: Start, only: str | None, workers: Workers, log: MetricsLog) -> None:
+def _run_stages(folder: RunFolder, start: StageStart, only: str | None, workers: Workers, log: MetricsLog) -> None:
     for name in folder.config.stages:
         stage = stage_named(name, folder.config)
         record = folder.record(stage, stage.inputs(start))
-        own = stage.as_begun(start, record.inputs)
+        as_begun = stage.as_begun(start, record.inputs)
         if record.result is not None:
             say(f"{name}: already finished")
         elif only in (None, name):
             replace(record, diverged=False).write(stage.folder)
             try:
-                record = replace(record, result=_run_stage(stage, own, workers, log), diverged=False)
+                record = replace(record, result=_run_stage(stage, as_begun, workers, log), diverged=False)
             except Diverged:
                 replace(record, diverged=True).write(stage.folder)
                 raise

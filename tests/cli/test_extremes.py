@@ -7,9 +7,9 @@ import shutil
 import pytest
 import torch
 
-from polymt.config.load import load_config, load_site
-from polymt.store.find import find_model
-from polymt.store.tensors import write_tensors
+from polymt.core.config.load import load_config, load_site
+from polymt.models.io.saved import find_model
+from polymt.models.io.tensors import write_tensors
 from tests.support import polymt, refusal, saved_as, small_job
 
 HUGE = "9" * 30
@@ -92,7 +92,7 @@ def test_jsonl_is_valid_for_a_model_with_broken_weights(trained_run, tmp_path):
     (tmp_path / "model").mkdir()
     names = [name for names in saved.weights.names_by_file().values() for name in names]
     files = write_tensors(tmp_path / "model/weights", {name: saved.weights(name) * torch.nan for name in names})
-    type(saved)(tmp_path / "model", saved.shape, saved.history, files).describe(saved.tokenizer.folder)
+    type(saved)(tmp_path / "model", saved.config, saved.history, files).save_metadata(saved.tokenizer.folder)
     done = polymt("translate", tmp_path / "model", "--to", "de", "--n-best", 2, stdin=b"May\n\n")
     assert [strict_json(line)["score"] for line in done.stdout.splitlines()] == [None, 0]
 

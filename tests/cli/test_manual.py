@@ -8,10 +8,10 @@ import pytest
 import typer
 
 from polymt.cli import app
-from polymt.cli.help import EXAMPLES
-from polymt.config.section import Section
-from polymt.files import write_lines
-from polymt.text.lines import read_lines
+from polymt.cli.options import EXAMPLES
+from polymt.core.config.section import Section
+from polymt.core.files import write_lines
+from polymt.data.text.lines import read_lines
 from tests.support import ROOT, polymt
 
 COMMANDS = {name: command for name, command in typer.main.get_command(app).commands.items() if not command.hidden}

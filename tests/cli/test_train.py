@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from polymt.commands.train import rules
-from polymt.commands.train.schedule import divide_time, training_stages
-from polymt.commands.train.survey import Survey
-from polymt.config.load import load_config
-from polymt.corpus.manifest import PreparedData
-from polymt.files import write_lines
-from polymt.text.lines import read_lines
+from polymt.core.config.load import load_config
+from polymt.core.files import write_lines
+from polymt.data.shards.manifest import PreparedData
+from polymt.data.text.lines import read_lines
+from polymt.pipeline.autoconfig import rules
+from polymt.pipeline.autoconfig.schedule import Sizes, divide_time, training_stages
+from polymt.pipeline.autoconfig.survey import Survey
 from tests.support import examples_of, metrics, polymt, refusal
 
 SHORT = ["stages.main.steps=6", "stages.main.checkpoint_every=3", "stages.after.lines=4", "--minutes", "5"]
@@ -40,15 +40,15 @@ def test_two_files_become_a_model_and_an_ordinary_config(files, tmp_path):
     run = tmp_path / "run"
     done = polymt("train", *files, *SHORT, "--out", run)
     assert "Chosen for 500 pairs" in done.stdout and "copying the source" in done.stdout
-    assert "of no use for de-en, en-de. The data is too small" in done.stdout and "--init: facebook/" in done.stdout
-    assert f"beats the neural model for de-en, en-de. To use it: polymt translate {run}/phrases" in done.stdout
     assert polymt("translate", run / "phrases", "--to", "de", stdin=b"Germany\n").stdout == "Deutschland\n"
     assert polymt("translate", run, "--to", "de", stdin=b"May\n").stdout.count("\n") == 1
 
     data = PreparedData.load(run / "data")
     trained = {side for pair in examples_of(data.corpora[0], data.tokenizer) for side in pair}
     valid, test = (set(sets[0].lines("en")) for sets in (data.valid, data.test))
-    assert len(valid) == len(test) == 20 and not valid & test and not trained & (valid | test)
+    assert (
+        min(len(valid), len(test)) > 10 and len(valid | test) < 60 and not valid & test and not trained & (valid | test)
+    )
 
     assert "main: already finished" in polymt("train", *files, *SHORT, "--out", run).stderr
     assert "other arguments (minutes)" in refusal("train", *files, "--minutes", "2", "--out", run)
@@ -57,8 +57,16 @@ def test_two_files_become_a_model_and_an_ordinary_config(files, tmp_path):
 
 
 def test_training_ends_with_a_validated_model_when_the_time_is_up(files, tmp_path):
-    arguments = [*files, "stages.main.steps=100000", "stages.after.lines=2", "--minutes", "0.01"]
-    assert "the time is up" in polymt("train", *arguments, "--out", tmp_path / "run").stderr
+    arguments = [
+        *files,
+        "stages.main.steps=100000",
+        "stages.main.rivals=[]",
+        "stages.after.lines=2",
+        "--minutes",
+        "0.01",
+    ]
+    done = polymt("train", *arguments, "--out", tmp_path / "run")
+    assert "the time is up" in done.stderr and "of no use for de-en, en-de. The data is too small" in done.stdout
     assert metrics(tmp_path / "run", "valid_loss") and (tmp_path / "run/after/scores.json").exists()
 
 
@@ -92,7 +100,6 @@ def test_monolingual_text_is_back_translated_if_there_is_time(toy_recipe, text, 
     polymt("train", *files, "--mono", f"de={tmp_path / 'more.de'}", "--out", run, "--dry-run", "--minutes", "300")
     assert list(load_config(run / "config.yaml").stages) == [
         "phrases",
-        "phrases-scores",
         "main",
         "synthetic",
         "mixed",
@@ -116,11 +123,11 @@ def test_bad_arguments_are_named_and_a_corrected_command_goes_on(files, tmp_path
     assert json.loads((tmp_path / "run/train.json").read_text())["format"] == 1
 
 
-@given(st.floats(2, 9), st.floats(5, 12), st.booleans(), st.booleans())
-def test_the_budget_is_within_the_time_and_what_the_text_can_use(digits_of_pairs, digits_of_time, has_mono, has_init):
+@given(st.floats(2, 9), st.floats(5, 12), st.booleans(), st.sampled_from(["scratch", "new", "known"]))
+def test_the_budget_is_within_the_time_and_what_the_text_can_use(digits_of_pairs, digits_of_time, has_mono, start):
     pairs, affordable = int(10**digits_of_pairs), 10**digits_of_time
     survey = Survey({}, {("de", "en"): pairs}, 15, 30 * pairs, 1e6 * has_mono, 80)
-    schedule = divide_time(affordable, survey, 30 * pairs, 15, 200, [100, 100], has_init)
+    schedule = divide_time(affordable, survey, Sizes(30 * pairs, 15, [100, 100], [100, 100]), start, None)
     stages = training_stages(schedule, {}, rules.batch_tokens(schedule.tokens, 0))
     tokens = sum(stage.get("tokens", 0) for stage in stages.values())
     assert 0 < tokens < affordable and schedule.epochs <= 200

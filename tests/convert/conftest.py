@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from polymt.convert.from_transformers import import_model
-from polymt.text.lines import read_lines
+from polymt.data.text.lines import read_lines
 
 # The model's class, the tokenizer's, and how it writes English and German.
 FAMILIES = {

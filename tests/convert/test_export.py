@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import polymt as api
-from polymt.config.recipe import TokenizerSpec
 from polymt.convert import to_ctranslate2, to_transformers
 from polymt.convert.from_transformers import import_model
-from polymt.stages.export import export
-from polymt.store.find import find_model
-from polymt.text.lines import normalize, read_lines
-from polymt.text.tokenizer import Tokenizer
+from polymt.core.config.recipe import TokenizerSpec
+from polymt.data.text.lines import normalize, read_lines
+from polymt.data.text.tokenizer import Tokenizer
+from polymt.models.io.saved import find_model
+from polymt.pipeline.stages.export import export
 from tests.support import LONG, card_example, polymt, refusal, shared, small_job, weights
 
 TYPED = ["a </s> b", "<2de> typed", "<2de><mask><unk><0x0A>", "  two  spaces \u2581 ", "e\u0301\ttab", ""]
@@ -77,8 +77,8 @@ def test_the_trainer_fine_tunes_an_export(exported, toy_data, tmp_path):
 
 def test_an_export_comes_back_as_it_left(exported, trained_run, tmp_path):
     again, saved = import_model(str(exported / "hf"), tmp_path / "again"), find_model(trained_run)
-    assert again.shape == replace(saved.shape, family="mbart")
-    assert (again.history, again.tokenizer.scheme) == (saved.history, saved.tokenizer.scheme)
+    assert again.config == replace(saved.config, family="mbart")
+    assert (again.history, again.tokenizer.template) == (saved.history, saved.tokenizer.template)
     torch.testing.assert_close(weights(tmp_path / "again"), weights(trained_run), rtol=0, atol=0)
 
 

@@ -12,11 +12,23 @@ import transformers
 
 import polymt as api
 from polymt.convert.from_transformers import import_model
-from polymt.stages.export import export
-from polymt.store.find import find_model
-from polymt.text.lines import read_lines
+from polymt.convert.vocabulary import their_order
+from polymt.data.text.lines import read_lines
+from polymt.models.io.edit import BY_PIECE
+from polymt.models.io.saved import find_model
+from polymt.pipeline.stages.export import export
 from tests.convert.conftest import random_model
-from tests.support import assert_same_training, card_example, long_test, metrics, polymt, slow, small_job, weights
+from tests.support import (
+    assert_same_training,
+    card_example,
+    first_attempts,
+    long_test,
+    metrics,
+    refusal,
+    slow,
+    small_job,
+    weights,
+)
 
 LINES = ["Monday, March 3, 2025", "in 12 days", "Germany and France"]
 T5_SIZES = {"d_model": 16, "d_kv": 6, "d_ff": 24, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0}
@@ -115,9 +127,7 @@ def test_it_translates_as_transformers_documents_it(family, name):
     model, tokenizer = loaded(name, family(name) / "theirs")
     prefix = {"marian": "", "marian-tags": ">>deu<< ", "madlad": "<2de> "}.get(name, "translate English to German: ")
     prefix, to = ("translate English to English: ", "en") if name == "mt5" else (prefix, "de")
-    ours = api.Translator.load(family(name) / "ours").translate(
-        LINES, to, beam=1, source="en" if name == "mt5" else None
-    )
+    ours = first_attempts(family(name) / "ours", LINES, "en", to, beam=1)
     own = find_model(family(name) / "ours").tokenizer
     banned = [own.pieces()[id_] for id_ in own.never_generated]
     banned = [
@@ -138,9 +148,9 @@ def test_marian_cuts_each_side_with_its_own_pieces(family):
     assert found == list(map(tokenizer.convert_ids_to_tokens, expected)) and found[0] != found[1]
 
 
-def test_a_direction_that_t5_has_no_prompt_for_gives_a_warning(family):
+def test_a_direction_that_t5_has_no_prompt_for_is_refused(family):
     arguments = ["translate", family("t5") / "ours", "--from", "de", "--to", "en"]
-    assert "never trained to translate into en" in polymt(*arguments, stdin=b"Mai\n").stderr
+    assert "never trained to translate from de into en" in refusal(*arguments, stdin=b"Mai\n")
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -160,7 +170,7 @@ def test_it_exports_as_it_came_and_imports_again(family, name, tmp_path):
     assert (again.tokenizer.fingerprint, again.history) == (saved.tokenizer.fingerprint, saved.history)
 
 
-def tuning(family, name, recipe, run, **changes):
+def kernel_options(family, name, recipe, run, **changes):
     tasks = {"gpt2": {"lm": 1}}.get(name, {"translate": 1})
     job = small_job(recipe, run, train={"lr": 0.01, "epsilon": 1e-6}, stages={"main": {"tasks": tasks}})
     job["model"] = {"init": str(family(name) / "ours"), "dropout": 0}
@@ -180,13 +190,17 @@ def small_recipe(once, toy_recipe):
 @pytest.mark.parametrize("name", KINDS)
 def test_it_is_fine_tuned_and_exported_and_imported_again(family, name, small_recipe, tmp_path):
     trims = {"data.tokenizer.trim": name in ("marian", "t5", "bert"), "stages.out": {"kind": "export"}}
-    run = tuning(family, name, small_recipe, tmp_path / "run", **trims)
+    run = kernel_options(family, name, small_recipe, tmp_path / "run", **trims)
     assert metrics(run)[-1]["loss"] < metrics(run)[0]["loss"]
-    assert find_model(run).shape.translates == (name != "gpt2"), "an encoder gains a decoder"
+    assert find_model(run).config.translates == (name != "gpt2"), "an encoder gains a decoder"
     with contextlib.chdir(run / "out/hf"):
         exec(card_example(run / "out/hf"), {})
     import_model(str(run / "out/hf"), tmp_path / "again")
-    torch.testing.assert_close(weights(tmp_path / "again"), weights(run))
+    rows = their_order(find_model(run).tokenizer)  # an export has no rows for the pieces that only polymt uses
+    again, tuned = (
+        {k: v[rows] if k in BY_PIECE else v for k, v in weights(x).items()} for x in (tmp_path / "again", run)
+    )
+    torch.testing.assert_close(again, tuned)
 
 
 @slow
@@ -208,5 +222,7 @@ def test_it_is_fine_tuned_and_exported_and_imported_again(family, name, small_re
 def test_every_layout_fine_tunes_alike(family, small_recipe, ray_address, tmp_path, name, lora, layout):
     settings = {"train.lora": lora, "stages.main.steps": 4, "train.lr": 0.001}  # a high rate would amplify rounding
     cluster = {"cluster": {"workers": 2, "threads": 1, "address": ray_address, **layout}}
-    alone = tuning(family, name, small_recipe, tmp_path / "alone", **settings)
-    assert_same_training(tuning(family, name, small_recipe, tmp_path / "run", **settings, **cluster), alone, 3e-4)
+    alone = kernel_options(family, name, small_recipe, tmp_path / "alone", **settings)
+    assert_same_training(
+        kernel_options(family, name, small_recipe, tmp_path / "run", **settings, **cluster), alone, 3e-4
+    )

@@ -10,16 +10,16 @@ import transformers
 from safetensors.torch import load_file
 
 import polymt as api
-from polymt.config.languages import known_language
 from polymt.convert.from_transformers import import_model
-from polymt.decode.steppers import Forced, Request
-from polymt.evaluate.table import saved_scores
-from polymt.stages.export import export
-from polymt.store.find import find_model
-from polymt.text.adapt import adapt
-from polymt.text.pieces import UNK
+from polymt.core.config.languages import known_language
+from polymt.data.text.adapt import adapt
+from polymt.data.text.pieces import UNK
+from polymt.inference.search.decoders import ForcedDecoder, Request
+from polymt.models.io.saved import find_model
+from polymt.pipeline.evaluation.results import saved_scores
+from polymt.pipeline.stages.export import export
 from tests.convert.conftest import FAMILIES, random_model
-from tests.support import card_example, from_the_hub, long_test, metrics, polymt, refusal, weights
+from tests.support import card_example, first_attempts, from_the_hub, long_test, metrics, polymt, refusal, weights
 
 LINES = ["Monday, March 3, 2025", "in 12 days", "Germany and France"]
 
@@ -36,16 +36,16 @@ def test_an_import_translates_as_transformers_documents_it(family, foreign):
     tag = tokenizer.get_lang_id("de") if family == "m2m100" else tokenizer.convert_tokens_to_ids(german or "<s>")
     start = {"decoder_start_token_id": 2, "forced_bos_token_id": tag}
     start = {"decoder_start_token_id": tag} if family == "mbart25" else start
-    ours, opening = find_model(folder / "ours").tokenizer, 1 if family == "mbart25" else 2
-    found = api.Translator.load(folder / "ours").translate(LINES, "de" if german else "en", source="en", beam=1)
+    ours, prefix_length = find_model(folder / "ours").tokenizer, 1 if family == "mbart25" else 2
+    found = first_attempts(folder / "ours", LINES, "en", "de" if german else "en", beam=1)
     for line, translation in zip(LINES, found, strict=True):
         source = tokenizer(line, return_tensors="pt")
-        rules = {"bad_words_ids": [[id_] for id_ in ours.never_generated], "min_length": opening + 1}
+        rules = {"bad_words_ids": [[id_] for id_ in ours.never_generated], "min_length": prefix_length + 1}
         limit = min(3 * (source.input_ids.shape[1] - 2) + 16, 62)
         output = model.generate(
-            **source, **start, **rules, num_beams=1, max_length=opening + limit, forced_eos_token_id=None
+            **source, **start, **rules, num_beams=1, max_length=prefix_length + limit, forced_eos_token_id=None
         )
-        assert translation.split() == tokenizer.decode(output[0, opening:], skip_special_tokens=True).split()
+        assert translation.split() == tokenizer.decode(output[0, prefix_length:], skip_special_tokens=True).split()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -57,7 +57,7 @@ def test_an_import_exports_unchanged_and_the_cards_examples_run(family, foreign,
     torch.testing.assert_close(tensors(tmp_path / "hf"), tensors(folder / "theirs"), rtol=0, atol=0)
     before, after = (transformers.AutoTokenizer.from_pretrained(path) for path in (folder / "theirs", tmp_path / "hf"))
     assert type(before) is type(after) and before(LINES).input_ids == after(LINES).input_ids
-    assert import_model(str(tmp_path / "hf"), tmp_path / "again").tokenizer.scheme == saved.tokenizer.scheme
+    assert import_model(str(tmp_path / "hf"), tmp_path / "again").tokenizer.template == saved.tokenizer.template
     for name in ("hf", "ct2"):
         with contextlib.chdir(tmp_path / name):
             exec(card_example(tmp_path / name), {})
@@ -149,7 +149,7 @@ def test_real_bart_matches_transformers_and_exports_equal_tensors(tmp_path):
     with torch.inference_mode():
         model = transformers.AutoModelForSeq2SeqLM.from_pretrained(source)
         expected = model(input_ids=torch.tensor([ids]), decoder_input_ids=torch.tensor([target])).logits[0]
-        forced = Forced(saved.load(torch.device("cpu")), Request.of_one(ids, target[:1], len(target)))
+        forced = ForcedDecoder(saved.load(torch.device("cpu")), Request.of_one(ids, target[:1], len(target)))
         gap = (forced.logits([*target[1:], 2]) - expected).abs().max()
     print(f"The logits differ by at most {gap:.1e}")
     assert gap < 1e-3
@@ -171,13 +171,13 @@ def test_a_trained_tag_is_reached_by_the_usual_code_and_outlives_trimming(foreig
     base = find_model(foreign(family) / "ours").tokenizer
     assert base.pieces()[base.tags[known_language(code, base.languages)]] == tag
     adapted = adapt(base, {"en": LINES, code: LINES}, trim=True, folder=tmp_path / "adapted")
-    assert adapted.pieces()[adapted.tags[code]] == tag and not adapted.scheme.related
+    assert adapted.pieces()[adapted.tags[code]] == tag and not adapted.template.related
 
 
 def test_pieces_that_m2m100_lacks_are_unk_only_after_merging(foreign):
     theirs = transformers.AutoTokenizer.from_pretrained(foreign("m2m100") / "theirs")
     ours, lines = find_model(foreign("m2m100") / "ours").tokenizer, ["März in years", "Januar", "Argentina, Dänemark"]
-    assert ours.scheme.absent and UNK in ours.encode(lines)[0]
+    assert ours.template.absent and UNK in ours.encode(lines)[0]
     assert ours.encode(lines) == theirs(lines, add_special_tokens=False).input_ids
 
 

@@ -12,10 +12,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from polymt.decode import searcher
-from polymt.kernels import graphs, matmul
-from polymt.model import network
-from polymt.model.dropout import Dropout
+from polymt.inference.search import searcher
+from polymt.models.kernels import matmul, options
+from polymt.models.layers.dropout import Dropout
+from polymt.models.transformer.architecture import Transformer
 
 _NEED_THE_HOST = ("_local_scalar_dense", "item", "is_nonzero", "nonzero", "masked_select", "equal", "lift_fresh")
 
@@ -87,12 +87,11 @@ def emulate_graphs(monkeypatch, on_record=lambda graph: None):
         on_record(graph)
         return graph
 
-    monkeypatch.setattr(graphs.Recorder, "run_and_record", run_and_record)
-    for module in (graphs, searcher):
+    monkeypatch.setattr(options.GraphRecorder, "run_and_record", run_and_record)
+    for module in (options, searcher):
         monkeypatch.setattr(module, "has_graphs", lambda device: True)
     # A CPU's own short cuts read the host's values, or are not operators.
     monkeypatch.setattr(Dropout, "mask", Dropout.gathered)
-    monkeypatch.setattr(network, "suits_fusing", lambda shape: False)
-    monkeypatch.setattr(network, "packed_product", lambda weight: None)
+    monkeypatch.setattr(Transformer, "prepare_for_search", lambda self, model: None)
     monkeypatch.setattr(matmul, "_cpu_prefers_onednn", lambda: False)
     return recorded

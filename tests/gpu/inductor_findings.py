@@ -9,25 +9,25 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from polymt.config.model import ModelSpec
-from polymt.config.schema import Cluster
-from polymt.config.search import Search
-from polymt.decode.moves import Rules
-from polymt.decode.seats import Seats
-from polymt.kernels.tuning import Tuning
-from polymt.model.loss import Table, divergence
-from polymt.model.network import Model
-from polymt.model.parts import padded_table
-from polymt.model.seams import Room
-from polymt.model.shape import Shape
-from polymt.planning.memory import memory_per_worker, split_for
-from polymt.ragged import Ragged
-from polymt.stream.batch import ENCODER_FRAME, Batch
-from polymt.train.engine import PlainEngine
-from polymt.train.self_check import checked_tuning
+from polymt.core.config.model import ModelSpec
+from polymt.core.config.schema import Cluster
+from polymt.core.config.stages import Search
+from polymt.core.ragged import Ragged
+from polymt.data.batch import ENCODER_TOKENS, Batch
+from polymt.inference.search.beam import LogitConstraints
+from polymt.inference.search.slots import SlotSearch
+from polymt.models.base import CacheCapacity
+from polymt.models.config import ModelConfig
+from polymt.models.head import OutputTable, divergence
+from polymt.models.kernels.options import KernelOptions
+from polymt.models.layers.parts import padded_table
+from polymt.models.model import Model, Stack
+from polymt.training.engines.plain import PlainEngine
+from polymt.training.planning import memory_per_worker, partitioner_for
+from polymt.training.self_check import checked_kernel_options
 from tools.count_traffic import COMPILED, count_step, job_for, take_step
 
-LARGE = Shape.of(ModelSpec(preset="large", max_length=1024), 250_027)
+LARGE = ModelConfig.of(ModelSpec(preset="large", max_length=1024), 250_027)
 ONE_BLOCK_EACH = replace(LARGE, encoder_layers=1, decoder_layers=1)
 
 
@@ -45,8 +45,8 @@ def of_training(gpu):
     """A step of `large`, steps of other sizes, and the check at start-up beside the plan for 256 small GPUs."""
     job, found = job_for(LARGE, batch_tokens=4_194_304), {}
     cluster = Cluster(workers=256, zero=1)
-    split = split_for(job.shape, job.stage, cluster, 16 << 30)
-    found["planned_bytes"] = memory_per_worker(job.shape, job.stage, cluster, split, "cuda").total
+    split = partitioner_for(job.model_config, job.stage, cluster, 16 << 30)
+    found["planned_bytes"] = memory_per_worker(job.model_config, job.stage, cluster, split, "cuda").total
     count_step(gpu, job, 32_768, 480)
     found |= {"bytes": gpu.bytes.total() - gpu.bytes["matmuls"], "kernels": gpu.kernels.total()}
     found |= {"compilations": len(gpu.compiled), "recompilations": recompilations(gpu, job_for(ONE_BLOCK_EACH))}
@@ -57,40 +57,48 @@ def of_training(gpu):
     )
     gpu.any_value = 0.0  # so every difference is
     with gpu.peak_bytes() as peak:
-        found["check_passes"] = checked_tuning(job, CUDA, wanted, Batch.of(texts, texts, ENCODER_FRAME)) == wanted
+        found["check_passes"] = (
+            checked_kernel_options(job, CUDA, wanted, Batch.of(texts, texts, ENCODER_TOKENS)) == wanted
+        )
     return found | {"check_bytes": peak[0], "compiled_by_check": len(gpu.compiled) - found["compilations"]}
 
 
 def of_other_regions(gpu):
     """Post-norm blocks with LoRA and without dropout, the consistency loss, and the step of search."""
-    shape = replace(ONE_BLOCK_EACH, norm="post", encoder_layers=0, lora_rank=8, lora_scale=2.0)
-    job = replace(job_for(shape), dropout=0.0)
+    shape = replace(ONE_BLOCK_EACH, norm="post", encoder_layers=0)
+    job = replace(job_for(shape, lora={"rank": 8}), dropout=0.0)
     found = {"recompilations": recompilations(gpu, job, first=(1000, 20))}
 
     weight = torch.empty(250_027, 1024, device=CUDA)
     for rows in (1280, 40_000, 64):
         sides, table = (
             torch.empty(2, rows, 1024, device=CUDA),
-            Table(weight, padded_table(weight, torch.bfloat16), COMPILED),
+            OutputTable(weight, padded_table(weight, torch.bfloat16), COMPILED),
         )
         divergence(*sides, table, sides[0, :, 0])
     found["of_consistency"] = sum(region.startswith("other") for region, _ in gpu.compiled)
 
     model, before = Model(ONE_BLOCK_EACH), len(gpu.compiled)
     model.load_for_search(job_for(ONE_BLOCK_EACH).weights, CUDA, torch.bfloat16)
-    model.tune(Tuning(kernels=True), torch.bfloat16)
+    model.configure(KernelOptions(kernels=True), torch.bfloat16)
     with torch.no_grad():
-        seats = Seats(model, Room(1024, 256, 4096, 1 << 17, 2), Rules(Search(), [0], scored=True), 1, compiled=True)
+        slots = SlotSearch(
+            model,
+            CacheCapacity(1024, 256, 4096, 1 << 17, 2),
+            LogitConstraints(Search(), [0], scored=True),
+            1,
+            compiled=True,
+        )
         for _ in range(2):
             gpu.kernels.clear()
-            seats.step(256)
+            slots.step(256)
     found |= {"of_search": len(gpu.compiled) - before, "kernels_in_search": gpu.kernels.total()}
     return found | {"on_the_host": sum("async_compile.cpp" in source for _, source in gpu.compiled)}
 
 
 def with_faults(gpu):
     """As polymt once was: the residual stream is in float32, and Inductor may choose its kernels by the rows."""
-    Model._has_half_residuals = False
+    Stack.residual_dtype = property(lambda _: torch.float32, lambda *_: None)
     job = job_for(replace(LARGE, encoder_layers=0, decoder_layers=1))
     engine = PlainEngine(job, CUDA, COMPILED)
     torch._inductor.config.triton.mix_order_reduction_non_strict_mode = False

@@ -6,13 +6,12 @@ import pytest
 import torch
 
 import polymt as api
-from polymt.decode import searcher
-from polymt.devices import pick_dtype
-from polymt.kernels import tuning
-from polymt.model.transformer.stepper import TransformerStepper
-from polymt.store.find import find_model
-from polymt.store.saved import SavedModel
-from tests.train.test_tuned import Operators
+from polymt.core.devices import pick_dtype
+from polymt.inference.search import searcher
+from polymt.models.io.saved import SavedModel, find_model
+from polymt.models.kernels import options as kernel_options
+from polymt.models.transformer.kv_cache import TransformerDecoder
+from tests.training.test_fast_paths import Operators
 
 CUDA, LINES = torch.device("cuda"), [f"in {days} days" for days in range(2, 42)]
 
@@ -45,18 +44,18 @@ def test_no_matrix_reaches_the_device_in_float32(trained_run):
     matrices = [weight for name, weight in model.weights().items() if weight.dim() == 2 and "positions" not in name]
     assert all(weight.is_meta and weight.dtype == torch.bfloat16 for weight in matrices)
     assert not any(x.is_meta for x in sent), "or it would be cast there"
-    assert model.output.copy.untyped_storage() is model.embedding.weight.untyped_storage()
+    assert model.head.weight_copy.untyped_storage() is model.embedding.weight.untyped_storage()
 
 
 def test_search_that_runs_out_of_memory_goes_on_in_smaller_batches(trained_run, monkeypatch, capsys):
-    translator, read, most = api.Translator.load(trained_run), TransformerStepper.read, 12
+    translator, read, most = api.Translator.load(trained_run), TransformerDecoder.read, 12
     expected = translator.translate(LINES, "de")
 
-    def read_on_a_small_device(self, sources, openings):
+    def read_on_a_small_device(self, sources, prefixes):
         torch.empty(1 << 50 if len(sources) > most else 0)
-        read(self, sources, openings)
+        read(self, sources, prefixes)
 
-    monkeypatch.setattr(TransformerStepper, "read", read_on_a_small_device)
+    monkeypatch.setattr(TransformerDecoder, "read", read_on_a_small_device)
     assert translator.translate(LINES, "de") == expected and "half the size" in capsys.readouterr().err
     most = 0
     with pytest.raises(api.PolymtError, match="search ran out of memory"):
@@ -76,5 +75,5 @@ def test_a_gpu_that_the_kernels_do_not_cover_is_named(name, major, architecture,
     properties = SimpleNamespace(name=name, major=major, gcnArchName=architecture)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     monkeypatch.setattr(torch.version, "hip", architecture and "7.0")
-    assert tuning._kernels_cover.__wrapped__(CUDA) == is_covered
+    assert kernel_options._kernels_cover.__wrapped__(CUDA) == is_covered
     assert (name in capsys.readouterr().err) != is_covered

@@ -6,18 +6,19 @@ import pytest
 import torch
 from torch.nn import functional
 
-from polymt.kernels.tuning import PLAIN, Tuning
-from polymt.model.seams import Pass
-from polymt.stream.packing import pack
-from tests.model.test_transformer import gradients_of, random_batch, random_model
+from polymt.models.batch import pack
+from polymt.models.kernels.options import REFERENCE, KernelOptions
+from tests.models.test_transformer import gradients_of, random_batch, random_model
 
 
-def attend(query, key, value, query_bounds, key_bounds, longest_query, longest_key, causal):
-    assert (query_bounds[-1], key_bounds[-1]) == (len(query), len(key)), "other rows would be left as they are"
-    assert query_bounds.dtype == key_bounds.dtype == torch.int32 and query_bounds.diff().all(), "none may be empty"
-    assert query_bounds.diff().max() <= longest_query and key_bounds.diff().max() <= longest_key
+def attend(query, key, value, query_cu_seqlens, key_cu_seqlens, longest_query, longest_key, causal):
+    assert (query_cu_seqlens[-1], key_cu_seqlens[-1]) == (len(query), len(key)), "other rows would be left as they are"
+    assert query_cu_seqlens.dtype == key_cu_seqlens.dtype == torch.int32 and query_cu_seqlens.diff().all(), (
+        "none may be empty"
+    )
+    assert query_cu_seqlens.diff().max() <= longest_query and key_cu_seqlens.diff().max() <= longest_key
     outputs = []
-    for own, other in zip(pairwise(query_bounds.tolist()), pairwise(key_bounds.tolist()), strict=True):
+    for own, other in zip(pairwise(query_cu_seqlens.tolist()), pairwise(key_cu_seqlens.tolist()), strict=True):
         parts = query[slice(*own)], key[slice(*other)], value[slice(*other)]
         outputs.append(functional.scaled_dot_product_attention(*(x.transpose(0, 1) for x in parts), is_causal=causal))
     return torch.cat(outputs, 1).transpose(0, 1)
@@ -57,19 +58,19 @@ WITH_AUTOGRAD = torch._C._dispatch_tls_local_exclude_set()  # an operator's own 
 
 
 @pytest.mark.parametrize(
-    ("tuning", "length", "is_used"),
+    ("kernel_options", "length", "is_used"),
     [
-        (Tuning(varlen=True), 20, True),
-        (Tuning(kernels=True, varlen=True), 20, False),
-        (Tuning(kernels=True, varlen=True), 600, True),
-        (Tuning(kernels=True, graphs=True, varlen=True), 600, False),
+        (KernelOptions(varlen=True), 20, True),
+        (KernelOptions(kernels=True, varlen=True), 20, False),
+        (KernelOptions(kernels=True, varlen=True), 600, True),
+        (KernelOptions(kernels=True, graphs=True, varlen=True), 600, False),
     ],
 )
-def test_it_serves_long_sequences_and_stands_in_for_the_kernel(calls, tuning, length, is_used):
+def test_it_serves_long_sequences_and_stands_in_for_the_kernel(calls, kernel_options, length, is_used):
     batch, results = random_batch([(3, 9), (length, 5), (length // 2, length)]), []
-    for each in (tuning, PLAIN):
-        model = random_model(tuning=each, max_length=640)
-        (loss := model(Pass(model.inputs(pack(batch)))).total / batch.target_tokens.sum()).backward()
+    for each in (kernel_options, REFERENCE):
+        model = random_model(kernel_options=each, max_length=640)
+        (loss := model(model.to_device(pack(batch))).total / batch.target_tokens.sum()).backward()
         results.append(gradients_of(model) | {"loss": loss})
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
     assert bool(calls) == is_used and all(calls) and not torch.are_deterministic_algorithms_enabled()

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import polymt as api
-from polymt.seeds import generator
-from polymt.text.metrics import score
+from polymt.core.seeds import generator
+from polymt.data.text.metrics import score
 from tests.support import assert_same_training, metrics, polymt, prepare_files, refusal, saved_as, slow, small_job
 
 MODELS = {

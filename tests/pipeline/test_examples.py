@@ -7,10 +7,9 @@ from dataclasses import replace
 import pytest
 
 import polymt as api
-from polymt.config.load import load_config
-from polymt.model.weights import parameter_sizes
-from polymt.store.find import find_model
-from polymt.store.saved import SavedModel
+from polymt.core.config.load import load_config
+from polymt.models.io.saved import SavedModel, find_model
+from polymt.models.weights import parameter_sizes
 from tests.support import ROOT, SMALL_MODEL, polymt, refusal
 
 
@@ -41,6 +40,6 @@ def test_a_student_starts_as_its_teachers_first_layers_and_is_exported_in_int8(t
 
     teacher, start = find_model(trained_run), SavedModel.open(tmp_path / "initial.model")
     names = [name for names in start.weights.names_by_file().values() for name in names]
-    assert sorted(names) == sorted(parameter_sizes(replace(teacher.shape, decoder_layers=1)))
+    assert sorted(names) == sorted(parameter_sizes(replace(teacher.config, decoder_layers=1)))
     assert all(start.weights(name).equal(teacher.weights(name)) for name in names)
     assert "sets the decoder_layers to 3" in refusal(*command, f"run_dir={tmp_path}/deeper", "model.decoder_layers=3")

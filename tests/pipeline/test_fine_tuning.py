@@ -4,14 +4,14 @@ import pytest
 import torch
 
 import polymt as api
-from polymt.config.load import load_config
-from polymt.evaluate.table import saved_scores
-from polymt.store.find import find_model
-from polymt.text.lines import read_lines
+from polymt.core.config.load import load_config
+from polymt.data.text.lines import read_lines
+from polymt.models.io.saved import find_model
+from polymt.pipeline.evaluation.results import saved_scores
 from tests.support import ROOT, polymt, saved_as, slow, small_job, weights
 
 
-def tuning(data, init, run_dir, **changes):
+def kernel_options(data, init, run_dir, **changes):
     return small_job(data, run_dir, **changes) | {"model": {"init": str(init), "dropout": 0}}
 
 
@@ -36,7 +36,7 @@ def test_a_new_language_is_learnt_and_old_rows_start_unchanged(trained_run, toy_
     api.run(job, only="before")
     shutil.rmtree(tmp_path / "base")  # the run has its own copy
     old, start, tokenizer = weights(trained_run), weights(tmp_path / "run"), find_model(tmp_path / "run").tokenizer
-    table, like = start["embedding.weight"], tokenizer.scheme.related["ru"]
+    table, like = start["embedding.weight"], tokenizer.template.related["ru"]
     torch.testing.assert_close(start | {"embedding.weight": table[: len(old["embedding.weight"])]}, old, rtol=0, atol=0)
     assert torch.equal(table[tokenizer.tags["ru"]], table[tokenizer.tags[like]])
 
@@ -49,7 +49,7 @@ def test_a_new_language_is_learnt_and_old_rows_start_unchanged(trained_run, toy_
 
 
 def test_a_model_and_its_data_must_fit(trained_run, toy_folder, toy_recipe, tmp_path):
-    job = tuning(toy_folder, trained_run, tmp_path / "run")
+    job = kernel_options(toy_folder, trained_run, tmp_path / "run")
     with pytest.raises(api.PolymtError, match=r"sets the width to 8, but .* has 64"):
         api.run(job, ["model.width=8"])
     with pytest.raises(api.PolymtError, match="did you mean 'encoder'"):
@@ -66,12 +66,12 @@ def test_a_model_and_its_data_must_fit(trained_run, toy_folder, toy_recipe, tmp_
 @pytest.mark.parametrize("zero", [2, 3])
 def test_frozen_layers_stay_as_they_were_in_any_layout(zero, ray_address, trained_run, toy_folder, tmp_path):
     train = {"freeze": ["embeddings", "decoder_[0]"], "epsilon": 1e-6, "decay": "none", "warmup": 0}
-    alone = api.run(tuning(toy_folder, trained_run, tmp_path / "alone", train=train))
+    alone = api.run(kernel_options(toy_folder, trained_run, tmp_path / "alone", train=train))
     old, new = weights(trained_run), weights(alone)
     same = {name.partition(".")[0] for name in old if torch.equal(old[name], new[name])}
     assert same == {"embedding", "encoder_positions", "decoder_positions", "decoder_0"}
 
-    job = tuning(toy_folder, trained_run, tmp_path / "run", train=train)
+    job = kernel_options(toy_folder, trained_run, tmp_path / "run", train=train)
     api.run(job, ["stages.main.steps=4"])
     polymt(
         "run",
@@ -90,7 +90,7 @@ def test_a_task_is_learnt_under_its_own_tag(trained_run, toy_recipe, tmp_path, c
     for name, lines in (("in", texts), ("out", labels)):
         (tmp_path / name).write_text("\n".join(lines))
     files = {"en": "in", "en-x-digits": "out"}
-    job = tuning(None, trained_run, tmp_path / "run") | {
+    job = kernel_options(None, trained_run, tmp_path / "run") | {
         "data": {
             "root": str(tmp_path),
             "corpora": [{"files": files, "lines": "101-"}],

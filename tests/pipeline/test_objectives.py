@@ -10,8 +10,8 @@ import torch
 import transformers
 
 import polymt as api
-from polymt.config.objectives import TEXT_TASKS
-from polymt.store.find import find_model
+from polymt.core.registry import TEXT_TASKS
+from polymt.models.io.saved import find_model
 from tests.support import ROOT, card_example, metrics, polymt, refusal, saved_as, small_job, weights
 
 LATER = {"scores": {"kind": "evaluate"}, "release": {"kind": "export"}}
@@ -53,7 +53,7 @@ def test_an_encoder_exports_as_roberta_and_starts_a_translation_model(toy_folder
     later = small_job(toy_folder, tmp_path / "later", train={"freeze": ["encoder"]}) | {"model": {"init": str(run)}}
     grown = api.run(later)
     assert torch.equal(weights(grown)["encoder_1.feed_in.weight"], weights(run)["encoder_1.feed_in.weight"])
-    assert find_model(grown).shape.decoder_layers == 2
+    assert find_model(grown).config.decoder_layers == 2
     assert api.Translator.load(grown).translate(["May 3"], "de")[0]
 
 
@@ -62,9 +62,9 @@ def test_a_decoder_continues_prompts_and_has_the_perplexity_of_its_export(toy_fo
     model, tokenizer = loaded_whole(transformers.AutoModelForCausalLM, run / "release/hf"), toy_data.tokenizer
     assert type(model).__name__ == "MBartForCausalLM"
     run_card(run / "release/hf")
-    opening, losses = [2, tokenizer.tags["de"]], []
+    decoder_prefix, losses = [2, tokenizer.tags["de"]], []
     for ids in tokenizer.encode(toy_data.test[0].lines("de")):
-        logits = model(torch.tensor([opening + ids])).logits[0, 1:]
+        logits = model(torch.tensor([decoder_prefix + ids])).logits[0, 1:]
         losses += torch.nn.functional.cross_entropy(logits, torch.tensor([*ids, 2]), reduction="none").tolist()
     shown = polymt("evaluate", run, "--test", f"de={toy_data.test[0].path('de')}", "--out", tmp_path / "alone").stdout
     (row,) = json.loads((tmp_path / "alone/perplexity.json").read_text())
@@ -73,7 +73,7 @@ def test_a_decoder_continues_prompts_and_has_the_perplexity_of_its_export(toy_fo
 
     prompts = ["Montag, 3.", "vor", "Montag, 4."]
     printed = polymt("generate", run, "--lang", "de", "--max-tokens", 9, stdin="\n".join(prompts).encode()).stdout
-    starts = (torch.tensor([opening + ids]) for ids in tokenizer.encode(prompts))
+    starts = (torch.tensor([decoder_prefix + ids]) for ids in tokenizer.encode(prompts))
     assert printed.splitlines() == [tokenizer.decode(model.generate(x, max_new_tokens=9)[0].tolist()) for x in starts]
 
 

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 import polymt as api
-from polymt import PolymtError
-from polymt.config.load import load_recipe
-from polymt.evaluate.table import saved_scores
+from polymt.core.config.load import load_recipe
+from polymt.core.errors import PolymtError
+from polymt.pipeline.evaluation.results import saved_scores
 from tests.support import metrics, polymt, saved_as, small_job
 
 SCORES = {"scores": {"kind": "evaluate", "directions": ["en-de"], "search": {"beam": 1}}}

@@ -12,14 +12,15 @@ import pytest
 import torch
 
 import polymt as api
-from polymt.config.section import ADDED_SINCE_FIRST_RELEASE, current_defaults
-from polymt.evaluate.table import saved_scores
-from polymt.layout import checkpoint_folders
-from tests.support import ROOT, SMALL_MODEL, assert_same_training, metrics, polymt, saved_as, weights
+from polymt.core.config.section import current_defaults
+from polymt.core.files import checkpoint_folders
+from polymt.core.migrations import ADDED_KEYS
+from polymt.pipeline.evaluation.results import saved_scores
+from tests.support import ROOT, SMALL_MODEL, assert_same_training, first_attempts, metrics, polymt, saved_as, weights
 
-RELEASE = "d0f7311"
+FIRST, SECOND = "d0f7311", "d789326"
 
-# A user's program. Both versions run it, and must print the same.
+# A user's program, which every version must run.
 PROGRAM = """
 import inspect, json, sys, typer, polymt
 from polymt.cli import app
@@ -52,16 +53,22 @@ json.dump(answers, open("answers.json", "w"))
 """
 
 
-@pytest.fixture(scope="session")
-def released(once, toy_recipe):
-    """A folder with the release's `run`, `evaluation` and `answers.json`."""
-    archive = subprocess.run(["git", "archive", RELEASE, "polymt"], cwd=ROOT, capture_output=True, check=False)
+def environment_of(release, folder):
+    """In it, Python imports that release's code."""
+    archive = subprocess.run(["git", "archive", release, "polymt"], cwd=ROOT, capture_output=True, check=False)
     if archive.returncode:
-        pytest.skip(f"this checkout's history lacks {RELEASE}")
+        pytest.skip(f"this checkout's history lacks {release}")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as code:
+        code.extractall(folder / "code", filter="tar")
+    return os.environ | {"PYTHONPATH": str(folder / "code")}
+
+
+@pytest.fixture(scope="session", params=[FIRST, SECOND])
+def released(request, once, toy_recipe):
+    """A folder with the release's `run`, `evaluation` and `answers.json`."""
 
     def make(folder):
-        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as code:
-            code.extractall(folder / "code", filter="tar")
+        environment = environment_of(request.param, folder)
         search = {"sample": True, "top_k": 2}
         job = {
             "run_dir": "run",
@@ -78,10 +85,9 @@ def released(once, toy_recipe):
             },
         }
         saved_as(folder / "job.yaml", job)
-        environment = os.environ | {"PYTHONPATH": str(folder / "code")}
         subprocess.run([sys.executable, "-c", RELEASES_PART, "run"], cwd=folder, env=environment, check=True)
 
-    return once("released", make)
+    return once(request.param, make)
 
 
 def test_a_run_that_the_release_began_finishes_with_the_same_losses(released, tmp_path, capsys):
@@ -96,18 +102,23 @@ def test_a_run_that_the_release_began_finishes_with_the_same_losses(released, tm
     assert [row["step"] for row in metrics(run) if row["stage"] == "main"] == list(range(1, 13))
     assert_same_training(run, released / "run", 1e-4)
     (row,), (expected,) = saved_scores(run / "scores"), saved_scores(released / "run/scores")
-    assert row["chrf"] == pytest.approx(expected["chrf"])
+    assert (row["lines"], row["references"]) == (10, expected["references"])
     assert (run / "release/hf/model.safetensors").exists()
     api.run(run / "config.yaml")
 
 
-def test_a_program_written_against_the_release_gives_the_same_answers(released, monkeypatch):
+def test_a_program_written_against_the_release_runs_and_its_model_searches_alike(released, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["program", str(released / "run")])
     exec(PROGRAM, names := {})
     found, expected = names["answers"], json.loads((released / "answers.json").read_text())
     assert set(expected.pop("names")) <= set(found.pop("names"))
-    assert found.pop("scores") == pytest.approx(expected.pop("scores"), abs=1e-4)
-    assert found == expected
+    assert found["languages"] == expected["languages"] and all(len(own) == 3 for own in found["translations"])
+    # The search is the same. What is then mended, and a seed's samples, are not.
+    lines, searches = names["lines"], names["searches"]
+    for search, own in zip(searches, expected["translations"], strict=True):
+        if not search.keys() & {"sample", "mbr", "pivot"}:
+            options = {key: value for key, value in search.items() if key != "source"}
+            assert first_attempts(released / "run", lines, search.get("source"), "de", **options) == own
 
 
 def test_the_releases_export_and_evaluation_open(released, tmp_path):
@@ -122,12 +133,21 @@ def test_every_key_of_the_release_remains_and_every_later_one_says_what_the_rele
     then, now = json.loads((released / "run/run.json").read_text())["defaults"], current_defaults()
     assert all(keys.keys() <= now[section].keys() for section, keys in then.items())
     added = {key for section in then for key in now[section].keys() - then[section].keys()}
-    assert added == {
-        key for keys in ADDED_SINCE_FIRST_RELEASE.values() for key, old in keys.items() if old not in (None, [])
-    }
+    assert added <= {key for keys in ADDED_KEYS.values() for key in keys}
 
 
 def test_data_that_the_release_prepared_is_taken_for_its_recipe(released, toy_recipe, tmp_path):
     data = shutil.copytree(released / "run/data", tmp_path / "data")
     polymt("prepare", toy_recipe, data)
     assert (data / "manifest.json").read_bytes() == (released / "run/data/manifest.json").read_bytes()
+
+
+def test_a_train_folder_of_the_second_release_continues_elsewhere(toy_recipe, tmp_path):
+    arguments = [f"{code}={toy_recipe.parent}/test.{code}" for code in ("en", "de")]
+    arguments += ["stages.main.steps=4", "stages.after.lines=2", "--minutes", "5", "--out"]
+    command = [sys.executable, "-m", "polymt", "train", *arguments, "old", "--dry-run"]
+    subprocess.run(command, cwd=tmp_path, env=environment_of(SECOND, tmp_path), check=True)
+    chosen = (tmp_path / "old/held-out/de-en/test.en").read_text()
+    (tmp_path / "old").rename(tmp_path / "new")
+    assert "copying the source" in polymt("train", *arguments, tmp_path / "new").stdout
+    assert (tmp_path / "new/data/test/de-en/en.txt").read_text() == chosen

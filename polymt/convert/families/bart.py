@@ -7,13 +7,13 @@ import regex
 import torch
 from torch import Tensor
 
-from polymt.convert.families.seam import Family, Languages, Place, activation_named, tags_by_language
-from polymt.errors import PolymtError
-from polymt.model.parts import EMBEDDING
-from polymt.model.shape import Shape
-from polymt.model.weights import InitialWeights, parameter_sizes
-from polymt.text.pieces import Pieces
-from polymt.text.tokenizer import Scheme
+from polymt.convert.families.base import Family, Languages, TensorSource, activation_named, tags_by_language
+from polymt.core.errors import PolymtError
+from polymt.data.text.pieces import Pieces
+from polymt.data.text.tokenizer import PromptTemplate
+from polymt.models.config import ModelConfig
+from polymt.models.layers.parts import EMBEDDING
+from polymt.models.weights import InitialWeights, parameter_sizes
 
 _IN_A_BLOCK = {
     "self_norm": ["self_attn_layer_norm"],
@@ -57,49 +57,51 @@ _MEANT = {"ns": "nso"}  # M2M100's code for Northern Sotho
 class Bart(Family):
     model_types: ClassVar[tuple[str, ...]] = ("mbart", "bart", "m2m_100")
 
-    def shape_of(self, config: Any) -> Shape:
+    def config_from(self, hf_config: Any) -> ModelConfig:
         for keys in _SIZES.values():
-            if len({getattr(config, key) for key in keys}) > 1:
+            if len({getattr(hf_config, key) for key in keys}) > 1:
                 raise PolymtError(f"its {' and '.join(keys)} differ")
-        sizes = {own: getattr(config, keys[0]) for own, keys in _SIZES.items()}
-        sizes |= dict(zip(["norm", "positions"], _TRAITS[config.model_type], strict=True))
-        sizes |= {"activation": activation_named(config.activation_function)}
-        sizes |= {} if config.is_encoder_decoder else {"encoder_layers": 0}
-        return Shape(**sizes)
+        sizes = {ours: getattr(hf_config, keys[0]) for ours, keys in _SIZES.items()}
+        sizes |= dict(zip(["norm", "positions"], _TRAITS[hf_config.model_type], strict=True))
+        sizes |= {"activation": activation_named(hf_config.activation_function)}
+        sizes |= {} if hf_config.is_encoder_decoder else {"encoder_layers": 0}
+        return ModelConfig(**sizes)
 
-    def config_of(self, shape: Shape) -> dict[str, Any] | None:
-        kinds = [kind for kind in self.model_types if _TRAITS[kind] == (shape.norm, shape.positions)]
-        if not (kinds and shape.decoder_layers):
+    def hf_config_of(self, config: ModelConfig) -> dict[str, Any] | None:
+        kinds = [kind for kind in self.model_types if _TRAITS[kind] == (config.norm, config.positions)]
+        if not (kinds and config.decoder_layers):
             return None
         # Without an encoder, transformers still sizes its cache by encoder_layers.
-        whole = replace(shape, encoder_layers=shape.encoder_layers or shape.decoder_layers)
-        sizes = {key: getattr(whole, own) for own, keys in _SIZES.items() for key in keys}
+        whole = replace(config, encoder_layers=config.encoder_layers or config.decoder_layers)
+        sizes = {key: getattr(whole, ours) for ours, keys in _SIZES.items() for key in keys}
         # M2M100's defaults would drop layers and attention weights in fine-tuning.
         unused = dict.fromkeys(["encoder_layerdrop", "decoder_layerdrop", "attention_dropout"], 0.0)
-        alone = {} if shape.encoder_layers else {"is_decoder": True, "is_encoder_decoder": False}
+        alone = {} if config.encoder_layers else {"is_decoder": True, "is_encoder_decoder": False}
         return {"model_type": kinds[0], **sizes, **unused, **alone}
 
-    def place_of(self, name: str, shape: Shape) -> Place | None:
+    def place_of(self, name: str, config: ModelConfig) -> TensorSource | None:
         layer, *inner, kind = name.split(".")
         stack, _, role = layer.partition("_")
         if layer == EMBEDDING:
-            return Place(["model.shared.weight" if shape.encoder_layers else "model.decoder.embed_tokens.weight"])
+            return TensorSource(
+                ["model.shared.weight" if config.encoder_layers else "model.decoder.embed_tokens.weight"]
+            )
         if layer in ("output", "predictions"):
-            return Place(["final_logits_bias"]) if name == "output.bias" else None
+            return TensorSource(["final_logits_bias"]) if name == "output.bias" else None
         if kind == "table":
-            return Place([f"model.{stack}.embed_positions.weight"], skipped_rows=2)
+            return TensorSource([f"model.{stack}.embed_positions.weight"], skipped_rows=2)
         if role in ("positions", "final"):
-            return Place([f"model.{stack}.{'layer_norm' if role == 'final' else 'layernorm_embedding'}.{kind}"])
-        return Place([f"model.{stack}.layers.{role}.{part}.{kind}" for part in _IN_A_BLOCK[inner[0]]])
+            return TensorSource([f"model.{stack}.{'layer_norm' if role == 'final' else 'layernorm_embedding'}.{kind}"])
+        return TensorSource([f"model.{stack}.layers.{role}.{part}.{kind}" for part in _IN_A_BLOCK[inner[0]]])
 
-    def simplify(self, theirs: dict[str, Tensor], shape: Shape) -> None:
+    def simplify(self, theirs: dict[str, Tensor], config: ModelConfig) -> None:
         theirs["final_logits_bias"] = theirs.get("final_logits_bias", torch.zeros(1, 1))[0]
 
-    def complete(self, theirs: dict[str, Tensor], shape: Shape) -> None:
-        if shape.encoder_layers and shape.positions != "sinusoidal":
-            theirs["final_logits_bias"] = theirs.get("final_logits_bias", torch.zeros(shape.vocab_size))[None]
-        if not shape.encoder_layers:  # the class builds cross-attention, and never runs it
-            fresh = InitialWeights(whole := replace(shape, encoder_layers=1), 0)
+    def complete(self, theirs: dict[str, Tensor], config: ModelConfig) -> None:
+        if config.encoder_layers and config.positions != "sinusoidal":
+            theirs["final_logits_bias"] = theirs.get("final_logits_bias", torch.zeros(config.vocab_size))[None]
+        if not config.encoder_layers:  # the class builds cross-attention, and never runs it
+            fresh = InitialWeights(whole := replace(config, encoder_layers=1), 0)
             for name in parameter_sizes(whole):
                 if ".cross_" in name and (place := self.place_of(name, whole)):
                     theirs |= place.scattered(fresh(name), None)
@@ -111,14 +113,14 @@ class Bart(Family):
         table = Pieces.from_sentencepiece(tokenizer.sp_model.serialized_model_proto(), vocabulary)
         return table.with_special(tokenizer.lang_token_to_id)
 
-    def languages_of(self, tokenizer: Any, table: Pieces, config: Any) -> Languages:
+    def languages_of(self, tokenizer: Any, table: Pieces, hf_config: Any) -> Languages:
         kind = type(tokenizer).__name__.removesuffix("Fast")
         if kind not in _SCHEMES:
-            if config.model_type != "bart":
+            if hf_config.model_type != "bart":
                 raise PolymtError(f"polymt does not know how its tokenizer, {kind}, marks languages")
-            return Languages({"en": "<s>"}, Scheme({}, None))  # Bart's <s> stands just where a tag would
+            return Languages({"en": "<s>"}, PromptTemplate({}, None))  # Bart's <s> stands just where a tag would
         pattern, encoder, decoder = _SCHEMES[kind]
         matches = filter(None, map(regex.compile(pattern).fullmatch, table.names))
         tags = tags_by_language({match[0]: _MEANT.get(match[1], match[1]) for match in matches})
         is_legacy = getattr(tokenizer, "legacy_behaviour", False)
-        return Languages(tags, Scheme({}, None, "text end source" if is_legacy else encoder, decoder))
+        return Languages(tags, PromptTemplate({}, None, "text end source" if is_legacy else encoder, decoder))

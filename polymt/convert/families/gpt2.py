@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from polymt.convert.families.seam import Family, Languages, Place, activation_named, unused_tags
-from polymt.errors import PolymtError
-from polymt.model.shape import Shape
-from polymt.text.pieces import Pieces
-from polymt.text.tokenizer import Scheme
+from polymt.convert.families.base import Family, Languages, TensorSource, activation_named, unused_tags
+from polymt.core.errors import PolymtError
+from polymt.data.text.pieces import Pieces
+from polymt.data.text.tokenizer import PromptTemplate
+from polymt.models.config import ModelConfig
 
 _SIZES = {
     "vocab_size": "vocab_size",
@@ -30,36 +30,36 @@ _OUTSIDE = {"embedding": "wte.weight", "decoder_positions": "wpe.weight", "decod
 class Gpt2(Family):
     model_types = ("gpt2",)
 
-    def shape_of(self, config: Any) -> Shape:
-        if not config.scale_attn_weights or config.scale_attn_by_inverse_layer_idx:
+    def config_from(self, hf_config: Any) -> ModelConfig:
+        if not hf_config.scale_attn_weights or hf_config.scale_attn_by_inverse_layer_idx:
             raise PolymtError("it scales its attention scores unlike GPT-2")
-        return Shape(
-            **{own: getattr(config, key) for own, key in _SIZES.items()},
+        return ModelConfig(
+            **{ours: getattr(hf_config, key) for ours, key in _SIZES.items()},
             encoder_layers=0,
-            feed_forward=config.n_inner or 4 * config.n_embd,
+            feed_forward=hf_config.n_inner or 4 * hf_config.n_embd,
             norm="pre",
-            activation=activation_named(config.activation_function),
+            activation=activation_named(hf_config.activation_function),
             scale_embedding=False,
             positions="learned_without_norm",
         )
 
-    def config_of(self, shape: Shape) -> dict[str, Any] | None:
-        if shape.positions != "learned_without_norm" or shape.encoder_layers:
+    def hf_config_of(self, config: ModelConfig) -> dict[str, Any] | None:
+        if config.positions != "learned_without_norm" or config.encoder_layers:
             return None
-        sizes = {key: getattr(shape, own) for own, key in _SIZES.items()}
-        return {"model_type": "gpt2", **sizes, "n_inner": shape.feed_forward, "activation_function": shape.activation}
+        sizes = {key: getattr(config, ours) for ours, key in _SIZES.items()}
+        return {"model_type": "gpt2", **sizes, "n_inner": config.feed_forward, "activation_function": config.activation}
 
-    def place_of(self, name: str, shape: Shape) -> Place | None:
+    def place_of(self, name: str, config: ModelConfig) -> TensorSource | None:
         layer, *inner, kind = name.split(".")
         if layer in _OUTSIDE:
-            return Place([f"transformer.{_OUTSIDE[layer].format(kind)}"])
+            return TensorSource([f"transformer.{_OUTSIDE[layer].format(kind)}"])
         if not layer.startswith("decoder"):
             return None
-        own = f"transformer.h.{layer.partition('_')[2]}.{_IN_A_BLOCK[inner[0]]}.{kind}"
-        return Place([own], transposed=kind == "weight" and not inner[0].endswith("norm"))
+        their_name = f"transformer.h.{layer.partition('_')[2]}.{_IN_A_BLOCK[inner[0]]}.{kind}"
+        return TensorSource([their_name], transposed=kind == "weight" and not inner[0].endswith("norm"))
 
     def first_pieces(self, tokenizer: Any) -> list[str]:
         return ["<|bos|>", "<|pad|>", tokenizer.eos_token, "<|unk|>"]
 
-    def languages_of(self, tokenizer: Any, table: Pieces, config: Any) -> Languages:
-        return Languages(unused_tags(["en"]), Scheme({}, None, decoder="end"), tasks=["lm"])
+    def languages_of(self, tokenizer: Any, table: Pieces, hf_config: Any) -> Languages:
+        return Languages(unused_tags(["en"]), PromptTemplate({}, None, decoder="end"), tasks=["lm"])

@@ -6,19 +6,22 @@ from typing import Any
 
 import regex
 
-from polymt.config.languages import language_if_any
 from polymt.convert.families.bart import Bart
-from polymt.convert.families.seam import Languages, tags_by_language, unused_tags
-from polymt.errors import PolymtError
-from polymt.model.shape import Shape
-from polymt.text.pieces import UNLIKELY, Pieces
-from polymt.text.tokenizer import Scheme
+from polymt.convert.families.base import Languages, tags_by_language, unused_tags
+from polymt.core.config.languages import MANY, is_group, language_if_any
+from polymt.core.errors import PolymtError
+from polymt.data.text.pieces import UNLIKELY, Pieces
+from polymt.data.text.tokenizer import PromptTemplate
+from polymt.models.config import ModelConfig
 
 _TAG = regex.compile(r">>([\w-]+)<<")
+_MEANT = {"pob": "pt-BR", "pb": "pt-BR", "zhs": "zh", "zht": "zh-Hant"}  # OPUS's own codes
 
 
 def _languages_named(names: str | None) -> list[str]:
-    return [language for code in (names or "").split("+") if (language := language_if_any(code))]
+    """A family, such as roa or ROMANCE, is not spelled out."""
+    languages = (language_if_any(_MEANT.get(code, code)) for code in (names or "").split("+"))
+    return list(dict.fromkeys(language if language and not is_group(language) else MANY for language in languages))
 
 
 def _avoiding(table: Pieces, vocabulary: Iterable[str]) -> Pieces:
@@ -30,14 +33,14 @@ def _avoiding(table: Pieces, vocabulary: Iterable[str]) -> Pieces:
 class Marian(Bart):
     model_types = ("marian",)
 
-    def shape_of(self, config: Any) -> Shape:
-        if not config.share_encoder_decoder_embeddings:
+    def config_from(self, hf_config: Any) -> ModelConfig:
+        if not hf_config.share_encoder_decoder_embeddings:
             raise PolymtError("its source and target have separate vocabularies and embeddings")
-        return super().shape_of(config)
+        return super().config_from(hf_config)
 
-    def config_of(self, shape: Shape) -> dict[str, Any] | None:
-        config = super().config_of(shape)
-        return config and config | {"forced_eos_token_id": None}
+    def hf_config_of(self, config: ModelConfig) -> dict[str, Any] | None:
+        hf_config = super().hf_config_of(config)
+        return hf_config and hf_config | {"forced_eos_token_id": None}
 
     def table_of(self, tokenizer: Any) -> Pieces:
         """Pieces that only the target's SentencePiece model knows come last."""
@@ -50,21 +53,19 @@ class Marian(Bart):
         target = Pieces.from_sentencepiece(tokenizer.spm_target.serialized_model_proto(), tokenizer.encoder)
         return _avoiding(target, tokenizer.encoder)
 
-    def languages_of(self, tokenizer: Any, table: Pieces, config: Any) -> Languages:
-        """A model with several targets has a tag for each. A group of sources, such as `mul`, is not spelled out."""
-        tags = {name: match[1] for name in table.names if (match := _TAG.fullmatch(name))}
+    def languages_of(self, tokenizer: Any, table: Pieces, hf_config: Any) -> Languages:
+        """A model with several targets has a tag for each."""
+        tags = {name: _MEANT.get(match[1], match[1]) for name in table.names if (match := _TAG.fullmatch(name))}
         tags = tags_by_language(tags) if tags else {}
-        sources, targets = (
-            _languages_named(tokenizer.source_lang),
-            list(tags) or _languages_named(tokenizer.target_lang),
-        )
-        if not targets:
+        sources = _languages_named(tokenizer.source_lang)
+        targets = list(tags) or _languages_named(tokenizer.target_lang)
+        if targets == [MANY]:
             raise PolymtError("its tokenizer_config.json names no target_lang")
-        scheme = Scheme({}, None, "target text end" if tags else "text end", "<pad>")
+        template = PromptTemplate({}, None, "target text end" if tags else "text end", "<pad>")
         return Languages(
             unused_tags([*sources, *targets]) | tags,
-            replace(scheme, target_side=[language for language in targets if language not in sources]),
+            replace(template, target_side=[language for language in targets if language not in sources]),
             [(source, target) for source in sources for target in targets if source != target],
-            has_no_others=bool(sources),
+            has_no_others=True,
             target_table=self._target_table(tokenizer),
         )

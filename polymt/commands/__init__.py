@@ -1,1 +1,0 @@
-"""The bodies of the commands, apart from `run` and `prepare`, which are the pipeline."""

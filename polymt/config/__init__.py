@@ -1,1 +1,0 @@
-"""The schema of configs and recipes, and how they are read."""

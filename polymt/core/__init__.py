@@ -1,0 +1,1 @@
+"""What every package needs: the config, errors, files, seeds, the registries and the migrations."""

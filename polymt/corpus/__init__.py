@@ -1,1 +1,0 @@
-"""Raw files to clean examples to shards and a manifest."""

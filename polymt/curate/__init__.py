@@ -1,1 +1,0 @@
-"""Better training pairs, with a model's help: distilling, filtering and mining."""

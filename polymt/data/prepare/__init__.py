@@ -1,0 +1,1 @@
+"""Raw files to clean examples, a tokenizer, shards and a manifest."""

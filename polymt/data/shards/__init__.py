@@ -1,0 +1,1 @@
+"""Prepared data: WebDataset shards, and the manifest that lists them."""

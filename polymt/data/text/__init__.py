@@ -1,0 +1,1 @@
+"""Lines, words, the tokenizer, language identification and metrics."""

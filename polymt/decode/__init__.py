@@ -1,1 +1,0 @@
-"""Search, and the public `Translator`."""

@@ -1,0 +1,1 @@
+"""Where work is done: in this process, on Ray, or on SLURM."""

@@ -1,0 +1,1 @@
+"""Batch scripts, and a Ray cluster on a job's nodes."""

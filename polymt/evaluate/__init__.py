@@ -1,1 +1,0 @@
-"""Scoring a model in every direction of its test sets."""

@@ -1,0 +1,80 @@
+"""A model's backends, each inside the wrappers that it needs."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from polymt.core.config.languages import is_text_to_text, modality_of
+from polymt.core.registry import MULTIMODAL
+from polymt.data.shards.manifest import HeldOutSet
+from polymt.inference.backend import Backend, Line, Pivoting, Recasing, SentenceSplitting, Translation, numbered
+from polymt.inference.detect import SourceDetection
+from polymt.inference.markup.backend import KeepingMarkup, KeepingNumbers
+from polymt.inference.markup.segments import Segment, parse_markup, written
+from polymt.inference.neural import Neural, RetryingNeural
+from polymt.inference.options import TranslateOptions, require_plain_search
+from polymt.inference.search.searcher import Searcher
+from polymt.smt.baseline import Baseline
+
+
+@dataclass(frozen=True)
+class Statistical:
+    """A phrase table, a dictionary or rules."""
+
+    baseline: Baseline
+
+    def translate(self, lines: Sequence[Line[str]], options: TranslateOptions) -> list[Translation[str]]:
+        require_plain_search(options.search)
+        direction = str(options.source), options.to
+        return [Translation([found]) for found in self.baseline.translate([text for text, _ in lines], direction)]
+
+
+@dataclass(frozen=True)
+class BestSystem:
+    """The neural model, unless a baseline did better on validation in that direction."""
+
+    searcher: Searcher
+
+    def translate(self, lines: Sequence[Line[str]], options: TranslateOptions) -> list[Translation[str]]:
+        if self.searcher.saved.uses_baseline(options.source, options.to, options.search):
+            return Statistical(self.searcher.baseline).translate(lines, options)
+        return RetryingNeural(self.searcher).translate(lines, options)
+
+
+def first_attempts(searcher: Searcher) -> Backend[str]:
+    """The neural model's own output in one direction, with nothing mended."""
+    return SentenceSplitting(Neural(searcher), searcher.tokenizer, searcher.longest)
+
+
+def one_direction(searcher: Searcher) -> Backend[str]:
+    sentences = SentenceSplitting(BestSystem(searcher), searcher.tokenizer, searcher.longest)
+    return Recasing(sentences, searcher.tokenizer)
+
+
+def corpus_backend(searcher: Searcher) -> Backend[str]:
+    """For a corpus or a test set."""
+    return Pivoting(one_direction(searcher), searcher.saved)
+
+
+def full_backend(searcher: Searcher) -> Backend[Segment]:
+    """For what people translate: in any of the model's languages, with numbers, inline markup and a glossary."""
+    return SourceDetection(KeepingNumbers(KeepingMarkup(corpus_backend(searcher), searcher), searcher.saved), searcher)
+
+
+def translate_text(
+    searcher: Searcher, options: TranslateOptions, texts: Iterable[str], first: int = 0
+) -> list[Translation[str]]:
+    """The lines are numbered from `first`. A task such as summarising sees no markup in them."""
+    segments: list[Segment] = [[text] if is_text_to_text(options.to) else parse_markup(text) for text in texts]
+    translations = full_backend(searcher).translate(numbered(segments, first), options)
+    return [translation.map(written) for translation in translations]
+
+
+def translate_held_out(
+    searcher: Searcher, held_out: HeldOutSet, lines: Sequence[str], options: TranslateOptions, retries: bool = True
+) -> list[Translation[str]]:
+    """`lines` are the set's own, which may name files."""
+    backend = one_direction(searcher) if retries else first_attempts(searcher)
+    if not modality_of(str(options.source)):
+        return Pivoting(backend, searcher.saved).translate(numbered(lines), options)
+    backend = MULTIMODAL["backend"](RetryingNeural(searcher) if retries else Neural(searcher), backend, held_out.stored)
+    return Pivoting(backend, searcher.saved).translate(numbered(lines), options)

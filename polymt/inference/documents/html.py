@@ -1,0 +1,150 @@
+"""HTML. Python's parser tells where each tag lies, and everything but the text stays as it was written."""
+
+import html
+from collections.abc import Sequence
+from functools import partial
+from html.parser import HTMLParser
+from itertools import accumulate
+
+import regex
+
+from polymt.core.console import warn
+from polymt.inference.documents.base import Job, Span, each_with_spans_translated
+from polymt.inference.markup.segments import Markup, Role, Segment, paired, parse_markup, written
+
+INLINE_TAGS = {"a", "abbr", "b", "bdi", "bdo", "big", "cite", "data", "del", "dfn", "em", "font", "i", "ins", "label"}
+INLINE_TAGS |= {"mark", "q", "s", "small", "span", "strike", "strong", "sub", "sup", "time", "u"}
+_INLINE_AND_EMPTY = {"img", "input", "wbr"}
+_CODE = {"code", "kbd", "samp", "tt", "var", "math", "svg"}  # these stand in a sentence as a word
+_NO_TEXT = {"script", "style", "pre", "textarea"}
+_WITHOUT_AN_END = {"area", "base", "br", "col", "embed", "hr", "link", "meta", "source", "track", *_INLINE_AND_EMPTY}
+_ATTRIBUTE = regex.compile(r"""(?<=[\s"'/])(?<name>[^\s"'<>/=]++)\s*=\s*(?<value>"[^"]*"|'[^']*'|[^\s>]+)""")
+_SHOWN_ATTRIBUTES = {"alt", "title", "placeholder", "aria-label"}
+_SPACES = regex.compile(r"[ \t\n\r\f]+")
+
+_escape = partial(html.escape, quote=False)
+
+
+def _segment_of(text: str, escape: partial[str] = _escape) -> Segment:
+    return parse_markup(_SPACES.sub(" ", html.unescape(text)), with_tags=False, quote=escape)
+
+
+def _quoted(segment: Segment) -> str:
+    return f'"{written(segment, html.escape)}"'
+
+
+class _Finder(HTMLParser):
+    """A span of text is all between two tags that are not inline."""
+
+    def __init__(self, document: str) -> None:
+        super().__init__(convert_charrefs=True)
+        self.texts: list[Span] = []
+        self.attributes: list[Span] = []
+        self._document, self._line_starts = document, [0, *accumulate(len(line) + 1 for line in document.split("\n"))]
+        self._parts: list[tuple[int, Role | None, str]] = []  # where each begins, its role unless it is text, its name
+        self._skipped: list[str] = []  # the element that is not translated, once for each time that it is open
+        self.feed(document + "<")  # which ends the last text. `close` takes quadratic time on a tag that never ends
+        self._end_span(self._offset)
+        self.is_whole = self._offset == len(document) and not self._skipped
+
+    @property
+    def _offset(self) -> int:
+        line, column = self.getpos()
+        return self._line_starts[line - 1] + column
+
+    def _end_span(self, stop: int) -> None:
+        parts, self._parts, segment = self._parts, [], Segment()
+        if not parts:
+            return
+        for (start, role, name), end in zip(parts, [*(start for start, *_ in parts[1:]), stop], strict=True):
+            segment += (
+                [Markup(self._document[start:end], role, name)] if role else _segment_of(self._document[start:end])
+            )
+        whole = self._document[parts[0][0] : stop]
+        start, stop = stop - len(whole.lstrip(" \t\n")), parts[0][0] + len(whole.rstrip(" \t\n"))
+        segment = paired(segment)
+        if segment:
+            for at, strip in ((0, str.lstrip), (-1, str.rstrip)):
+                segment[at] = strip(part, " ") if isinstance(part := segment[at], str) else part
+        self.texts.append(Span(start, stop, segment, partial(written, escape=_escape)))
+
+    def _add(self, role: Role | None, name: str = "") -> None:
+        if not self._skipped and not (role is None and self._parts and self._parts[-1][1] is None):
+            self._parts.append((self._offset, role, name))
+
+    def _note_attributes(self, tag: str, values: dict[str, str | None]) -> None:
+        shown = set(_SHOWN_ATTRIBUTES)
+        if tag == "meta" and (values.get("name") or "").lower() == "description":
+            shown.add("content")
+        for found in _ATTRIBUTE.finditer(self.get_starttag_text() or ""):
+            if found["name"].lower() in shown:
+                start, stop = (self._offset + place for place in found.span("value"))
+                value = found["value"][1:-1] if found["value"][0] in "\"'" else found["value"]
+                self.attributes.append(Span(start, stop, _segment_of(value, partial(html.escape)), _quoted))
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        has_end = tag not in _WITHOUT_AN_END and not (self.get_starttag_text() or "").endswith("/>")
+        if self._skipped:
+            if tag == self._skipped[0] and has_end:
+                self._skipped += [tag]
+            return
+        values = dict(attrs)
+        is_kept = (values.get("translate") or "").lower() == "no" or "notranslate" in (
+            values.get("class") or ""
+        ).split()
+        if tag in _CODE or (is_kept and tag in INLINE_TAGS):
+            self._add("word")
+        elif tag in INLINE_TAGS | _INLINE_AND_EMPTY:
+            self._add("open" if has_end else "aside", tag)
+        else:
+            self._end_span(self._offset)
+        if has_end and (is_kept or tag in _CODE | _NO_TEXT):
+            self._skipped.append(tag)
+        elif not is_kept:
+            self._note_attributes(tag, values)
+
+    def handle_startendtag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self.handle_starttag(tag, attrs)
+
+    def handle_endtag(self, tag: str) -> None:
+        if self._skipped:
+            del self._skipped[: tag == self._skipped[0]]
+        elif tag in INLINE_TAGS:
+            self._add("close", tag)
+        else:
+            self._end_span(self._offset)
+
+    def handle_data(self, data: str) -> None:
+        self._add(None)
+
+    def handle_comment(self, data: str) -> None:
+        self._add("aside")
+
+    def handle_decl(self, decl: str) -> None:
+        if not self._skipped:
+            self._end_span(self._offset)
+
+    def handle_pi(self, data: str) -> None:
+        self._add("aside")
+
+    def parse_marked_section(self, i: int, report: bool = True) -> int:
+        """Browsers take <![ for a comment. Python's parser fails on most."""
+        return self.parse_bogus_comment(i)
+
+
+def text_spans(document: str) -> list[Span]:
+    return _Finder(document).texts
+
+
+def convert_all(documents: Sequence[str], job: Job) -> list[str]:
+    found = list(map(_Finder, documents))
+    if not all(finder.is_whole for finder in found):
+        warn(f"{job.name}: a tag, comment or piece of code is never closed, so what follows it stays as it was")
+    if any(finder.attributes for finder in found):  # they lie within the markup of the text's spans, which so move
+        documents = each_with_spans_translated(documents, [finder.attributes for finder in found], job)
+        found = [_Finder(text) if finder.attributes else finder for text, finder in zip(documents, found, strict=True)]
+    return each_with_spans_translated(documents, [finder.texts for finder in found], job)
+
+
+def convert(document: str, job: Job) -> str:
+    return convert_all([document], job)[0]

@@ -1,0 +1,1 @@
+"""A server for LibreTranslate's API."""

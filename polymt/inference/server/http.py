@@ -1,0 +1,256 @@
+"""LibreTranslate's routes, and stopping without dropping a request."""
+
+import asyncio
+import gc
+import hmac
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Any
+
+import regex
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from polymt.core.console import say, warn
+from polymt.core.errors import GpuFailed, OutOfMemory, PolymtError
+from polymt.inference.server.service import Answer, Question, Service
+
+MOST_WAITING_REQUESTS, MOST_WAITING_CHARACTERS = 512, 500_000
+
+MOST_BYTES, MOST_CHARACTERS, MOST_TEXTS = 1 << 20, 100_000, 1000  # of a request
+_PAGE = Path(__file__).with_name("page.html")
+_GPU_FAILED = "The GPU has failed, and the server must be restarted"
+_NO_TEXT = regex.compile(r"[\0\p{Surrogate}]")
+_FROM_ANY_SITE = {"Access-Control-Allow-Origin": "*", "Access-Control-Allow-Headers": "Authorization, Content-Type"}
+
+_SECONDS_TO_FINISH = 600
+
+
+class Full(Exception):
+    pass
+
+
+class Admission:
+    def __init__(self, answer: Callable[[Question, threading.Event], Answer]) -> None:
+        self._answer, self._threads = answer, ThreadPoolExecutor(MOST_WAITING_REQUESTS)
+        self.waiting = self._characters = 0
+
+    async def ask(self, question: Question) -> Answer:
+        if self.waiting >= MOST_WAITING_REQUESTS or self._characters + question.size > MOST_WAITING_CHARACTERS:
+            raise Full
+        self.waiting, self._characters = self.waiting + 1, self._characters + question.size
+        client_has_gone = threading.Event()
+        try:
+            return await asyncio.get_running_loop().run_in_executor(
+                self._threads, self._answer, question, client_has_gone
+            )
+        finally:
+            client_has_gone.set()  # aiohttp cancels the handler of a connection that has closed
+            self.waiting, self._characters = self.waiting - 1, self._characters - question.size
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        self.status, self.message = status, message
+
+
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        response = web.Response() if request.method == "OPTIONS" else await handler(request)
+    except Refusal as refusal:
+        response = web.json_response({"error": refusal.message}, status=refusal.status)
+    except GpuFailed:
+        response = web.json_response({"error": _GPU_FAILED}, status=503)
+    except OutOfMemory:
+        response = web.json_response({"error": "The server is out of memory"}, status=503)
+    except PolymtError as error:
+        response = web.json_response({"error": str(error)}, status=400)
+    except Full:
+        response = web.json_response(
+            {"error": "Too many requests are waiting"}, status=429, headers={"Retry-After": "1"}
+        )
+    except web.HTTPException as error:
+        response = web.json_response({"error": error.text}, status=error.status)
+        error.__traceback__ = None  # it would keep the request, in a cycle
+    return response
+
+
+@web.middleware
+async def _for_any_site(request: web.Request, handler: Handler) -> web.StreamResponse:
+    response = await handler(request)
+    response.headers.update(_FROM_ANY_SITE)
+    return response
+
+
+def _text(fields: Mapping[str, Any], name: str, default: str | None = None) -> str:
+    value = fields.get(name) or default
+    if not isinstance(value, str):
+        raise Refusal(400, f"Invalid request: {'missing' if value is None else 'invalid'} {name} parameter")
+    return value
+
+
+def _texts(fields: Mapping[str, Any]) -> list[str]:
+    if (given := fields.get("q")) is None:
+        raise Refusal(400, "Invalid request: missing q parameter")
+    texts = given if isinstance(given, list) else [given]
+    if not all(isinstance(text, str) for text in texts):
+        raise Refusal(400, "Invalid request: q must be a text, or a list of texts")
+    if len(texts) > MOST_TEXTS or sum(map(len, texts)) > MOST_CHARACTERS:
+        raise Refusal(413, f"Invalid request: the limit is {MOST_TEXTS} texts, and {MOST_CHARACTERS} characters in all")
+    if any(map(_NO_TEXT.search, texts)):
+        raise Refusal(400, "Invalid request: q is not valid text")
+    return texts
+
+
+def _alternatives(fields: Mapping[str, Any]) -> int:
+    if not regex.fullmatch(r"[0-9]{1,4}", given := str(fields.get("alternatives") or 0)):
+        raise Refusal(400, "Invalid request: alternatives must be a number")
+    return int(given)
+
+
+def _detected(guess: tuple[str, float]) -> dict[str, Any]:
+    return {"confidence": round(100 * guess[1], 1), "language": guess[0]}
+
+
+class Api:
+    def __init__(self, service: Service, api_key: str | None) -> None:
+        self._service, self._admission, self._api_key = service, Admission(service.answer), api_key
+        self._uploads: set[asyncio.Task[Any]] = set()
+
+    async def _fields(self, request: web.Request) -> dict[str, Any]:
+        """From JSON, a form or the address."""
+        if (request.content_length or 0) > MOST_BYTES:
+            raise Refusal(413, f"Invalid request: the limit is {MOST_BYTES} bytes")
+        task = asyncio.current_task()
+        assert task
+        self._uploads.add(task)
+        try:
+            body = await request.json() if request.content_type == "application/json" else dict(await request.post())
+            fields = {**request.query, **body}
+        except (ValueError, TypeError, LookupError, RecursionError, AssertionError):
+            raise Refusal(400, "Invalid request: the body is neither a JSON object nor a form") from None
+        finally:
+            self._uploads.discard(task)
+        key = str(fields.get("api_key") or request.headers.get("Authorization", "").removeprefix("Bearer "))
+        if self._api_key and not hmac.compare_digest(key.encode(errors="replace"), self._api_key.encode()):
+            raise Refusal(403, "Invalid API key" if key else "This server needs an API key")
+        return fields
+
+    async def translate(self, request: web.Request) -> web.Response:
+        fields, service = await self._fields(request), self._service
+        texts, source, format_ = _texts(fields), _text(fields, "source"), _text(fields, "format", "text")
+        if format_ not in ("text", "html"):
+            raise Refusal(400, f"{format_[:40]} format is not supported")
+        language = None if source == "auto" else service.language(source, is_source=True)
+        target = service.language(_text(fields, "target"))
+        question = Question(texts, language, target, format_ == "html", _alternatives(fields))
+        try:
+            answer = await self._admission.ask(question)
+        except (PolymtError, Full):
+            raise
+        except Exception as error:
+            warn(f"a translation failed: {error!r}")
+            raise Refusal(500, "Cannot translate this text") from None
+        found = answer.translations
+        results: dict[str, list[Any]] = {"translatedText": [best for best, *_ in found]}
+        if language is None:
+            results["detectedLanguage"] = list(map(_detected, answer.sources))
+        if question.alternatives:
+            results["alternatives"] = [
+                [text for text in dict.fromkeys(candidates) if text != candidates[0]] for candidates in found
+            ]
+        is_list = isinstance(fields["q"], list)
+        body = {key: values if is_list else values[0] for key, values in results.items()}
+        return web.json_response(body | ({"warnings": answer.warnings} if answer.warnings else {}))
+
+    async def detect(self, request: web.Request) -> web.Response:
+        text = " ".join(_texts(await self._fields(request)))
+        return web.json_response([_detected(await asyncio.to_thread(self._service.detect, text))])
+
+    def drop_uploads(self) -> None:
+        """A request that is still arriving has not been accepted, and a stopping server reads no more of it."""
+        for task in self._uploads:
+            task.cancel()
+
+    async def languages(self, _: web.Request) -> web.Response:
+        return web.json_response(self._service.languages())
+
+    async def health(self, _: web.Request) -> web.Response:
+        if self._service.failure:
+            return web.json_response({"status": "failed", "error": _GPU_FAILED}, status=503)
+        return web.json_response({"status": "ok", "waiting": self._admission.waiting})
+
+    async def settings(self, _: web.Request) -> web.Response:
+        has_key = bool(self._api_key)
+        features = {"suggestions": False, "filesTranslation": False, "supportedFilesFormat": []}
+        return web.json_response({"charLimit": MOST_CHARACTERS, "apiKeys": has_key, "keyRequired": has_key, **features})
+
+    async def page(self, _: web.Request) -> web.Response:
+        return web.Response(body=_PAGE.read_bytes(), content_type="text/html", charset="utf-8")
+
+    def application(self) -> web.Application:
+        # Without a key, any page that the user opens could otherwise read from the model.
+        middlewares = [_for_any_site, _errors_as_json] if self._api_key else [_errors_as_json]
+        application = web.Application(middlewares=middlewares, client_max_size=MOST_BYTES)
+        application.add_routes(
+            [
+                web.post("/translate", self.translate),
+                web.post("/detect", self.detect),
+                web.get("/languages", self.languages),
+                web.post("/languages", self.languages),  # as older clients ask
+                web.get("/frontend/settings", self.settings),
+                web.get("/health", self.health),
+                web.get("/", self.page),
+            ]
+        )
+        return application
+
+
+async def _serve(service: Service, host: str, port: int, api_key: str | None) -> None:
+    api, stopping = Api(service, api_key), asyncio.Event()
+    application = api.application()
+
+    async def drop_uploads(_: web.Application) -> None:
+        api.drop_uploads()
+
+    application.on_shutdown.append(drop_uploads)
+    runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=_SECONDS_TO_FINISH)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, host, port, backlog=1024).start()
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise PolymtError(f"cannot listen on {host}, port {port}: {reason}") from None
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+
+    address, port = runner.addresses[0][:2]
+    if not (api_key or ip_address(address).is_loopback):
+        warn("other machines can use this server, and it has no --api-key")
+    say(f"Serving at http://{f'[{address}]' if ':' in address else address}:{port}")
+    await stopping.wait()
+    asyncio.get_running_loop().remove_signal_handler(signal.SIGINT)  # so that Ctrl-C now stops at once
+    say("Stopping, once the requests that were accepted have been answered.")
+    await runner.cleanup()
+
+
+def serve(service: Service, host: str, port: int, api_key: str | None) -> None:
+    # What is not even HTTP gets its 400, and needs no traceback.
+    logging.getLogger("aiohttp.server").addFilter(
+        lambda record: (
+            not (
+                record.exc_info
+                and isinstance(record.exc_info[1], HttpProcessingError | ConnectionError | web.RequestPayloadError)
+            )
+        )
+    )
+    gc.freeze()  # or each full collection would stop every thread while it looks through torch's objects
+    asyncio.run(_serve(service, host, port, api_key))

@@ -1,0 +1,139 @@
+"""What the server can be asked, apart from HTTP."""
+
+import threading
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import regex
+
+from polymt.core.config.languages import english_name, is_text_to_text, known_language, known_source
+from polymt.core.config.stages import Search
+from polymt.core.console import collected_warnings
+from polymt.core.errors import GpuFailed, PolymtError
+from polymt.inference.backend import count_problems, numbered
+from polymt.inference.compose import full_backend, translate_text
+from polymt.inference.detect import Guess, detect, detect_sources
+from polymt.inference.documents import html
+from polymt.inference.documents.base import Job
+from polymt.inference.markup.segments import Segment
+from polymt.inference.options import TranslateOptions, checked_options, require_translator
+from polymt.inference.search.beam import LogitConstraints
+from polymt.inference.server.scheduler import ContinuousSearcher
+
+_TAG = regex.compile(r"<[^<>]*>")
+_LIBRETRANSLATES_CODES = {"zt": "zh-Hant", "pb": "pt-BR"}
+
+
+@dataclass(frozen=True)
+class Question:
+    texts: list[str]
+    source: str | None  # None if each text's is to be detected
+    target: str
+    is_html: bool = False
+    alternatives: int = 0
+
+    @property
+    def size(self) -> int:
+        """In characters. Even an empty text takes some work."""
+        return sum(len(text) + 20 for text in self.texts)
+
+
+@dataclass(frozen=True)
+class Answer:
+    translations: list[list[str]]  # for each text, best first
+    sources: list[Guess]
+    warnings: list[str]
+
+
+class Service:
+    def __init__(self, searcher: ContinuousSearcher, search: dict[str, Any]) -> None:
+        require_translator(searcher.saved)
+        self._searcher, self._search = searcher, search
+        self._options = lru_cache(maxsize=1024)(self._checked_options)
+        searcher.run(searcher.load)
+        if not searcher.saved.config.is_baseline:
+            self._warm_up()
+        self.detect("so that the identifier is loaded before the first request")
+
+    def _warm_up(self) -> None:
+        tokenizer, source = self._searcher.tokenizer, next(iter(self._targets))
+        for prefix_length in {
+            len(tokenizer.special_tokens(source, target).decoder_prefix) for target in tokenizer.languages
+        }:
+            self._searcher.warm_up(LogitConstraints(Search(**self._search), tokenizer.never_generated), prefix_length)
+
+    @property
+    def failure(self) -> GpuFailed | None:
+        """After one, nothing more can be translated."""
+        return self._searcher.failure
+
+    @cached_property
+    def _targets(self) -> dict[str, list[str]]:
+        """By source."""
+        model, languages = self._searcher.saved, self._searcher.tokenizer.languages
+        sources = [code for code in languages if not is_text_to_text(code)]
+        return {source: [to for to in languages if model.pivots(source, to) is not None] for source in sources}
+
+    def languages(self) -> list[dict[str, Any]]:
+        return [
+            {"code": code, "name": english_name(code), "targets": self._targets.get(code, [])}
+            for code in self._searcher.tokenizer.languages
+        ]
+
+    def language(self, code: str, is_source: bool = False) -> str:
+        find = known_source if is_source else known_language
+        with suppress(PolymtError):
+            return find(_LIBRETRANSLATES_CODES.get(code, code), self._searcher.tokenizer.languages)
+        raise PolymtError(f"{code[:40]} is not supported")
+
+    def detect(self, text: str) -> Guess:
+        return detect(self._searcher, [text], list(self._targets))[0]
+
+    def _checked_options(self, source: str, target: str, alternatives: int) -> TranslateOptions:
+        if target not in self._targets.get(source, ()):
+            raise PolymtError(
+                f"{english_name(target)} ({target}) is not available from {english_name(source)} ({source})"
+            )
+        n_best = min(1 + alternatives, self._search["beam"]) if alternatives else None
+        return checked_options(self._searcher.saved, target, n_best, source, **self._search)
+
+    def _sources(self, question: Question) -> list[Guess]:
+        texts, target = question.texts, question.target
+        usable = [source for source, targets in self._targets.items() if target in targets and source != target]
+        if not usable:
+            raise PolymtError(f"{english_name(target)} ({target}) is not available as a target")
+        shown = [_TAG.sub(" ", text) for text in texts] if question.is_html else texts
+        return detect_sources(self._searcher, shown, usable, [code for code in self._targets if code not in usable])
+
+    def _translate(
+        self, texts: list[str], options: TranslateOptions, is_html: bool, warnings: Counter[str]
+    ) -> list[list[str]]:
+        def translate_all(segments: list[Segment]) -> list[Segment]:
+            found = full_backend(self._searcher).translate(numbered(segments), options)
+            warnings.update(count_problems(found))
+            return [translation.best for translation in found]
+
+        if is_html:
+            return [[page] for page in html.convert_all(texts, Job("q", options.source, options.to, translate_all))]
+        found = translate_text(self._searcher, options, texts)
+        warnings.update(count_problems(found))
+        return [[text for text, _ in translation.candidates] for translation in found]
+
+    def answer(self, question: Question, client_has_gone: threading.Event) -> Answer:
+        """Many threads may call it at once."""
+        texts, target, warnings = question.texts, question.target, Counter[str]()
+        with self._searcher.for_client(client_has_gone), collected_warnings() as messages:
+            sources = [(question.source, 1.0)] * len(texts) if question.source else self._sources(question)
+            translations = [[text] for text in texts]
+            for source in sorted({source for source, _ in sources} - {target}):
+                places = [at for at, (language, _) in enumerate(sources) if language == source]
+                options = self._options(source, target, question.alternatives)
+                found = self._translate([texts[at] for at in places], options, question.is_html, warnings)
+                for at, candidates in zip(places, found, strict=True):
+                    translations[at] = candidates
+        return Answer(
+            translations, sources, [*(f"{count:,} lines {what}" for what, count in warnings.items()), *messages]
+        )

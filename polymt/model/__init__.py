@@ -1,1 +1,0 @@
-"""Models over packed tokens: what all architectures share, and a folder for each."""

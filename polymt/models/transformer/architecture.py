@@ -1,0 +1,35 @@
+"""How the Transformer's blocks, KV cache and fused search plug into the model."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from polymt.models.base import CacheCapacity, ModelDecoder, StackName
+from polymt.models.kernels.options import has_kernels
+from polymt.models.model import Architecture, Model
+from polymt.models.transformer.blocks import Block
+from polymt.models.transformer.fused import FusedLinear, FusedStack, suits_fusing
+from polymt.models.transformer.kv_cache import TransformerDecoder
+
+
+class Transformer(Architecture):
+    def blocks(self, stack: StackName) -> list[nn.Module]:
+        return [Block(self.config, stack) for _ in range(self.depth(stack))]
+
+    def incremental_decoder(
+        self, model: Model, capacity: CacheCapacity, predict: Callable[[Tensor], Tensor]
+    ) -> ModelDecoder:
+        return TransformerDecoder(model, capacity, predict)
+
+    def cache_elements(self) -> int:
+        return 2 * self.config.heads * self.config.head_width * self.config.decoder_layers
+
+    def prepare_for_search(self, model: Model) -> None:
+        is_float32_on_cpu = model.device.type == "cpu" and model.precision == torch.float32
+        if not (is_float32_on_cpu and suits_fusing(self.config) and has_kernels(model.device)):
+            return super().prepare_for_search(model)
+        model.head.fast_predictor = FusedLinear(model.head.weight, model.head.bias)
+        for stack in (model.encoder, model.decoder):
+            if stack.blocks:
+                stack.fused = FusedStack(model.embedding, stack, self.config)

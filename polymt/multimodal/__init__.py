@@ -1,0 +1,1 @@
+"""Speech and images. The other packages reach this one only through `core/registry.py`."""

@@ -1,0 +1,1 @@
+"""An evaluation's translations, scores and report, and comparisons among them."""

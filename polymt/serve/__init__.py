@@ -1,1 +1,0 @@
-"""`polymt serve`: LibreTranslate's API, over one model."""

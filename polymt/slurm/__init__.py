@@ -1,1 +1,0 @@
-"""Batch scripts, SLURM's commands, and a Ray cluster on a job's nodes."""

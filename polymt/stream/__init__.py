@@ -1,1 +1,0 @@
-"""Shards to batches, as a pure function of the seed and the step. NumPy only."""

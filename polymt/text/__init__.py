@@ -1,1 +1,0 @@
-"""Text: reading lines, tokenizing, splitting sentences, identifying languages and scoring."""

@@ -1,1 +1,0 @@
-"""Training: the loop, the plain engine, schedules, checkpoints and logs."""

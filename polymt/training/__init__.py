@@ -1,0 +1,1 @@
+"""Training: the loop, its workers and their engines, optimizers, checkpoints and logs."""

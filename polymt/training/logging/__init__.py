@@ -1,0 +1,1 @@
+"""`metrics.jsonl`, and its copies in wandb and TensorBoard."""

@@ -1,0 +1,1 @@
+"""The optimizers, and the schedule of the learning rate."""

@@ -1,0 +1,89 @@
+"""What each format's own parser finds in a document, apart from its text. `tools/check_documents.py` uses it too."""
+
+import html
+from collections import Counter
+
+import lxml.html
+import polib
+import regex
+import srt
+import webvtt
+from lxml import etree
+from markdown_it import MarkdownIt
+from mdit_py_plugins.front_matter import front_matter_plugin
+
+from polymt.inference.documents.html import INLINE_TAGS
+
+_PROTECTED = regex.compile(
+    r"https?://[\w./-]*\w|%\d\$[sd]|%\(\w+\)[sd]|(?<!%)%[sd]|\{\w+\}|[\w.]+@\w+\.org|\p{Emoji_Presentation}|</?[biu]>"
+)
+_SHOWN = ("alt", "title", "placeholder", "aria-label", "content")
+_INLINE = {*INLINE_TAGS, "code", "img", "input", "kbd", "samp", "svg", "tt", "var", "wbr"}
+
+
+def spans(text):
+    return Counter(_PROTECTED.findall(text))
+
+
+def _of_html(document):
+    """Blocks keep their order. Inline elements may change places within theirs, but not their parent."""
+    blocks, inline = [], Counter()
+    for element in (
+        root := lxml.html.document_fromstring(document.encode(), lxml.html.HTMLParser(encoding="utf-8"))
+    ).iter(etree.Element):
+        attributes = tuple((key, "" if key in _SHOWN else value) for key, value in element.items())
+        code = element.text_content() if element.tag in ("code", "pre", "script", "style") else ""
+        described = tuple(each.tag for each in element.iterancestors()), element.tag, attributes, code
+        inline[described] += 1
+        blocks += [described] * (element.tag not in _INLINE and element.tag != "br")
+    return blocks, inline, spans(" ".join(root.itertext()))
+
+
+def _of_markdown(document):
+    parser = MarkdownIt("commonmark").enable(["table", "strikethrough"]).use(front_matter_plugin)
+    tokens = [
+        (each.type, each.tag, each.content if each.type in ("fence", "front_matter") else "")
+        for each in parser.parse(document)
+    ]
+    return tokens, _of_html(f"<body>{parser.render(document)}</body>")
+
+
+def _of_srt(document):
+    return [(cue.index, cue.start, cue.end, len(cue.content.splitlines())) for cue in srt.parse(document)], spans(
+        document
+    )
+
+
+def _of_webvtt(document):
+    cues = [(cue.identifier, cue.start, cue.end, len(cue.lines), cue.voice) for cue in webvtt.from_string(document)]
+    return cues, [line for line in document.splitlines() if "-->" in line], spans(html.unescape(document))
+
+
+def _of_catalog(document):
+    """A translation's spans, or else its source's."""
+    entries = polib.pofile(document)
+    return [
+        (e.msgctxt, e.msgid, e.flags, e.comment, e.occurrences, spans(e.msgstr or e.msgstr_plural.get(0) or e.msgid))
+        for e in entries
+    ]
+
+
+def _of_xliff(document):
+    found = []
+    for source in etree.fromstring(document.encode()).iter("{*}source"):
+        target = source.getparent().find("{*}target")
+        shown = source if target is None or not "".join(target.itertext()) else target
+        inline = Counter((each.tag, tuple(each.items())) for each in shown.iterdescendants())
+        found.append((etree.tostring(source, with_tail=False), inline, spans(" ".join(shown.itertext()))))
+    return found
+
+
+STRUCTURE = {
+    ".html": _of_html,
+    ".md": _of_markdown,
+    ".srt": _of_srt,
+    ".vtt": _of_webvtt,
+    ".po": _of_catalog,
+    ".xlf": _of_xliff,
+}
+STRUCTURE |= {".pot": _of_catalog, ".xliff": _of_xliff, ".txt": lambda document: list(map(spans, document.split("\n")))}

@@ -1,0 +1,259 @@
+"""Only a document's text changes."""
+
+from pathlib import Path
+
+import polib
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from polymt.inference.documents import converter_for, format_of
+from polymt.inference.documents.base import Job
+from polymt.inference.markup.segments import Markup, text_of
+from tests.inference.documents.structure import STRUCTURE
+from tests.support import polymt, refusal
+
+DOCUMENTS = {
+    "film.srt": """1
+00:00:01,000 --> 00:00:02,000
+<i>Kenya, Peru</i>
+
+2
+00:00:02,100 --> 00:00:03,000  X1:10
+<i>and Germany.</i>
+
+3
+00:00:09,000 --> 00:00:11,000
+{\\an8}- March 3, 2021.
+- in <b>12
+days</b> 🎉
+""",
+    "film.vtt": """WEBVTT - a title
+
+NOTE in 12 days
+
+STYLE
+::cue(.loud) { color: red }
+
+intro
+00:01.000 --> 00:02.000 align:start line:10%
+<v Ana>March 3, 2021 &amp; <c.loud>Kenya</c>
+
+00:02.000 --> 00:03.000
+and <00:02.500>Peru
+""",
+    "guide.md": """---
+title: March
+---
+# March 3, 2021 #
+
+In **12 days** see [Kenya and `Peru`](https://a.org/x_y "title") or [Germany], and
+_Japan_ at <https://b.org> \\* {name}.\x20\x20
+Then ![in 3 hours](a.png) and ~~May~~.
+
+> - [x] Kenya and
+>   Peru
+> 1. in 12 days[^1]
+
+| March | `a\\|b` in May |
+|---|---|
+| 3 | Kenya |
+
+```sh
+in 12 days
+```
+
+<p align="center">March 3, 2021</p>
+
+[germany]: https://c.org
+""",
+    "page.html": """<!DOCTYPE html>
+<html><head><title>March 3, 2021</title>
+<style>p { color: red }</style><script>if (a < b) go("in 12 days")</script></head>
+<body><!-- Kenya --><h1 class=big>Kenya &amp; Peru</h1>
+<p>In <b>12 <i>days</i></b>, see <a href="https://a.org/?a=1&amp;b=2" title='in 3 hours'>Germany</a>
+   or <code>a &lt; b</code>.<br>March 3<img src=a.png alt=Kenya> <span translate="no">in 12 days</span>
+<ul><li><a href=x><i class=icon></i> May</a><li>ana@b.org</ul><pre>in 12 days</pre></body></html>
+""",
+    "app.po": """# A comment
+msgid ""
+msgstr ""
+"Content-Type: text/plain; charset=CHARSET\\n"
+
+#: a.c:3
+#, c-format
+msgctxt "when"
+msgid "in %d days and %s hours\\n"
+msgstr ""
+
+#, python-brace-format
+msgid "{count} day"
+msgid_plural "{count} days"
+msgstr[0] ""
+msgstr[1] ""
+
+msgid "Kenya"
+msgstr "Mein Kenia"
+""",
+    "one.xlf": """<?xml version="1.0" encoding="UTF-8"?>
+<xliff version="1.2" xmlns="urn:oasis:names:tc:xliff:document:1.2">
+<file original="a" source-language="en" datatype="html"><body>
+  <trans-unit id="1">
+    <source>In <g id="1">12 days</g> <x id="2"/> &amp;\x20\
+<bpt id="3">&lt;b&gt;</bpt>Kenya<ept id="3">&lt;/b&gt;</ept></source>
+    <note>March</note>
+  </trans-unit>
+  <trans-unit id="2"><source>March 3, 2021</source><target state="new"/></trans-unit>
+  <trans-unit id="3" translate="no"><source>in 3 hours</source></trans-unit>
+</body></file></xliff>
+""",
+    "two.xliff": """<xliff xmlns="urn:oasis:names:tc:xliff:document:2.0" version="2.0" srcLang="en">
+<file id="f"><unit id="1">
+<segment><source><pc id="1">March</pc> 3, 2021 <ph id="2"/></source></segment></unit></file></xliff>
+""",
+    "notes.txt": "  March 3, 2021\n\n---\nin {n} days\n",
+}
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("documents")
+    for name, text in DOCUMENTS.items():
+        (folder / name).write_text(text)
+    return [folder / name for name in DOCUMENTS]
+
+
+@pytest.fixture(scope="module")
+def translated(trained_run, originals, tmp_path_factory):
+    polymt("translate", trained_run, *originals, "--to", "de", "--out", out := tmp_path_factory.mktemp("german"))
+    return out
+
+
+def assert_same_structure(name, text):
+    assert text != DOCUMENTS[name]
+    assert STRUCTURE[Path(name).suffix](text) == STRUCTURE[Path(name).suffix](DOCUMENTS[name])
+
+
+@pytest.mark.parametrize("name", DOCUMENTS)
+def test_the_structure_stays_and_the_text_is_translated(name, translated):
+    assert_same_structure(name, text := (translated / name).read_text())
+    assert "März" in text or "Tag" in text
+
+
+def test_an_untrained_model_keeps_the_structure_too(untrained_run, originals, tmp_path):
+    done = polymt("translate", untrained_run, *originals, "--to", "de", "--out", tmp_path, "--sample")
+    assert "stays as it was" not in done.stderr
+    for name in DOCUMENTS:
+        assert_same_structure(name, (tmp_path / name).read_text())
+
+
+MARKUP = [
+    "<script>",
+    "</p>",
+    "&amp;",
+    "-->",
+    "*",
+    "__",
+    "`",
+    "[a](b)",
+    "!",
+    "# ",
+    "1. ",
+    "- ",
+    "|",
+    "\\",
+    '"',
+    "'",
+    "\x0b",
+    "]]>",
+    "~~",
+    "a",
+    " ",
+]
+
+
+@pytest.mark.parametrize("name", [name for name in DOCUMENTS if name != "notes.txt"])
+@given(st.lists(st.sampled_from(MARKUP), max_size=4).map("".join))
+def test_whatever_a_model_writes_stays_text(name, output):
+    def translate_all(segments):
+        return [
+            [
+                part if isinstance(part, Markup) or not part.strip() else part.replace(part.strip(), f"{output}x")
+                for part in each
+            ]
+            for each in segments
+        ]
+
+    assert_same_structure(
+        name, converter_for(format_of(Path(name)))(DOCUMENTS[name], Job(name, "en", "de", translate_all))
+    )
+
+
+def test_a_sentence_that_spans_cues_is_translated_whole(translated):
+    seen = []
+    converter_for("srt")(
+        DOCUMENTS["film.srt"], Job("film", "en", "de", lambda segments: seen.extend(segments) or segments)
+    )
+    assert [text_of(segment).strip() for segment in seen] == ["Kenya, Peruand Germany.", "March 3, 2021.", "in 12days"]
+    cues = (translated / "film.srt").read_text().split("\n\n")
+    assert "<i>Kenia" in cues[0] and "Deutschland" in cues[1]
+
+
+def test_what_is_not_text_stays_as_it_was_written(translated):
+    page = (translated / "page.html").read_text()
+    for kept in (
+        'go("in 12 days")',
+        "<h1 class=big>",
+        '<span translate="no">in 12 days</span>',
+        "<pre>in 12 days</pre>",
+    ):
+        assert kept in page
+    assert 'title="in 3 Stunden"' in page
+    catalog = polib.pofile(translated / "app.po")
+    assert catalog.metadata["Language"] == "de" and catalog.find("Kenya").msgstr == "Mein Kenia"
+    assert catalog[0].msgstr.endswith("\n") and len(catalog[1].msgstr_plural) == 2
+    assert (translated / "one.xlf").read_text().count("<target") == 2
+
+
+def test_line_ends_and_letter_case_change_nothing_else(trained_run, originals, translated, tmp_path):
+    for path in originals:
+        (tmp_path / path.name.upper()).write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    polymt("translate", trained_run, *tmp_path.iterdir(), "--to", "de", "--out", tmp_path / "out")
+    for name in DOCUMENTS:
+        content = (tmp_path / "out" / name.upper()).read_bytes().removeprefix(b"\xef\xbb\xbf")
+        assert content == (translated / name).read_bytes().replace(b"\n", b"\r\n")
+
+
+def test_ray_workers_give_the_same_documents(trained_run, originals, translated, tmp_path):
+    polymt("translate", trained_run, *originals, "--to", "de", "--out", tmp_path, "--workers", 2)
+    assert all((tmp_path / name).read_bytes() == (translated / name).read_bytes() for name in DOCUMENTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.srt", "1\n00:00:01,000 --> 00:00:02,000\nMay\n\n2\n00:00:03,000 -> 4\nMay\n", "a.srt:6"),
+        ("a.srt", "Just text\n", "no subtitles"),
+        ("a.po", 'msgid "a"\nmsgstr ""\nnonsense\n', "a.po:3"),
+        ("a.xlf", "<xliff>\n<file></xliff>", "a.xlf:2"),
+        ("a.xlf", '<!DOCTYPE x [<!ENTITY e "a">]><xliff>&e;</xliff>', "entity"),
+        ("a.md", "a\n\udce4", "a.md:2"),
+    ],
+)
+def test_a_broken_document_gives_one_error_and_no_file(trained_run, tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content.encode(errors="surrogateescape"))
+    assert message in refusal("translate", trained_run, tmp_path / name, "--to", "de", "--out", tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_an_input_is_never_overwritten(trained_run, originals):
+    assert "an input" in refusal("translate", trained_run, *originals, "--to", "de", "--out", originals[0].parent)
+
+
+@pytest.mark.parametrize("ending", ["<a " * 50_000, "<!-- May", "<code>May", "<![x]>"], ids=lambda ending: ending[:6])
+def test_a_page_that_ends_badly_loses_nothing(ending, capsys):
+    page = converter_for("html")(
+        f"<p>May</p>{ending}", Job("a", "en", "de", lambda segments: [["Mai"]] * len(segments))
+    )
+    assert page == f"<p>Mai</p>{ending}"
+    assert ("never closed" in capsys.readouterr().err) == (ending != "<![x]>")
