@@ -38,7 +38,8 @@ def main() -> None:
     parser.add_argument("--minutes", default="120")
     given = parser.parse_args()
 
-    command = [sys.executable, "-m", "polymt", "train", "--out", str(given.run), "--minutes", given.minutes]
+    polymt = [sys.executable, "-m", "polymt"]
+    command = [*polymt, "train", "--out", str(given.run), "--minutes", given.minutes]
     for split, option in (("train", []), ("dev", ["--valid"]), ("test", ["--test"])):
         for pair in given.pairs:
             for code in pair.split("-"):
@@ -48,11 +49,16 @@ def main() -> None:
 
     table: dict[str, list[list[float]]] = {}
     for pair in given.pairs:
+        folders = {"polymt": given.run / "after", "its network": given.run / f"network.{pair}"}
+        test = [f"{code}={given.data / pair}/test.{code}.gz" for code in pair.split("-")]
+        command = [*polymt, "evaluate", str(given.run / "main"), "--test", *test, "--out", str(folders["its network"])]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         for source, to in (pair.split("-"), pair.split("-")[::-1]):
-            (ours,) = given.run.glob(f"after/translations/*/{canonical(source)}.to-{canonical(to)}.txt")
+            pattern = f"translations/*/{canonical(source)}.to-{canonical(to)}.txt"
+            ours = {name: next(folder.glob(pattern)) for name, folder in folders.items()}
             outputs = {name: given.data / f"published/{name}.{source}-{to}.gz" for name in ("mbart50", "m2m100")}
             references = lines(given.data / pair / f"test.{to}.gz")
-            for name, path in ({"polymt": ours} | outputs).items():
+            for name, path in (ours | outputs).items():
                 table.setdefault(name, []).append(scores(lines(path), references))
             print(f"{source}-{to}", *(f"{name} {np.round(rows[-1], 2)}" for name, rows in table.items()), sep="  ")
     means = [[name, *np.mean(rows, 0)] for name, rows in table.items()]

@@ -48,6 +48,9 @@ def train(
     minutes: Annotated[float | None, typer.Option(metavar="N", help="The time that it all may take.")] = None,
     valid: Annotated[list[str] | None, typer.Option(metavar="LANG=FILE", help="Your own validation set.")] = None,
     test: Annotated[list[str] | None, typer.Option(metavar="LANG=FILE", help="Your own test set.")] = None,
+    dictionary: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="A table of words and their translations.")
+    ] = None,
     mono: Annotated[list[str] | None, typer.Option(metavar="LANG=FILE", help="Text without translations.")] = None,
     lora: Annotated[bool, typer.Option("--lora", help="With --init, train only small adapters.")] = False,
     encoding: Annotated[str, typer.Option(metavar="NAME", help="Of the files.")] = "utf-8",
@@ -60,7 +63,7 @@ def train(
 
     with _resumable():
         train(
-            Wishes(files, valid or [], test or [], mono or [], init, minutes, lora, encoding, device),
+            Wishes(files, valid or [], test or [], dictionary or [], mono or [], init, minutes, lora, encoding, device),
             out,
             dry_run,
             began,

@@ -11,21 +11,9 @@ from polymt.inference.detect import SourceDetection
 from polymt.inference.markup.backend import KeepingMarkup, KeepingNumbers
 from polymt.inference.markup.segments import Segment, parse_markup, written
 from polymt.inference.neural import Neural, RetryingNeural
-from polymt.inference.options import TranslateOptions, require_plain_search
+from polymt.inference.options import TranslateOptions
 from polymt.inference.search.searcher import Searcher
-from polymt.smt.baseline import Baseline
-
-
-@dataclass(frozen=True)
-class Statistical:
-    """A phrase table, a dictionary or rules."""
-
-    baseline: Baseline
-
-    def translate(self, lines: Sequence[Line[str]], options: TranslateOptions) -> list[Translation[str]]:
-        require_plain_search(options.search)
-        direction = str(options.source), options.to
-        return [Translation([found]) for found in self.baseline.translate([text for text, _ in lines], direction)]
+from polymt.inference.statistical import Reranking, Statistical
 
 
 @dataclass(frozen=True)
@@ -35,6 +23,8 @@ class BestSystem:
     searcher: Searcher
 
     def translate(self, lines: Sequence[Line[str]], options: TranslateOptions) -> list[Translation[str]]:
+        if self.searcher.saved.reranks(options.source, options.to, options.search):
+            return Reranking(self.searcher).translate(lines, options)
         if self.searcher.saved.uses_baseline(options.source, options.to, options.search):
             return Statistical(self.searcher.baseline).translate(lines, options)
         return RetryingNeural(self.searcher).translate(lines, options)

@@ -19,10 +19,8 @@ _OF_MODELS = "bitext_model", "language_model"
 FEATURES = *OPTION_FEATURES, *_OF_ORDER, *_OF_MODELS
 
 _WINDOW = 5
-# How many survive each stage of a step: a span's options, pairs of a hypothesis and a span, the longer hypotheses that
-# the language models see, those in a stack, and the ways to each that are remembered.
-_OPTIONS, _MOVES, _SCORED, _BEAM, _ARCS = 10, 40, 112, 24, 4
 _NEVER = -1e9
+_SAMPLES, _TEMPERATURE = 48, 0.7  # among which the next best translations are sought
 
 _OFFSETS, _LENGTHS = np.array(
     [
@@ -35,6 +33,20 @@ _OFFSETS, _LENGTHS = np.array(
 _BITS = ((1 << _LENGTHS) - 1) << _OFFSETS
 _COVERAGES = np.arange(1 << _WINDOW)
 _FIRST_GAP = np.bitwise_count(_COVERAGES & ~(_COVERAGES + 1)).astype(int)
+
+
+class Pruning(NamedTuple):
+    """How many survive each part of a step."""
+
+    options: int  # of a span
+    moves: int  # pairs of a hypothesis and a span
+    scored: int  # the longer hypotheses, which the language models see
+    beam: int  # those in a stack
+    arcs: int  # the ways to each that are remembered
+
+
+THOROUGH = Pruning(10, 40, 112, 24, 4)
+QUICK = Pruning(5, 10, 24, 6, 1)  # nearly three times as fast, for about 0.4 chrF
 
 
 class Paths(NamedTuple):
@@ -52,8 +64,10 @@ def _best(scores: np.ndarray, count: int) -> np.ndarray:
 class Lattice:
     """The searched hypotheses of some sentences, which are not empty, and come longest first."""
 
-    def __init__(self, options: Options, models: Sequence[NGrams], weights: np.ndarray) -> None:
-        self._options, self._models = options, models
+    def __init__(
+        self, options: Options, models: Sequence[NGrams], weights: np.ndarray, pruning: Pruning = THOROUGH
+    ) -> None:
+        self._options, self._models, self._pruning = options, models, pruning
         of_options, self._order_weights, of_models = np.split(weights, [len(OPTION_FEATURES), -len(_OF_MODELS)])
         self._model_weights = of_models[: len(models)]
         self._own_scores = np.einsum("of,f", options.features, of_options)  # BLAS would round by the batch's size
@@ -63,14 +77,14 @@ class Lattice:
         self._span_estimates = self._estimates[self._by_span[..., 0]]
         self._future = self._future_scores()
 
-        shape = options.lengths[0] + 1, len(options.lengths), _BEAM
+        shape = options.lengths[0] + 1, len(options.lengths), self._pruning.beam
         self._coverages, self._contexts = np.zeros(shape, int), np.zeros((*shape, len(models)), np.int64)
         # A hypothesis has several arcs, the best first: each from an earlier hypothesis, by an option.
         self._scores, self._fluency = (
-            np.full((*shape, _ARCS), _NEVER),
-            np.zeros((*shape, _ARCS, len(models)), np.float32),
+            np.full((*shape, self._pruning.arcs), _NEVER),
+            np.zeros((*shape, self._pruning.arcs, len(models)), np.float32),
         )
-        self._parents, self._arcs = np.zeros((2, *shape, _ARCS), np.int32)
+        self._parents, self._arcs = np.zeros((2, *shape, self._pruning.arcs), np.int32)
         self._scores[0, :, 0, 0], self._contexts[0] = 0, [model.first_context for model in models]
         for covered in range(1, shape[0]):
             self._fill_stack(covered)
@@ -78,15 +92,17 @@ class Lattice:
     def _best_options(self) -> np.ndarray:
         """[sentences, starts, lengths, options], the best first."""
         options = self._options
-        by_span = np.zeros((len(options.lengths), options.lengths[0] + 2 * _WINDOW, LONGEST_PHRASE, _OPTIONS), int)
+        by_span = np.zeros(
+            (len(options.lengths), options.lengths[0] + 2 * _WINDOW, LONGEST_PHRASE, self._pruning.options), int
+        )
         spans = np.ravel_multi_index(
             (options.sentences[1:], options.starts[1:], (options.stops - options.starts)[1:] - 1), by_span.shape[:3]
         )
         order = np.lexsort([-self._estimates[1:], spans])
         ranks = np.arange(len(order)) - np.searchsorted(spans[order], spans[order])
-        by_span.reshape(-1, _OPTIONS)[spans[order][ranks < _OPTIONS], ranks[ranks < _OPTIONS]] = (
-            1 + order[ranks < _OPTIONS]
-        )
+        by_span.reshape(-1, self._pruning.options)[
+            spans[order][ranks < self._pruning.options], ranks[ranks < self._pruning.options]
+        ] = 1 + order[ranks < self._pruning.options]
         return by_span
 
     def _future_scores(self) -> np.ndarray:
@@ -112,7 +128,7 @@ class Lattice:
         rows = np.arange((lengths >= covered).sum())[:, None]
 
         # Each earlier hypothesis, with each span that would bring it to this stack.
-        moves, parents = np.divmod(np.arange(len(_BITS) * _BEAM), _BEAM)
+        moves, parents = np.divmod(np.arange(len(_BITS) * self._pruning.beam), self._pruning.beam)
         stacks = (covered - _LENGTHS[moves]).clip(0)
         coverages = self._coverages[stacks, rows, parents]
         gaps = (stacks - np.bitwise_count(coverages)).clip(0)
@@ -124,12 +140,14 @@ class Lattice:
         )
         futures = self._future[rows, gaps, after]
         outlooks = scores + futures + self._order_weights[0] * np.abs(starts - self._options.stops[lasts])
-        kept = _best(outlooks + self._span_estimates[rows, starts, _LENGTHS[moves] - 1], _MOVES)
+        kept = _best(outlooks + self._span_estimates[rows, starts, _LENGTHS[moves] - 1], self._pruning.moves)
 
         # Those with each of their span's options.
         options = self._by_span[rows, starts[rows, kept], _LENGTHS[moves[kept]] - 1]
-        scored = _best((outlooks[rows, kept, None] + self._estimates[options]).reshape(len(rows), -1), _SCORED)
-        kept, options = kept[rows, scored // _OPTIONS], options.reshape(len(rows), -1)[rows, scored]
+        scored = _best(
+            (outlooks[rows, kept, None] + self._estimates[options]).reshape(len(rows), -1), self._pruning.scored
+        )
+        kept, options = kept[rows, scored // self._pruning.options], options.reshape(len(rows), -1)[rows, scored]
         contexts = self._contexts[stacks[kept], rows, parents[kept]]
         fluency = self._continue(contexts, options, is_last=lengths[: len(rows)] == covered)
         scores = scores[rows, kept] + self._own_scores[options] + fluency @ self._model_weights
@@ -142,14 +160,16 @@ class Lattice:
         order = np.lexsort([-scores, keys])
         keys = keys[rows, order]
         is_first = np.diff(keys, prepend=-1) != 0
-        leaders = _best(np.where(is_first, (scores + futures[rows, kept])[rows, order], 10 * _NEVER), _BEAM)
-        places, rows_of_arcs = leaders[..., None] + np.arange(_ARCS), rows[..., None]
+        leaders = _best(
+            np.where(is_first, (scores + futures[rows, kept])[rows, order], 10 * _NEVER), self._pruning.beam
+        )
+        places, rows_of_arcs = leaders[..., None] + np.arange(self._pruning.arcs), rows[..., None]
         is_arc = (
-            (places < _SCORED)
-            & (keys[rows_of_arcs, places % _SCORED] == keys[rows, leaders, None])
+            (places < self._pruning.scored)
+            & (keys[rows_of_arcs, places % self._pruning.scored] == keys[rows, leaders, None])
             & is_first[rows, leaders, None]
         )
-        arcs, active = order[rows_of_arcs, places % _SCORED], slice(len(rows))
+        arcs, active = order[rows_of_arcs, places % self._pruning.scored], slice(len(rows))
         self._scores[covered, active] = np.where(is_arc, scores[rows_of_arcs, arcs], _NEVER)
         self._arcs[covered, active] = options[rows_of_arcs, arcs]
         self._parents[covered, active] = parents[kept][rows_of_arcs, arcs]
@@ -170,10 +190,14 @@ class Lattice:
         generator, lengths = np.random.default_rng(seed), self._options.lengths
         rows, noise = np.arange(len(lengths))[:, None], temperature * (np.arange(count) > 0)[:, None]
         stacks = lengths[:, None].repeat(count, 1)
-        nodes = (self._scores[stacks, rows, :, 0] + noise * generator.gumbel(size=(count, _BEAM))).argmax(2)
+        nodes = (self._scores[stacks, rows, :, 0] + noise * generator.gumbel(size=(count, self._pruning.beam))).argmax(
+            2
+        )
         taken, features = [], np.zeros((len(rows), count, len(FEATURES)), np.float32)
         while stacks.any():
-            arcs = (self._scores[stacks, rows, nodes] + noise * generator.gumbel(size=(count, _ARCS))).argmax(2)
+            arcs = (
+                self._scores[stacks, rows, nodes] + noise * generator.gumbel(size=(count, self._pruning.arcs))
+            ).argmax(2)
             taken.append(self._arcs[stacks, rows, nodes, arcs])
             features[..., : len(OPTION_FEATURES)] += self._options.features[taken[-1]]
             features[..., -len(_OF_MODELS) :][..., : len(self._models)] += self._fluency[stacks, rows, nodes, arcs]
@@ -190,15 +214,18 @@ class Lattice:
         return [[tuple(self._options.words[path[path >= 0]]) for path in of_sentence] for of_sentence in targets]
 
 
-def best_translations(
-    finder: OptionFinder, weights: Mapping[str, float], sentences: Sentences
-) -> list[tuple[Sequence[str], float]]:
-    """With their scores."""
+def translations(
+    finder: OptionFinder, weights: Mapping[str, float], sentences: Sentences, pruning: Pruning, count: int
+) -> list[list[tuple[Sequence[str], float]]]:
+    """Each sentence's best distinct ones, at most `count`, with their scores."""
     vector = np.array([weights.get(name, 0.0) for name in FEATURES])
-    found: list[tuple[Sequence[str], float]] = [((), 0.0)] * len(sentences)
+    found: list[list[tuple[Sequence[str], float]]] = [[((), 0.0)]] * len(sentences)
     for rows, options in finder.in_batches(sentences):
-        lattice = Lattice(options, finder.models, vector)
-        paths = lattice.paths()
-        for row, (words,), (features,) in zip(rows, lattice.words(paths), paths.features, strict=True):
-            found[row] = words, float(features @ vector)
+        lattice = Lattice(options, finder.models, vector, pruning)
+        paths = lattice.paths(_SAMPLES if count > 1 else 1, temperature=_TEMPERATURE)
+        for row, words, features in zip(rows, lattice.words(paths), paths.features, strict=True):
+            scores, distinct = np.einsum("pf,f", features, vector), dict[Sequence[str], float]()
+            for at in np.argsort(-scores, kind="stable"):
+                distinct.setdefault(words[at], float(scores[at]))
+            found[row] = list(distinct.items())[:count]
     return found

@@ -9,6 +9,7 @@ import regex
 from polymt.data.text.words import WORD, capitalized, lower
 
 GLUE = "\uffed"  # on the side of a token that has no space. A sign takes it, so that a word is the same everywhere
+_LONGEST_ENTRY = 2  # words
 _ACCENT = regex.compile(r"[\u0300-\u036f]")
 
 
@@ -35,14 +36,18 @@ def begun_like(text: str, source: str, language: str) -> str:
 
 
 def in_true_case(sentences: Sequence[list[str]], language: str) -> list[list[str]]:
-    """A first word loses its capital, unless it has others, as NATO does, or usually has one elsewhere too."""
+    """A first word loses its capital, unless it has others, as NATO does, or usually has one elsewhere too.
+
+    An entry of a word list is no sentence, and so keeps its capital unless the word is known without one.
+    """
     counts = Counter(word for sentence in sentences for word in sentence[1:])
 
-    def usual(word: str) -> str:
-        small = lower(word, language)
-        return word if counts[word] > counts[small] or word[1:] != word[1:].lower() else small
+    def first_word(sentence: list[str]) -> str:
+        word, small = sentence[0], lower(sentence[0], language)
+        is_entry = len(sentence) <= _LONGEST_ENTRY and sentence[-1].isalpha()
+        return word if counts[word] + is_entry > counts[small] or word[1:] != word[1:].lower() else small
 
-    return [[*map(usual, sentence[:1]), *sentence[1:]] for sentence in sentences]
+    return [[first_word(sentence), *sentence[1:]] if sentence else [] for sentence in sentences]
 
 
 def unaccented(word: str) -> str:

@@ -57,8 +57,8 @@ def test_the_run_translates_with_the_phrase_system_where_that_won(files, tmp_pat
     by_run, by_phrases, by_network = (
         api.Translator.load(run / each).translate(lines, "de") for each in ("", "phrases", "main")
     )
-    assert by_run == by_phrases != by_network and "translates de-en, en-de with it" in printed
-    assert all(row["system"] == "phrases" and row["chrf"] > 40 for row in saved_scores(run / "after"))
+    assert by_run == by_phrases != by_network and "The network alone is" in printed
+    assert all(row["system"].startswith("phrases") and row["chrf"] > 40 for row in saved_scores(run / "after"))
 
 
 def test_training_that_does_harm_hands_over_the_model_that_it_began_with(files, trained_run, tmp_path):

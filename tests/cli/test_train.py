@@ -93,10 +93,11 @@ def test_a_memory_gives_its_languages(text, tmp_path):
     assert planned(tmp_path / "a.tmx", run=tmp_path / "run").data.languages == ["de", "en"]
 
 
-def test_monolingual_text_is_back_translated_if_there_is_time(toy_recipe, text, tmp_path):
+def test_beside_much_bitext_the_network_back_translates_if_there_is_time(toy_recipe, text, tmp_path):
     write_lines(tmp_path / "more.de", text("mono.de"))
-    files = [f"{code}={toy_recipe.parent / f'en-de.{code}'}" for code in ("en", "de")]
-    run = tmp_path / "run"
+    for code in ("en", "de"):
+        write_lines(tmp_path / code, 2 * text(f"en-de.{code}", 6000))
+    files, run = [f"{code}={tmp_path / code}" for code in ("en", "de")], tmp_path / "run"
     polymt("train", *files, "--mono", f"de={tmp_path / 'more.de'}", "--out", run, "--dry-run", "--minutes", "300")
     assert list(load_config(run / "config.yaml").stages) == [
         "phrases",
@@ -127,7 +128,7 @@ def test_bad_arguments_are_named_and_a_corrected_command_goes_on(files, tmp_path
 def test_the_budget_is_within_the_time_and_what_the_text_can_use(digits_of_pairs, digits_of_time, has_mono, start):
     pairs, affordable = int(10**digits_of_pairs), 10**digits_of_time
     survey = Survey({}, {("de", "en"): pairs}, 15, 30 * pairs, 1e6 * has_mono, 80)
-    schedule = divide_time(affordable, survey, Sizes(30 * pairs, 15, [100, 100], [100, 100]), start, None)
+    schedule = divide_time(affordable, survey, Sizes(30 * pairs, 15, [100, 100], [100, 100], {}), start, None)
     stages = training_stages(schedule, {}, rules.batch_tokens(schedule.tokens, 0))
     tokens = sum(stage.get("tokens", 0) for stage in stages.values())
     assert 0 < tokens < affordable and schedule.epochs <= 200

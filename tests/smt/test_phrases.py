@@ -12,7 +12,7 @@ from polymt.core.migrations import upgrade_ngrams
 from polymt.core.ragged import Ragged
 from polymt.smt import alignment
 from polymt.smt.alignment import Links, by_hmm
-from polymt.smt.decoder import FEATURES, Lattice, best_translations
+from polymt.smt.decoder import FEATURES, QUICK, THOROUGH, Lattice, translations
 from polymt.smt.ngrams import END, NGrams
 from polymt.smt.options import OptionFinder
 from polymt.smt.phrases import consistent_spans, phrase_table
@@ -125,11 +125,16 @@ def test_the_search_finds_the_best_of_all_derivations(finder):
         assert all(np.isclose(scores, score, atol=1e-4).any() for score in paths.features[0] @ weights)
 
 
-def test_a_translation_does_not_depend_on_its_neighbours(finder):
+def best_translations(finder, weights, sentences):
+    return [best for (best,) in translations(finder, weights, sentences, THOROUGH, 1)]
+
+
+@pytest.mark.parametrize("pruning", [THOROUGH, QUICK])
+def test_a_translation_and_its_samples_do_not_depend_on_their_neighbours(finder, pruning):
     rng = np.random.default_rng(0)
     sentences = [list(rng.choice([*WORDS, "Zork", "7"], rng.integers(0, 20))) for _ in range(30)]
-    alone = [best_translations(finder, USUAL_WEIGHTS, [sentence])[0] for sentence in sentences]
-    assert best_translations(finder, USUAL_WEIGHTS, sentences) == alone
+    alone = [translations(finder, USUAL_WEIGHTS, [sentence], pruning, 4)[0] for sentence in sentences]
+    assert translations(finder, USUAL_WEIGHTS, sentences, pruning, 4) == alone
 
 
 @given(st.lists(st.tuples(*[st.lists(st.sampled_from("abcd"), max_size=30)] * 2), min_size=1, max_size=4))

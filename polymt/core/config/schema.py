@@ -136,7 +136,7 @@ class Config(Section, stored_as="Config"):
                 break
             has_baseline |= isinstance(first, BaselineStage)
             is_taught = isinstance(first, TeacherStage) and first.teacher
-            if not (is_taught or (has_baseline and isinstance(first, BaselineStage | EvaluateStage))):
+            if not (is_taught or (has_baseline and isinstance(first, BaselineStage | EvaluateStage | TeacherStage))):
                 raise ValueError(f"the stage '{name}' needs a model: put a train stage before it, or set model.init")
         for name, stage in self.train_stages.items():
             earlier = takewhile(name.__ne__, self.stages)

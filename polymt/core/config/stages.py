@@ -163,7 +163,7 @@ class SyntheticSearch(Search, stored_as="SyntheticSearch"):
 
 class TeacherStage(DataFilter, stored_as="Taught"):
     teacher: OneOrMore = []
-    """Any MODEL or hub name, whatever its tokenizer, or a list for an ensemble. By default, the latest weights."""
+    """Any MODEL or hub name, or a list for an ensemble. By default, the latest weights, or else baseline."""
 
 
 class BacktranslateStage(TeacherStage, stored_as="BacktranslateStage"):

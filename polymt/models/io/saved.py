@@ -213,6 +213,7 @@ class SavedModel:
     partners: tuple["SavedModel", ...] = ()  # with them, it searches and rates as an ensemble
     baseline: "SavedModel | None" = None  # a baseline that did better on validation, in these directions:
     baseline_directions: frozenset[Direction] = frozenset()
+    reranked: frozenset[Direction] = frozenset()  # those of them in which the network chooses among its translations
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -240,7 +241,8 @@ class SavedModel:
                     raise PolymtError(f"{member.folder} is {member.config.kind}, and cannot be in an ensemble")
         if not partners:
             return self
-        return replace(self, history=history, partners=tuple(partners), baseline=None, baseline_directions=frozenset())
+        network = replace(self, baseline=None, baseline_directions=frozenset(), reranked=frozenset())
+        return replace(network, history=history, partners=tuple(partners))
 
     @property
     def members(self) -> list["SavedModel"]:
@@ -294,7 +296,7 @@ class SavedModel:
     def translators_fingerprint(self) -> str:
         """Of all that its translations depend on."""
         others = [self.baseline.fingerprint, sorted(self.baseline_directions)] if self.baseline else []
-        return fingerprint([self.fingerprint, *others]) if others else self.fingerprint
+        return fingerprint([self.fingerprint, *others, *sorted(self.reranked)]) if others else self.fingerprint
 
     def can_write(self, language: str) -> bool:
         """Whether it has been trained to translate into the language, or may have been before it was imported."""
@@ -310,6 +312,9 @@ class SavedModel:
         """Whether a baseline translates that direction. It gives way to the network for a search that it cannot do."""
         has_won = (source, to) in self.baseline_directions and (search is None or search.is_plain)
         return self.config.is_baseline or has_won
+
+    def reranks(self, source: str | None, to: str, search: Search) -> bool:
+        return (source, to) in self.reranked and search.is_plain and search.beam > 1
 
     def verify(self) -> None:
         (self.stored_tensors if self.config.is_baseline else self.weights).verify()
@@ -334,7 +339,8 @@ def with_baseline(model: SavedModel, stage: Path, result: dict[str, Any]) -> Sav
     if not (found := result.get("baseline")):
         return model
     baseline = SavedModel.open(stage.parent / found["model"])
-    return replace(model, baseline=baseline, baseline_directions=frozenset(map(tuple, found["directions"])))
+    directions, reranked = (frozenset(map(tuple, found.get(key, ()))) for key in ("directions", "reranked"))
+    return replace(model, baseline=baseline, baseline_directions=directions, reranked=reranked)
 
 
 def _model_of_stage(folder: Path, is_for_run: bool) -> SavedModel | None:

@@ -17,7 +17,7 @@ from polymt.core.config.stages import START
 from polymt.core.devices import pick_device
 from polymt.core.files import INITIAL_MODEL
 from polymt.data.loader.sampler import Stream
-from polymt.data.shards.manifest import PreparedData
+from polymt.data.shards.manifest import Corpus, PreparedData
 from polymt.distributed.workers import usable_cores
 from polymt.models.io.saved import SavedModel
 from polymt.pipeline.autoconfig import rules
@@ -31,10 +31,11 @@ from polymt.pipeline.autoconfig.schedule import (
     Schedule,
     Sizes,
     divide_time,
+    lesson_stages,
     lines_of,
     training_stages,
 )
-from polymt.pipeline.autoconfig.survey import Survey
+from polymt.pipeline.autoconfig.survey import DICTIONARY, Survey
 from polymt.pipeline.run import PREPARE, run_config
 from polymt.pipeline.stages.base import StageStart
 from polymt.pipeline.stages.train import train_job
@@ -50,7 +51,8 @@ _SCALING = 0.8  # of each further GPU's speed; assumed
 _SHARE_PLANNED, _MARGIN_FOR_ENDING = 1.05, 1.5
 _SECONDS_TO_START_AND_END, _SECONDS_TO_COMPILE = 8, 120
 # For the phrase system, on one core.
-_SECONDS_TO_COUNT_A_TOKEN, _SECONDS_TO_TUNE_ON_A_TOKEN, _SECONDS_TO_SEARCH_A_TOKEN = 2e-5, 5e-4, 7e-5
+_SECONDS_TO_COUNT_A_TOKEN, _SECONDS_TO_TUNE_ON_A_TOKEN, _SECONDS_TO_SEARCH_A_TOKEN = 2e-5, 5e-4, 1.2e-4
+_SECONDS_TO_TEACH_A_TOKEN = 1e-4
 _OLD_SHARE = 0.7  # of the tokens, for a starting model's own directions
 _MOST_TESTED_DIRECTIONS = 24
 _PATIENCE = {"loss": 3, "chrf": 5}  # chrF++ on a few lines is noisy
@@ -148,6 +150,17 @@ def _replay_weight(streams: Sequence[Stream]) -> float:
     return round(_OLD_SHARE / (1 - _OLD_SHARE) * (sum(stream.share for stream in streams) - old) / old, 4)
 
 
+def _unpaired(corpora: Sequence[Corpus], directions: Sequence[Direction]) -> dict[Direction, int]:
+    """Each line in a target language gets one of the sources that it lacks."""
+    lines = dict.fromkeys(directions, 0)
+    for corpus in corpora:
+        for language in corpus.languages:
+            lacking = [(source, to) for source, to in directions if to == language and source not in corpus.languages]
+            for direction in lacking:
+                lines[direction] += corpus.sentences // corpus.examples * corpus.examples // len(lacking)
+    return lines
+
+
 def _configured(
     task: TrainingTask,
     base: dict[str, Any],
@@ -158,7 +171,11 @@ def _configured(
 ) -> Config:
     """`extra` has more settings of the train stages."""
     text, init, new = task.text, task.init, trained_directions(task.text, task.init)
-    settings = rules.fine_tuning(init, task.with_lora) if init else rules.from_scratch(size, schedule.epochs)
+    epochs_of_all = 1 / (1 / schedule.epochs + schedule.lesson_tokens / schedule.tokens)
+    settings = rules.fine_tuning(init, task.with_lora) if init else rules.from_scratch(size, epochs_of_all)
+    if schedule.lessons.lines:
+        settings |= {} if gpus else rules.muon(size)
+        settings["synthetic_share"] = rules.synthetic_share(schedule.epochs, schedule.lesson_tokens / schedule.tokens)
     batch_tokens = rules.batch_tokens(schedule.tokens, gpus)
     of_stage = {"tasks": settings.pop("tasks"), "rivals": [START, PHRASES] if schedule.tries_phrases else [START]}
     stages = training_stages(schedule, of_stage | extra | _filter(task.trained, text), batch_tokens)
@@ -168,6 +185,7 @@ def _configured(
         first[PHRASES] = {"kind": "baseline", "method": "phrases"}
         if init:
             first[PHRASES]["directions"] = list(map("-".join, new))
+    first |= lesson_stages(schedule.lessons, new, [entry["name"] for entry in text.recipe["corpora"]])
     stopping = {"valid_metric": schedule.valid_metric, "patience": _PATIENCE[schedule.valid_metric]}
     whole = base | {
         "model": base["model"] | {"dropout": settings.pop("dropout")},
@@ -205,20 +223,26 @@ def choose(task: TrainingTask, machine: Machine, deadline: float) -> Choice:
 
     streams = [stream for stream in job.plan.streams if stream.task == "translate"]
     new = [stream for stream in streams if not stream.corpus.name.startswith(f"{REPLAY}.")] or streams
-    tokens, examples = sum(stream.tokens for stream in new), sum(stream.corpus.examples for stream in new)
+    sentences = [corpus for corpus in data.corpora if not corpus.name.startswith(f"{DICTIONARY}.")]
+    of_sentences = [stream for stream in new if stream.corpus in sentences] or new
+    line_tokens = sum(s.tokens for s in of_sentences) / sum(s.corpus.examples for s in of_sentences)
+    tokens = sum(stream.tokens for stream in new)
     test_lines = lines_of(data.test, task.tested)
     seconds = deadline - time.time() - _SECONDS_TO_START_AND_END - (_SECONDS_TO_COMPILE if machine.gpus else 0)
-    tuned_on = tokens / examples * sum(min(lines, MOST_PAIRS) for lines in lines_of(data.valid, task.trained))
+    tuned_on = line_tokens * sum(min(lines, MOST_PAIRS) for lines in lines_of(data.valid, task.trained))
     to_make = _SECONDS_TO_COUNT_A_TOKEN * tokens + _SECONDS_TO_TUNE_ON_A_TOKEN * tuned_on
-    phrases = Phrases(to_make * speed, _SECONDS_TO_SEARCH_A_TOKEN * speed, share_for_phrases)
+    phrases = Phrases(
+        to_make * speed, _SECONDS_TO_SEARCH_A_TOKEN * speed, _SECONDS_TO_TEACH_A_TOKEN * speed, share_for_phrases
+    )
     schedule = divide_time(
         affordable=_SHARE_PLANNED * max(seconds, 1) * speed,
         text=text,
         sizes=Sizes(
             epoch_tokens=int(tokens / (1 - _OLD_SHARE)) if new != streams else tokens,
-            line_tokens=tokens / examples,
+            line_tokens=line_tokens,
             valid_lines=lines_of(data.valid, task.trained),
             test_lines=test_lines,
+            unpaired=_unpaired(sentences, text.directions),
             is_test_named=task.is_test_named,
         ),
         start=rules.kind_of_start(text, init),

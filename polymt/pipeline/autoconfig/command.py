@@ -21,7 +21,13 @@ from polymt.pipeline.autoconfig.choose import Choice, Machine, TrainingTask, cho
 from polymt.pipeline.autoconfig.own_files import OwnFiles
 from polymt.pipeline.autoconfig.replay import OWN_TRANSLATIONS, REPLAY, Replay, replay
 from polymt.pipeline.autoconfig.schedule import AFTER, BEFORE, MAIN, PHRASES
-from polymt.pipeline.autoconfig.survey import is_override, monolingual_entries, parallel_entries, survey
+from polymt.pipeline.autoconfig.survey import (
+    is_override,
+    monolingual_entries,
+    parallel_entries,
+    survey,
+    with_dictionaries,
+)
 from polymt.pipeline.evaluation.results import ScoreRow, saved_scores
 from polymt.pipeline.folder import checked_config, exclusive
 from polymt.pipeline.initial import data_behind
@@ -30,7 +36,7 @@ from polymt.pipeline.run import PREPARE, run_config
 _LEAST_USEFUL_CHRF, _LEAST_LEAD = 25, 1
 _PRETRAINED = "facebook/nllb-200-distilled-600M (200 languages, not for commercial use) or facebook/m2m100_418M (100)"
 
-_OF_FILES = ("files", "valid", "test", "mono")
+_OF_FILES = ("files", "valid", "test", "dictionary", "mono")
 _SHARE_FOR_REPLAY = 0.15  # of the time, for a starting model's own translations
 _MINUTES_ON_CPUS, _MINUTES_ON_GPUS, _MOST_MINUTES = 60, 8 * 60, 1e6
 
@@ -85,11 +91,9 @@ def print_verdict(run: Path, record: dict[str, Any], has_init: bool) -> None:
         print(f"This model is of no use for {', '.join(useless)}. {cause} to learn that. {cure}")
     elif is_short_of_time:
         print("The time set the limit, so more --minutes should give a better model.")
-    if by_phrases := [direction for (_, direction), row in after.items() if "system" in row]:
-        print(
-            f"On so little data, phrase-based translation beat the network on validation, so this run translates "
-            f"{', '.join(by_phrases)} with it. The network alone is {shlex.quote(str(find_model(run).folder))}"
-        )
+    if any("system" in row for row in after.values()):
+        network = shlex.quote(str(find_model(run).folder))
+        print(f"Each direction has the system that did best on validation. The network alone is {network}")
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,7 @@ class Wishes:
     files: list[str]  # and overrides
     valid: list[str]
     test: list[str]
+    dictionary: list[str]
     mono: list[str]
     init: str | None
     minutes: float | None
@@ -118,6 +123,7 @@ def train(wishes: Wishes, out: Path, dry_run: bool, began: float) -> None:
         "files": [argument for argument in wishes.files if not is_override(argument)],
         "valid": wishes.valid,
         "test": wishes.test,
+        "dictionary": wishes.dictionary,
     }
     if not named["files"]:
         raise PolymtError("name the files to train on, as in: polymt train en=a.en sw=a.sw --out RUN")
@@ -182,7 +188,7 @@ def _begin(wishes: Wishes, asked: dict[str, Any], files: OwnFiles, overrides: li
         init = named_model(wishes.init) if wishes.init else None
         its_data = data_behind(init) if init else []
         given = {"corpora": asked["files"], "valid": asked["valid"], "test": asked["test"]}
-        text = survey(given, asked["mono"], files, its_data)
+        text = with_dictionaries(survey(given, asked["mono"], files, its_data), asked["dictionary"])
         old = Replay()
         if init:
             trained, seconds = trained_directions(text, init), _SHARE_FOR_REPLAY * 60 * minutes
@@ -223,7 +229,7 @@ def _other_text(task: TrainingTask, choice: Choice) -> Iterator[list[str]]:
     if task.text.monolingual_tokens:
         uses = {
             "denoising": "denoise" in config.train_stages[MAIN].tasks,
-            "back-translation": bool(choice.schedule.synthetic_lines),
+            "back-translation": bool(choice.schedule.synthetic_lines or choice.schedule.lessons.lines),
             "the phrase system": PHRASES in config.stages,
         }
         unused = "none: it pays only after the bitext has been learnt, which takes more --minutes"

@@ -42,7 +42,7 @@ SIZES = (
     ModelSize(6, 1024, 4096, 16, 0.0005, 64_000, 2e8, 1e19),
 )
 _BYTES_AND_TAGS = 500  # pieces that every vocabulary has
-_RATE_TO_GO_ON = 0.75
+_RATE_TO_GO_ON, _MUON_RATE = 0.75, 4.4  # times AdamW's from scratch
 _FEW_PAIRS_FOR_A_NETWORK = 10_000
 _LEAST_EPOCHS_TO_AUGMENT = 10  # with few, clean text loses by it
 _LEAST_PAIRS_TO_BACK_TRANSLATE, _LEAST_EPOCHS_TO_BACK_TRANSLATE = 4000, 8
@@ -106,6 +106,22 @@ def fine_tuning(init: SavedModel, with_lora: bool) -> dict[str, Any]:
     else:
         lr = _RATE_TO_GO_ON * _between(init.config.width, [(size.width, size.lr) for size in SIZES[1:]])
     return {"dropout": 0.1, "tasks": {"translate": 1}, "lr": float(f"{lr:.2g}"), "warmup": 0.1}
+
+
+def muon(size: ModelSize) -> dict[str, Any]:
+    """Muon learns more from each token. It has not run on a GPU, so it is for CPUs."""
+    return {"optimizer": "muon", "lr": round(_MUON_RATE * size.lr, 4), "muon_scale": 0.25, "weight_decay": 0.05}
+
+
+def is_little(text: Survey) -> bool:
+    """Whether the phrase system is likely to beat the network in every direction, and so can teach it."""
+    return max(text.pairs.values()) <= _FEW_PAIRS_FOR_A_NETWORK
+
+
+def synthetic_share(epochs: float, supply: float) -> float:
+    """`epochs` is what the budget amounts to on the bitext alone, and `supply` the synthetic text's share of it."""
+    as_often_as_bitext = supply / (supply + 1 / epochs)
+    return max(round(min(_between(epochs, [(4, 0.4), (16, 0.8), (100, 0.9)]), as_often_as_bitext), 2), 0.01)
 
 
 def should_back_translate(text: Survey, epochs: float, has_init: bool) -> bool:

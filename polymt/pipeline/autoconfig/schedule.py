@@ -1,24 +1,37 @@
 """Dividing the time among training, validation, back-translation and the tests."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from polymt.core.config.languages import Direction
 from polymt.data.shards.manifest import HeldOutSet
 from polymt.pipeline.autoconfig import rules
-from polymt.pipeline.autoconfig.survey import Survey
+from polymt.pipeline.autoconfig.survey import DICTIONARY, Survey
 from polymt.pipeline.stages import rivals
 from polymt.pipeline.stages.rivals import COST_OF_BEAM
 
 BEFORE, MAIN, AFTER = "before", "main", "after"
 PHRASES = "phrases"
 # What a token costs, in tokens of training.
-_COST_OF_LOSS, _COST_OF_GREEDY = 0.5, 1.0
+_COST_OF_LOSS, _COST_OF_GREEDY, _COST_OF_RERANKING = 0.5, 1.0, 2.8
 _SHARE_FOR_TESTS, _SHARE_FOR_VALIDATION, _SHARE_FOR_BACK_TRANSLATION = 0.15, 0.05, 0.15
 _FEWEST_VALIDATIONS, _MOST_VALIDATIONS, _FEWEST_TEST_LINES = 3, 12, 20
 _MOST_TEST_LINES, _MOST_TESTED = 500, 12_000
 _FEWEST_STEPS = 10
+_SHARE_FOR_LESSONS, _LEAST_EPOCHS_FOR_LESSONS, _EPOCHS_OF_LESSONS = 0.2, 3, 30
+
+
+class Lessons(NamedTuple):
+    """The lines that the phrase system translates for the network to learn from."""
+
+    backward: int = 0  # in all
+    forward: int = 0  # in each of these directions, whose target has too little text to back-translate:
+    directions: Sequence[Direction] = ()
+
+    @property
+    def lines(self) -> int:
+        return self.backward + self.forward * len(self.directions)
 
 
 @dataclass(frozen=True)
@@ -32,6 +45,8 @@ class Schedule:
     synthetic_lines: int
     cost_of_ending: float  # of the last validation and test, in tokens of training
     tries_phrases: bool
+    lessons: Lessons = field(default_factory=Lessons)
+    lesson_tokens: float = 0
 
 
 @dataclass(frozen=True)
@@ -40,6 +55,7 @@ class Sizes:
     line_tokens: float
     valid_lines: Sequence[int]  # as `lines_of` gives them
     test_lines: Sequence[int]
+    unpaired: Mapping[Direction, int]  # lines that can be back-translated for each direction
     is_test_named: bool = False
 
 
@@ -48,6 +64,7 @@ class Phrases(NamedTuple):
 
     to_make: float
     per_token: float  # that it translates
+    per_token_taught: float  # by its quick search
     most_share: float  # of the time, beyond which it is left out
 
 
@@ -67,6 +84,12 @@ def _tests(affordable: float, sizes: Sizes, cost_of_line: float) -> tuple[int | 
     return most if most < max(lines) else None, cost_of_line * sum(min(count, most) for count in lines)
 
 
+def _lessons(affordable_lines: float, unpaired: Mapping[Direction, int]) -> Lessons:
+    each = int(min(affordable_lines / len(unpaired), max(unpaired.values())))
+    forward = [(source, to) for (source, to), lines in unpaired.items() if 4 * lines < min(each, unpaired[to, source])]
+    return Lessons(sum(min(each, lines) for lines in unpaired.values()), each, forward)
+
+
 def divide_time(
     affordable: float, text: Survey, sizes: Sizes, start: rules.KindOfStart, phrases: Phrases | None
 ) -> Schedule:
@@ -81,9 +104,10 @@ def divide_time(
     least_tested = sum(count if sizes.is_test_named else min(count, _FEWEST_TEST_LINES) for count in sizes.test_lines)
     if phrases and phrases.to_make + by_phrases * (compared + least_tested) > phrases.most_share * affordable:
         phrases, by_phrases = None, 0
-    by_either = max(by_network, by_phrases)
+    by_either = max(by_network, by_phrases + _COST_OF_RERANKING * line_tokens) if phrases else by_network
     test_lines, cost_of_tests = _tests(affordable, sizes, by_either + by_network * has_init)
     cost_of_rivals = compared * (by_phrases + by_network * (bool(phrases or start == "known") + (start == "known")))
+    cost_of_rivals += compared * by_either * bool(phrases)
 
     # A small model's translations go on improving long after its loss has turned, so they decide where time allows.
     for_validation, of_loss = _SHARE_FOR_VALIDATION * affordable, _COST_OF_LOSS * line_tokens * valid_lines
@@ -96,7 +120,13 @@ def divide_time(
     left = max(left, 1)
 
     synthetic_lines, wanted = 0, rules.most_epochs(epoch_tokens, start) * epoch_tokens
-    if rules.should_back_translate(text, left / epoch_tokens, has_init):
+    lessons = Lessons()
+    if phrases and start == "scratch" and rules.is_little(text):
+        if left >= _LEAST_EPOCHS_FOR_LESSONS * epoch_tokens:
+            lessons = _lessons(_SHARE_FOR_LESSONS * left / (phrases.per_token_taught * line_tokens), sizes.unpaired)
+        left -= phrases.per_token_taught * lessons.lines * line_tokens
+        wanted += _EPOCHS_OF_LESSONS * lessons.lines * line_tokens
+    elif rules.should_back_translate(text, left / epoch_tokens, has_init):
         most_tokens = _SHARE_FOR_BACK_TRANSLATION * left / _COST_OF_GREEDY
         synthetic_lines = int(min(text.monolingual_tokens / text.tokens_per_line, most_tokens / line_tokens)) + 1
         left -= _COST_OF_GREEDY * synthetic_lines * line_tokens + validations * cost + cost_of_rivals
@@ -113,7 +143,19 @@ def divide_time(
         synthetic_lines,
         ending,
         bool(phrases),
+        lessons,
+        lessons.lines * line_tokens,
     )
+
+
+def lesson_stages(lessons: Lessons, directions: Sequence[Direction], corpora: Sequence[str]) -> dict[str, Any]:
+    """The phrase system neither loops nor strays into another language, so nothing is filtered."""
+    sentences = [name for name in corpora if not name.startswith(f"{DICTIONARY}.")]
+    common = {"filter": False} | ({"corpora": sentences} if len(sentences) < len(corpora) else {})
+    backward = {"kind": "backtranslate", "lines": lessons.backward, "directions": list(map("-".join, directions))}
+    forward = {"kind": "distill", "lines": lessons.forward, "directions": list(map("-".join, lessons.directions))}
+    stages = {"backward": backward | common} if lessons.backward else {}
+    return stages | ({"forward": forward | {"search": {"beam": 1}} | common} if lessons.directions else {})
 
 
 def training_stages(schedule: Schedule, settings: dict[str, Any], batch_tokens: int) -> dict[str, Any]:

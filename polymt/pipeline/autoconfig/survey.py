@@ -3,7 +3,7 @@
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations, compress
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ from polymt.pipeline.autoconfig.own_files import OwnFiles
 EntryValues = dict[str, Any]
 
 _FEWEST_PAIRS, _SAMPLE_ROWS = 40, 6000
-_HELD_OUT = "held-out"
+DICTIONARY, _HELD_OUT = "dictionary", "held-out"
 _HELD_OUT_SHARE, _FEWEST_HELD_OUT = 0.04, 10
 _MOST_HELD_OUT, _MOST_VALIDATED = {"valid": 400, "test": 500}, 3000  # lines; and lines times directions
 # A row's split follows from one of its sides: the one that other bitexts of the same text most likely have too.
@@ -262,3 +262,18 @@ def survey(
         dict(sample_of),
         seen_before,
     )
+
+
+def with_dictionaries(text: Survey, entries: Sequence[EntryValues]) -> Survey:
+    """Word lists are bitext of which nothing is held out. A word may have many translations, or be its own."""
+    corpora = list(text.recipe["corpora"])
+    for number, entry in enumerate(entries, 1):
+        languages = entry.get("languages") or list(entry["files"])
+        if unpaired := [pair for pair in combinations(languages, 2) if pair not in text.directions]:
+            name = entry.get("file") or " and ".join(entry["files"].values())
+            raise PolymtError(
+                f"{name}: a dictionary adds to translated sentences, and {'-'.join(unpaired[0])} has none"
+            )
+        cleaning = {"copies": False, "placeholders": False, "max_ratio": None}
+        corpora.append(entry | {"name": f"{DICTIONARY}.{number}", "clean": cleaning})
+    return replace(text, recipe=text.recipe | {"corpora": corpora})

@@ -124,7 +124,8 @@ def _score(job: Evaluation, route: Route) -> Scored:
     scored = score_route(route, job.folder, model.tokenizer.languages, job.stage.spbleu)
     scored.row["kind"] = model.history.kind((route.source, route.target))
     if model.baseline and model.uses_baseline(route.source, route.target) and job.stage.search.is_plain:
-        scored.row["system"] = model.baseline.config.architecture
+        is_reranked = model.reranks(route.source, route.target, job.stage.search)
+        scored.row["system"] = model.baseline.config.architecture + (", reranked" if is_reranked else "")
     return scored
 
 

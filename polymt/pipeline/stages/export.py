@@ -45,9 +45,7 @@ def export(model: SavedModel, folder: Path, format_: str, quantization: str) -> 
     check_exportable(model.config, format_)
     model.verify()
     if model.baseline:
-        say(
-            "The export has the network. The run's phrase system, which is better in some directions, has no such form."
-        )
+        say("The export has the network alone. The run does better with its phrase system, which has no such form.")
     with atomic_write(folder) as temporary:
         temporary.mkdir()
         if format_ == "hf":

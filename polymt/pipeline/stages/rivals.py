@@ -28,6 +28,7 @@ from polymt.training.job import TrainJob
 _MORE_OFF_TARGET = 1.0  # percent, that a direct route may have beyond its rival
 _MOSTLY = 50.0  # percent
 _LEAD_OVER_COPYING = 5.0  # chrF++
+_MOST_GAIN = 3.0  # chrF++, that reranking may bring
 
 FEWEST_LINES, MOST_LINES = 30, 200  # in a direction
 SHARE_FOR_TRIALS = 0.05  # of the stage's own cost
@@ -140,18 +141,28 @@ def _scores(model: SavedModel, directions: list[Direction], trials: Trials) -> d
     }
 
 
-def _winning_baseline(job: TrainJob, run: Path, network: dict[Direction, float], trials: Trials) -> StageResult:
-    """The baseline among the rivals, with the directions in which it wins."""
+def _with_best_baseline(
+    job: TrainJob, model: SavedModel, run: Path, network: dict[Direction, float], trials: Trials
+) -> StageResult:
+    """The baseline among the rivals, with the directions in which it wins, alone or reranked by the network."""
     for name in set(job.stage.rivals) - {START}:
         baseline = find_model(run / name)
-        theirs = _scores(
-            baseline, [direction for direction in network if direction in baseline.history.supervised], trials
-        )
+        directions = [direction for direction in network if direction in baseline.history.supervised]
+        theirs, reranked = _scores(baseline, directions, trials), []
+        contested = [direction for direction in directions if theirs[direction] + _MOST_GAIN > network[direction]]
+        if baseline.config.architecture == "phrases" and contested:
+            both = replace(model, baseline=baseline, baseline_directions=frozenset(contested))
+            together = _scores(replace(both, reranked=both.baseline_directions), contested, trials)
+            # The gain is smaller than one direction's noise, so the mean decides.
+            if (gain := fmean(together[direction] - theirs[direction] for direction in contested)) > 0:
+                say(f"{job.name}: {name} gains {gain:.1f} chrF++ when the network reranks its translations")
+                theirs, reranked = theirs | together, contested
         for direction, score in theirs.items():
             scores = f"{network[direction]:.1f} chrF++, and {name} at {score:.1f}"
             say(f"{job.name}: {'-'.join(direction)} validates at {scores}")
         if won := [direction for direction, score in theirs.items() if score > network[direction]]:
-            return {"baseline": {"model": os.path.relpath(baseline.folder, run), "directions": won}}
+            chosen = {"directions": won, "reranked": [direction for direction in won if direction in reranked]}
+            return {"baseline": {"model": os.path.relpath(baseline.folder, run)} | chosen}
     return {}
 
 
@@ -171,7 +182,7 @@ def _against_rivals(job: TrainJob, model: SavedModel, run: Path, trials: Trials)
         if (then := fmean(before.values())) > (now := fmean(network.values())):
             say(f"{job.name}: validation fell from {then:.1f} to {now:.1f} chrF++, so it keeps the model it began with")
             model, network = start, before
-    return model, _winning_baseline(job, run, network, trials)
+    return model, _with_best_baseline(job, model, run, network, trials)
 
 
 def _with_routes(job: TrainJob, model: SavedModel, workers: Workers) -> SavedModel:

@@ -68,7 +68,8 @@ class TeacherStageKind(StageKind):
 
     def inputs(self, start: StageStart) -> Fingerprints:
         if not self.stage.teacher:
-            return super().inputs(start)
+            baseline = None if start.model else start.baseline
+            return super().inputs(start) | ({_TEACHER: baseline.fingerprint} if baseline else {})
         known = self._finished.inputs.get(_TEACHER) if self._finished else None
         return super().inputs(start) | {_TEACHER: self._named_teacher.fingerprint if self._named_teacher else known}
 
@@ -83,12 +84,15 @@ class TeacherStageKind(StageKind):
                     raise PolymtError(f"the teacher has an {error}. Narrow `languages` or `directions`.") from None
         if self.stage.teacher:
             return self._named_teacher.config if self._named_teacher else None
-        return before.model_config
+        return before.baseline[0] if before.baseline and not self._has_network(before) else before.model_config
+
+    def _has_network(self, before: Plan) -> bool:
+        return bool(self.config.model.init or before.mixtures)
 
     def require_translator(self, before: Plan, languages: Collection[str]) -> None:
         model_config = self.teacher_shape(before, languages)
         writes = self.stage.teacher or self.config.model.init or {"translate", "denoise"} & set(before.history.tasks)
-        if model_config and not (writes and model_config.translates):
+        if model_config and not ((writes or model_config.is_baseline) and model_config.translates):
             raise PolymtError(f"{self.activity} needs a model that was trained to translate, or to denoise")
 
     def require_encoder(self, before: Plan, languages: Collection[str]) -> None:
@@ -104,7 +108,7 @@ class TeacherStageKind(StageKind):
         """It ends with `save_corpora`."""
 
     def run(self, start: StageStart, workers: Workers, log: MetricsLog) -> StageResult:
-        model, tokenizer = self._named_teacher or start.model, start.data.tokenizer
+        model, tokenizer = self._named_teacher or start.model or start.baseline, start.data.tokenizer
         assert model
         say(f"{self.name}: {self.activity}", style="bold")
         longest = (start.model.config.max_length if start.model else self.config.model.max_length) or 0
