@@ -51,7 +51,7 @@ _SCALING = 0.8  # of each further GPU's speed; assumed
 _SHARE_PLANNED, _MARGIN_FOR_ENDING = 1.05, 1.5
 _SECONDS_TO_START_AND_END, _SECONDS_TO_COMPILE = 8, 120
 # For the phrase system, on one core.
-_SECONDS_TO_COUNT_A_TOKEN, _SECONDS_TO_TUNE_ON_A_TOKEN, _SECONDS_TO_SEARCH_A_TOKEN = 2e-5, 5e-4, 1.2e-4
+_SECONDS_TO_COUNT_A_TOKEN, _SECONDS_TO_TUNE_ON_A_TOKEN, _SECONDS_TO_SEARCH_A_TOKEN = 2e-5, 1e-3, 1.2e-4
 _SECONDS_TO_TEACH_A_TOKEN = 1e-4
 _OLD_SHARE = 0.7  # of the tokens, for a starting model's own directions
 _MOST_TESTED_DIRECTIONS = 24
@@ -161,6 +161,19 @@ def _unpaired(corpora: Sequence[Corpus], directions: Sequence[Direction]) -> dic
     return lines
 
 
+def _sizes(task: TrainingTask, data: PreparedData, streams: Sequence[Stream], epoch_tokens: int) -> Sizes:
+    sentences = [corpus for corpus in data.corpora if not corpus.name.startswith(f"{DICTIONARY}.")]
+    streams = [stream for stream in streams if stream.corpus in sentences] or streams
+    return Sizes(
+        epoch_tokens=epoch_tokens,
+        line_tokens=sum(stream.tokens for stream in streams) / sum(stream.corpus.examples for stream in streams),
+        valid_lines=lines_of(data.valid, task.trained),
+        test_lines=lines_of(data.test, task.tested),
+        unpaired=_unpaired(sentences, task.text.directions),
+        is_test_named=task.is_test_named,
+    )
+
+
 def _configured(
     task: TrainingTask,
     base: dict[str, Any],
@@ -218,36 +231,28 @@ def choose(task: TrainingTask, machine: Machine, deadline: float) -> Choice:
     config = configured(Schedule(int(10 * text.distinct_tokens), 10, False, "loss", 1, None, 0, 0, may_try_phrases), {})
     run_config(config, only=PREPARE)
     data, start = PreparedData.load(run / "data"), init and SavedModel.open(run / INITIAL_MODEL)
-    job = train_job(MAIN, config.train_stages[MAIN], StageStart(config, data, data.corpora, start))
+    begun = StageStart(config, data, data.corpora, start)
+    job = train_job(MAIN, config.train_stages[MAIN], begun)
     speed = machine.tokens_per_second(job, deadline - time.time())
 
     streams = [stream for stream in job.plan.streams if stream.task == "translate"]
     new = [stream for stream in streams if not stream.corpus.name.startswith(f"{REPLAY}.")] or streams
-    sentences = [corpus for corpus in data.corpora if not corpus.name.startswith(f"{DICTIONARY}.")]
-    of_sentences = [stream for stream in new if stream.corpus in sentences] or new
-    line_tokens = sum(s.tokens for s in of_sentences) / sum(s.corpus.examples for s in of_sentences)
     tokens = sum(stream.tokens for stream in new)
-    test_lines = lines_of(data.test, task.tested)
-    seconds = deadline - time.time() - _SECONDS_TO_START_AND_END - (_SECONDS_TO_COMPILE if machine.gpus else 0)
-    tuned_on = line_tokens * sum(min(lines, MOST_PAIRS) for lines in lines_of(data.valid, task.trained))
+    sizes = _sizes(task, data, new, epoch_tokens=int(tokens / (1 - _OLD_SHARE)) if new != streams else tokens)
+    tuned_on = sizes.line_tokens * sum(min(lines, MOST_PAIRS) for lines in sizes.valid_lines)
     to_make = _SECONDS_TO_COUNT_A_TOKEN * tokens + _SECONDS_TO_TUNE_ON_A_TOKEN * tuned_on
-    phrases = Phrases(
-        to_make * speed, _SECONDS_TO_SEARCH_A_TOKEN * speed, _SECONDS_TO_TEACH_A_TOKEN * speed, share_for_phrases
-    )
-    schedule = divide_time(
-        affordable=_SHARE_PLANNED * max(seconds, 1) * speed,
-        text=text,
-        sizes=Sizes(
-            epoch_tokens=int(tokens / (1 - _OLD_SHARE)) if new != streams else tokens,
-            line_tokens=line_tokens,
-            valid_lines=lines_of(data.valid, task.trained),
-            test_lines=test_lines,
-            unpaired=_unpaired(sentences, text.directions),
-            is_test_named=task.is_test_named,
-        ),
-        start=rules.kind_of_start(text, init),
-        phrases=phrases if may_try_phrases else None,
-    )
+
+    def scheduled(speed: float) -> Schedule:
+        seconds = deadline - time.time() - _SECONDS_TO_START_AND_END - (_SECONDS_TO_COMPILE if machine.gpus else 0)
+        by_token = _SECONDS_TO_SEARCH_A_TOKEN * speed, _SECONDS_TO_TEACH_A_TOKEN * speed
+        phrases = Phrases(to_make * speed, *by_token, share_for_phrases) if may_try_phrases else None
+        affordable = _SHARE_PLANNED * max(seconds, 1) * speed
+        return divide_time(affordable, text, sizes, rules.kind_of_start(text, init), phrases)
+
+    schedule = scheduled(speed)
+    if (stage := configured(schedule, {}).train_stages[MAIN]).optimizer != job.stage.optimizer:  # its steps cost more
+        speed = machine.tokens_per_second(train_job(MAIN, stage, begun), deadline - time.time())
+        schedule = scheduled(speed)
     ending = _SECONDS_TO_START_AND_END + _MARGIN_FOR_ENDING * schedule.cost_of_ending / speed
     extra = {"weights": {f"{REPLAY}.*": _replay_weight(streams)}} if new != streams else {}
     return Choice(configured(schedule, extra), schedule, len(data.tokenizer), deadline - ending)
