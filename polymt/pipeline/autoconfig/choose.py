@@ -48,7 +48,7 @@ _SHARE_TO_MEASURE, _MOST_SECONDS, _MOST_STEPS = 0.015, 6, 200
 _SCALING = 0.8  # of each further GPU's speed; assumed
 
 # A machine's speed varies. The last steps have the lowest rate, so to lose them costs less than to finish early.
-_SHARE_PLANNED, _MARGIN_FOR_ENDING = 1.05, 1.5
+_SHARE_PLANNED = 1.05
 _SECONDS_TO_START_AND_END, _SECONDS_TO_COMPILE = 8, 120
 # For the phrase system, on one core.
 _SECONDS_TO_COUNT_A_TOKEN, _SECONDS_TO_TUNE_ON_A_TOKEN, _SECONDS_TO_SEARCH_A_TOKEN = 2e-5, 1e-3, 1.2e-4
@@ -253,6 +253,6 @@ def choose(task: TrainingTask, machine: Machine, deadline: float) -> Choice:
     if (stage := configured(schedule, {}).train_stages[MAIN]).optimizer != job.stage.optimizer:  # its steps cost more
         speed = machine.tokens_per_second(train_job(MAIN, stage, begun), deadline - time.time())
         schedule = scheduled(speed)
-    ending = _SECONDS_TO_START_AND_END + _MARGIN_FOR_ENDING * schedule.cost_of_ending / speed
+    ending = _SECONDS_TO_START_AND_END + schedule.cost_of_ending / speed
     extra = {"weights": {f"{REPLAY}.*": _replay_weight(streams)}} if new != streams else {}
     return Choice(configured(schedule, extra), schedule, len(data.tokenizer), deadline - ending)

@@ -19,6 +19,7 @@ _SHARE_FOR_TESTS, _SHARE_FOR_VALIDATION, _SHARE_FOR_BACK_TRANSLATION = 0.15, 0.0
 _FEWEST_VALIDATIONS, _MOST_VALIDATIONS, _FEWEST_TEST_LINES = 3, 12, 20
 _MOST_TEST_LINES, _MOST_TESTED = 500, 12_000
 _FEWEST_STEPS = 10
+_MARGIN_FOR_ENDING = 0.3  # of its cost, which is only estimated
 _SHARE_FOR_LESSONS, _LEAST_EPOCHS_FOR_LESSONS, _EPOCHS_OF_LESSONS = 0.2, 3, 30
 
 
@@ -43,7 +44,7 @@ class Schedule:
     validations: int
     test_lines: int | None
     synthetic_lines: int
-    cost_of_ending: float  # of the last validation and test, in tokens of training
+    cost_of_ending: float  # of the last validation and test, with a margin, in tokens of training
     tries_phrases: bool
     lessons: Lessons = field(default_factory=Lessons)
     lesson_tokens: float = 0
@@ -117,7 +118,8 @@ def divide_time(
     useful = min(affordable / epoch_tokens, _MOST_VALIDATIONS)  # within one epoch, nothing is learnt by heart
     validations = max(int(min(for_validation / cost, useful)), _FEWEST_VALIDATIONS)
     left = affordable - cost_of_tests - validations * cost - cost_of_rivals - (phrases.to_make if phrases else 0)
-    left = max(left, 1)
+    ending = cost + cost_of_rivals + cost_of_tests * by_either / (by_either + by_network * has_init)
+    left = max(left - _MARGIN_FOR_ENDING * ending, 1)
 
     synthetic_lines, wanted = 0, rules.most_epochs(epoch_tokens, start) * epoch_tokens
     lessons = Lessons()
@@ -132,7 +134,6 @@ def divide_time(
         left -= _COST_OF_GREEDY * synthetic_lines * line_tokens + validations * cost + cost_of_rivals
         wanted *= 2
     tokens = max(int(min(left, wanted)), 1)
-    ending = cost + cost_of_rivals + cost_of_tests * by_either / (by_either + by_network * has_init)
     return Schedule(
         tokens,
         tokens / epoch_tokens,
@@ -141,7 +142,7 @@ def divide_time(
         validations,
         test_lines,
         synthetic_lines,
-        ending,
+        (1 + _MARGIN_FOR_ENDING) * ending,
         bool(phrases),
         lessons,
         lessons.lines * line_tokens,
