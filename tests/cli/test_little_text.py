@@ -81,8 +81,8 @@ def test_a_good_network_improves_the_phrase_systems_choice(run, trained_run, toy
     assert score(together, [german], "de").chrf > score(alone, [german], "de").chrf
     assert best(reranking, ["", *english[:3]]) == ["", *together[:3]]
     assert best(reranking, english, beam=1) == best(model, english, beam=1)
-    texts, scores = zip(*translated(reranking, [max(english, key=len)], 3)[0].candidates, strict=True)
-    assert len(set(texts)) == 3 and list(scores) == sorted(scores, reverse=True)
+    lists = [dict(translation.candidates) for translation in translated(reranking, english, 3)]
+    assert max(map(len, lists)) == 3 and [max(scores, key=scores.get) for scores in lists] == together
 
 
 @pytest.mark.parametrize("kind", ["filter", "mine"])

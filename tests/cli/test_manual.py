@@ -55,6 +55,7 @@ def test_the_tutorials_commands_run(toy_recipe, trained_run, tmp_path):
     """With a few steps, and a small model in place of the one to download."""
     for name, own, count in (("a.en", "en-de.en", 300), ("a.de", "en-de.de", 300), ("more.de", "mono.de", 100)):
         write_lines(tmp_path / name, list(read_lines(toy_recipe.parent / own))[:count])
+    write_lines(tmp_path / "words.csv", ["en,de", "otter,Fischotter"])
     write_lines(tmp_path / "new.en", ["May 3", "in 2 days"])
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
     lines = [line for block in blocks for line in block.splitlines() if line.startswith("polymt ")]
