@@ -23,6 +23,7 @@ from polymt.pipeline.autoconfig.replay import OWN_TRANSLATIONS, REPLAY, Replay, 
 from polymt.pipeline.autoconfig.schedule import AFTER, BEFORE, MAIN, PHRASES
 from polymt.pipeline.autoconfig.survey import (
     is_override,
+    languages_of,
     monolingual_entries,
     parallel_entries,
     survey,
@@ -158,9 +159,7 @@ def _paths(asked: dict[str, Any]) -> list[str]:
 
 def _without_paths(asked: dict[str, Any]) -> dict[str, Any]:
     """Files may have moved."""
-    entries = {
-        key: [entry.get("languages") or list(entry["files"]) for entry in asked.get(key, ())] for key in _OF_FILES
-    }
+    entries = {key: [languages_of(entry) for entry in asked.get(key, ())] for key in _OF_FILES}
     return asked | entries
 
 

@@ -75,6 +75,14 @@ def _entry(files: dict[str, str]) -> EntryValues:
     return {"file": paths.pop(), "languages": list(files)} if len(paths) == 1 else {"files": files}
 
 
+def languages_of(entry: EntryValues) -> list[str]:
+    return entry.get("languages") or list(entry["files"])
+
+
+def _file_names(entry: EntryValues) -> str:
+    return entry.get("file") or " and ".join(entry["files"].values())
+
+
 def _language_and_file(argument: str) -> tuple[str, str]:
     code, equals, name = argument.partition("=")
     if not (code and equals and name):
@@ -218,7 +226,7 @@ def survey(
         fit = list(_fit_to_hold_out(sample, languages))
         lines = sum(n for pattern, n in filled.items() if sum(pattern) > 1)
         if min(len(fit), max(counts.values(), default=0)) < _FEWEST_PAIRS:
-            names = entry.get("file") or " and ".join(entry["files"].values())
+            names = _file_names(entry)
             raise PolymtError(f"{names}: {len(fit)} distinct pairs are usable, and it takes at least {_FEWEST_PAIRS}")
         name = "-".join(languages)[:60] + (f".{number}" if len(parallel) > 1 else "")
         if filled[(True,) * len(languages)] >= _WHOLE_ROWS * lines:
@@ -268,9 +276,8 @@ def with_dictionaries(text: Survey, entries: Sequence[EntryValues]) -> Survey:
     """Word lists are bitext of which nothing is held out. A word may have many translations, or be its own."""
     corpora = list(text.recipe["corpora"])
     for number, entry in enumerate(entries, 1):
-        languages = entry.get("languages") or list(entry["files"])
-        if unpaired := [pair for pair in combinations(languages, 2) if pair not in text.directions]:
-            name = entry.get("file") or " and ".join(entry["files"].values())
+        if unpaired := [pair for pair in combinations(languages_of(entry), 2) if pair not in text.directions]:
+            name = _file_names(entry)
             raise PolymtError(
                 f"{name}: a dictionary adds to translated sentences, and {'-'.join(unpaired[0])} has none"
             )
