@@ -25,7 +25,7 @@ from polymt.inference import compose
 from polymt.inference.backend import numbered
 from polymt.inference.options import TranslateOptions
 from polymt.inference.search.searcher import Searcher
-from polymt.models.io.saved import find_model
+from polymt.models.io.find import find_model
 from polymt.models.weights import parameter_sizes
 from polymt.pipeline.stages.base import StageStart
 from polymt.pipeline.stages.train import train_job

@@ -39,7 +39,7 @@ from polymt.data.text.pieces import PAD
 from polymt.data.text.tokenizer import SpecialTokens
 from polymt.inference.search.searcher import shortlist_of
 from polymt.inference.teacher import Teacher
-from polymt.models.io.saved import find_model
+from polymt.models.io.find import find_model
 from polymt.pipeline.evaluation.job import Evaluation, Route
 from polymt.pipeline.evaluation.results import saved_scores
 from polymt.pipeline.stages.backtranslate import back_translate

@@ -19,7 +19,7 @@ from polymt.inference.backend import numbered
 from polymt.inference.compose import first_attempts
 from polymt.inference.options import TranslateOptions
 from polymt.inference.search.searcher import Searcher
-from polymt.models.io.saved import find_model
+from polymt.models.io.find import find_model
 from polymt.pipeline.stages.export import export
 
 # What is added to the card's example. The limit on length is polymt's, which only a translation that loops reaches.

@@ -42,7 +42,7 @@ from polymt.inference.server.scheduler import ContinuousSearcher
 from polymt.inference.server.service import Question, Service
 from polymt.models.batch import pack_sources
 from polymt.models.config import ModelConfig
-from polymt.models.io.saved import find_model
+from polymt.models.io.find import find_model
 from polymt.models.kernels.attention import LONG_ON_GPU
 from polymt.models.kernels.options import GraphRecorder, KernelOptions, has_varlen, require_close
 from polymt.models.layers.attention import AttentionPlan

@@ -9,9 +9,11 @@ import typer
 
 from polymt.cli.options import (
     Beam,
+    ContextOption,
     ContrastOption,
     Device,
     EncodingOption,
+    Examples,
     FormatOption,
     GlossaryFile,
     Int8,
@@ -22,6 +24,7 @@ from polymt.cli.options import (
     Sample,
     Seed,
     Shortlist,
+    Shots,
     Temperature,
     TopK,
     TopP,
@@ -29,6 +32,7 @@ from polymt.cli.options import (
     With,
     WorkersOption,
     language_and_file,
+    prompting,
     reading_of,
 )
 from polymt.core.registry import MULTIMODAL
@@ -47,6 +51,9 @@ def translate(
     ] = None,
     overwrite: Overwrite = False,
     glossary: GlossaryFile = None,
+    examples: Examples = None,
+    shots: Shots = None,
+    context: ContextOption = 0,
     source: Annotated[str | None, typer.Option("--from", metavar="LANG", help="The input's language.")] = None,
     beam: Annotated[int | None, typer.Option(metavar="N", help="1 is greedy search [default: 4, or --n-best].")] = None,
     length_penalty: Annotated[float, typer.Option(metavar="X", help="Higher favours longer translations.")] = 1.0,
@@ -78,16 +85,18 @@ def translate(
     gc.set_threshold(50_000)  # at Python's 700, it collects hundreds of times while torch is imported
     from polymt.core.files import require_writable
     from polymt.inference.options import checked_options
-    from polymt.models.io.saved import find_ensemble
+    from polymt.models.io.find import find_ensemble
     from polymt.pipeline.translate import outputs_of, translate_files
 
     options: dict[str, Any] = {"source": source, "split": split, "no_repeat_ngram": no_repeat_ngram, "seed": seed}
     options |= {"length_penalty": length_penalty, "mbr": mbr, "contrast": contrast, "pivot": pivot, "vote": vote}
     options |= {"int8": int8, "shortlist": shortlist} | ({} if beam is None else {"beam": beam})
     options |= {"sample": sample, "temperature": temperature, "top_k": top_k, "top_p": top_p, "direct": direct}
+    options |= prompting(examples, shots) | {"context": context}
     reading_of("translate", None, encoding)
     outputs = outputs_of(files or [], out)
-    require_writable(list(filter(None, outputs)), [*(files or ()), *([glossary] if glossary else [])], overwrite)
+    inputs = [*(files or ()), *([glossary] if glossary else []), *map(Path, options["examples"].values())]
+    require_writable(list(filter(None, outputs)), inputs, overwrite)
     saved, as_json = find_ensemble([model, *(partners or ())]), bool(jsonl or n_best)
     checked = checked_options(
         saved, to, n_best or (1 if as_json else None), glossary=glossary, encoding=encoding, **options
@@ -121,7 +130,7 @@ def generate(
     from polymt.core.config.load import check_values
     from polymt.core.config.stages import Search
     from polymt.inference.search.searcher import Searcher
-    from polymt.models.io.saved import find_model
+    from polymt.models.io.find import find_model
     from polymt.pipeline.generate import continue_stdin
 
     options = {"beam": beam, "sample": sample, "temperature": temperature, "top_k": top_k, "top_p": top_p}
@@ -142,7 +151,7 @@ def rate(
     device: Device = "auto",
 ) -> None:
     """Print a number for each pair of aligned lines; higher is better."""
-    from polymt.models.io.saved import find_ensemble
+    from polymt.models.io.find import find_ensemble
     from polymt.pipeline.pairs import print_ratings
 
     texts, reading = [language_and_file("rate", given) for given in files], reading_of("rate", format_, encoding)
@@ -164,7 +173,7 @@ def mine(
     It prints each pair's margin and texts, divided by tabs, best first.
     """
     from polymt.core.config.stages import MINING_THRESHOLD
-    from polymt.models.io.saved import find_model
+    from polymt.models.io.find import find_model
     from polymt.pipeline.pairs import print_mined
 
     texts, reading = [language_and_file("mine", given) for given in files], reading_of("mine", format_, encoding)
@@ -186,6 +195,9 @@ def serve(
         str | None, typer.Option(metavar="KEY", envvar="POLYMT_API_KEY", help="Requests must have it.")
     ] = None,
     beam: Beam = 4,
+    examples: Examples = None,
+    shots: Shots = None,
+    context: ContextOption = 0,
     int8: Int8 = False,
     partners: With = None,
     device: Device = "auto",
@@ -197,10 +209,12 @@ def serve(
     from polymt.inference.server.http import serve
     from polymt.inference.server.scheduler import ContinuousSearcher
     from polymt.inference.server.service import Service
-    from polymt.models.io.saved import find_ensemble
+    from polymt.models.io.find import find_ensemble
 
     with closing(ContinuousSearcher(find_ensemble([model, *(partners or ())]), device)) as searcher:
-        serve(Service(searcher, {"beam": beam, "int8": int8}), host, port, api_key)
+        serve(
+            Service(searcher, {"beam": beam, "int8": int8} | prompting(examples, shots), context), host, port, api_key
+        )
 
 
 COMMANDS = (translate, serve, rate, mine, align, generate)

@@ -7,19 +7,24 @@ from typing import Annotated, Any
 import typer
 
 from polymt.cli.options import (
+    MODEL_HELP,
     Beam,
+    ContextOption,
     ContrastOption,
     Device,
     EncodingOption,
+    Examples,
     FormatOption,
     Int8,
     Mbr,
     ModelArgument,
     Shortlist,
+    Shots,
     Vote,
     With,
     WorkersOption,
     language_and_file,
+    prompting,
     reading_of,
 )
 from polymt.core.errors import PolymtError
@@ -32,7 +37,7 @@ def evaluate(
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the translations, scores and report.")],
     model: Annotated[
         str | None,
-        typer.Argument(metavar="MODEL", help="A run, a stage, a checkpoint or an imported model. None with --output."),
+        typer.Argument(metavar="MODEL", help=f"{MODEL_HELP} None with --output."),
     ] = None,
     more_tests: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
     output: Annotated[
@@ -43,6 +48,12 @@ def evaluate(
         list[str] | None, typer.Option(metavar="PATTERN", help="Only these, such as 'en-*'. Repeatable.")
     ] = None,
     beam: Beam = 4,
+    examples: Examples = None,
+    shots: Shots = None,
+    context: ContextOption = 0,
+    documents: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Each line's document, for --context [default: blank lines].")
+    ] = None,
     mbr: Mbr = None,
     contrast: ContrastOption = 0.0,
     int8: Int8 = False,
@@ -67,18 +78,23 @@ def evaluate(
     files = [language_and_file("--test", given) for given in [*test, *(more_tests or ())]]
     reading = reading_of("evaluate", format_, encoding)
     if output:
-        if (model and "=" not in model) or directions or pivot or spbleu or comet or partners:
-            raise PolymtError("--output takes no MODEL, --directions, --pivot, --spbleu, --comet or --with")
+        if (model and "=" not in model) or directions or pivot or spbleu or comet or partners or examples or context:
+            raise PolymtError(
+                "--output takes no MODEL, --directions, --pivot, --spbleu, --comet, --with, --examples or --context"
+            )
         if model:  # which is then the second of the test files
             files.append(language_and_file("--test", model))
         return evaluate_outputs([language_and_file("--output", given) for given in output], files, out, reading)
+    if documents and not context:
+        raise PolymtError("--documents is for --context")
     if model is None:
         raise PolymtError("name a MODEL, or another system's translations with --output")
     search = {"beam": beam, "mbr": mbr, "contrast": contrast, "int8": int8, "shortlist": shortlist, "vote": vote}
-    settings: dict[str, Any] = {"search": search, "pivot": pivot, "directions": directions}
+    settings: dict[str, Any] = {"search": search | prompting(examples, shots), "pivot": pivot, "directions": directions}
+    settings |= {"context": context}
     settings |= {key: keeping_name(path) for key, path in (("spbleu", spbleu), ("comet", comet)) if path}
     evaluate_files(
-        [Path(model), *(partners or ())], files, out, settings, {"workers": workers, "device": device}, reading
+        [model, *(partners or ())], files, out, settings, {"workers": workers, "device": device}, reading, documents
     )
 
 
@@ -123,7 +139,7 @@ def average(
     """Make a model from the mean of others' weights."""
     from polymt.core.files import require_free
     from polymt.models.io.edit import average, require_related
-    from polymt.models.io.saved import find_model
+    from polymt.models.io.find import find_model
 
     require_free(out)
     saved = list(map(find_model, models))
@@ -135,30 +151,37 @@ def average(
 def export(
     model: ModelArgument,
     out: Path,
-    format_: Annotated[str, typer.Option("--format", metavar="hf|ctranslate2")] = "hf",
+    format_: Annotated[str, typer.Option("--format", metavar="hf|ctranslate2|peft")] = "hf",
     quantization: Annotated[str, typer.Option(metavar="float32|int8", help="For ctranslate2.")] = "float32",
 ) -> None:
-    """Write a model for transformers or CTranslate2."""
+    """Write a model for transformers or CTranslate2, or its adapter for PEFT."""
     from polymt.core.config.load import check_values
     from polymt.core.config.stages import ExportStage
     from polymt.core.files import require_free
 
     check_values(ExportStage, "export", {"kind": "export", "formats": [format_], "quantization": quantization})
     require_free(out)
-    from polymt.models.io.saved import find_model
+    from polymt.models.io.find import find_model
     from polymt.pipeline.stages.export import export
 
     export(find_model(model), out.resolve(), format_, quantization)
 
 
-def import_(name: Annotated[str, typer.Argument(metavar="NAME_OR_DIR")], out: Path) -> None:
-    """Bring in a model from transformers or the hub."""
+def import_(
+    name: Annotated[str, typer.Argument(metavar="NAME_OR_DIR")],
+    out: Path,
+    base: Annotated[
+        str | None, typer.Option(metavar="NAME_OR_DIR", help="What an adapter is for, if it has moved.")
+    ] = None,
+) -> None:
+    """Bring in a model or an adapter from transformers or the hub."""
     from polymt.convert.from_transformers import import_model
     from polymt.core.files import require_free
 
     require_free(out)
-    languages = import_model(name, out.resolve()).tokenizer.languages
-    print(f"Imported to {out}. Its languages: {', '.join(languages)}")
+    tokenizer = import_model(name, out.resolve(), base).tokenizer
+    languages = "any that it is asked for" if tokenizer.template.chat else ", ".join(tokenizer.languages)
+    print(f"Imported to {out}. Its languages: {languages}")
 
 
 COMMANDS = (evaluate, compare, score, average, export, import_)

@@ -12,9 +12,8 @@ from polymt.core.files import expanded
 if TYPE_CHECKING:
     from polymt.core.config.recipe import Reading
 
-ModelArgument = Annotated[
-    Path, typer.Argument(help="A run folder, a stage's folder, a checkpoint or an imported model.")
-]
+MODEL_HELP = "A run, a stage, a checkpoint, an imported model, an export to CTranslate2, or http://HOST:PORT/v1#NAME."
+ModelArgument = Annotated[str, typer.Argument(help=MODEL_HELP)]
 Beam = Annotated[int, typer.Option(min=1, max=256, metavar="N", help="Beam size; 1 is greedy search.")]
 Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda")]
 Sample = Annotated[bool, typer.Option("--sample", help="Draw at random.")]
@@ -33,10 +32,15 @@ FormatOption = Annotated[
     str | None, typer.Option("--format", metavar="NAME", help="Of the input, as in a recipe [default: from its name].")
 ]
 Vote = Annotated[bool, typer.Option("--vote", help="Without bitext, the direct route and the pivot's vote.")]
-With = Annotated[list[Path] | None, typer.Option("--with", metavar="MODEL", help="Another model, for an ensemble.")]
+With = Annotated[list[str] | None, typer.Option("--with", metavar="MODEL", help="Another model, for an ensemble.")]
 WorkersOption = Annotated[int, typer.Option(min=1, metavar="N", help="Above 1, the work is shared among Ray workers.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a file that is already at --out.")]
 GlossaryFile = Annotated[Path | None, typer.Option(metavar="FILE", help="CSV or TSV of terms and their translations.")]
+Examples = Annotated[
+    tuple[str, str] | None, typer.Option(metavar="LANG=FILE LANG=FILE", help="Pairs for a language model's prompt.")
+]
+Shots = Annotated[int | None, typer.Option(metavar="N", help="The most similar of those [default: 5].")]
+ContextOption = Annotated[int, typer.Option(min=0, metavar="N", help="The model sees the N sentences before each.")]
 
 EXAMPLES = {
     "train": [
@@ -81,6 +85,12 @@ def language_and_file(option: str, given: str) -> tuple[str, Path]:
     if not (language and equals and path):
         raise PolymtError(f"{option} takes LANG=FILE, as in de=test.de, not '{given}'")
     return language, expanded(path)
+
+
+def prompting(examples: tuple[str, str] | None, shots: int | None) -> dict[str, Any]:
+    """As the keys of a search."""
+    files = [language_and_file("--examples", given) for given in examples or ()]
+    return {"examples": {language: str(path.resolve()) for language, path in files}, "shots": shots}
 
 
 class PlainCommand(TyperCommand):

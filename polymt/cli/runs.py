@@ -53,6 +53,13 @@ def train(
     ] = None,
     mono: Annotated[list[str] | None, typer.Option(metavar="LANG=FILE", help="Text without translations.")] = None,
     lora: Annotated[bool, typer.Option("--lora", help="With --init, train only small adapters.")] = False,
+    context: Annotated[
+        int, typer.Option(min=0, max=3, metavar="N", help="Train with the N sentences before each.")
+    ] = 0,
+    documents: Annotated[
+        str | None,
+        typer.Option(metavar="FILE|COLUMN", help="Each line's document, for --context [default: blank lines]."),
+    ] = None,
     encoding: Annotated[str, typer.Option(metavar="NAME", help="Of the files.")] = "utf-8",
     device: Annotated[str, typer.Option(metavar="auto|cpu|cuda")] = "auto",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Prepare and write the config, and stop.")] = False,
@@ -63,7 +70,20 @@ def train(
 
     with _resumable():
         train(
-            Wishes(files, valid or [], test or [], dictionary or [], mono or [], init, minutes, lora, encoding, device),
+            Wishes(
+                files,
+                valid or [],
+                test or [],
+                dictionary or [],
+                mono or [],
+                init,
+                minutes,
+                lora,
+                encoding,
+                device,
+                context,
+                documents,
+            ),
             out,
             dry_run,
             began,

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -98,7 +98,7 @@ def generation_settings(saved: SavedModel) -> dict[str, Any]:
         "bad_words_ids": [[theirs[id_]] for id_ in tokenizer.never_generated if id_ in theirs],
         "max_length": saved.config.max_length,
     }
-    if not saved.config.translates:
+    if not saved.config.is_encoder_decoder:
         return settings
     return settings | {
         "decoder_start_token_id": decoder_prefix[0],
@@ -140,6 +140,9 @@ def _one_stacks_gap(reference: Reference, probe: Probe, model: Any, order: list[
         ours = polymts_model.head.predictor()(
             polymts_model.head.task_heads["masked"](polymts_model.encode(Ragged.of([ids]))[: len(ids)])
         )
+    elif polymts_model.config.is_prompted:
+        known = [id_ for id_ in probe.source if id_ in theirs]
+        ids, ours = [*known, *probe.decoder_prefix, *text[:-1]], reference.logits(replace(probe, source=known), text)
     else:
         ids, ours = [*probe.decoder_prefix, *text[:-1]], reference.logits(probe, text)
     return ours[:, order] - model(torch.tensor([[theirs[id_] for id_ in ids]])).logits[0, -len(ours) :]
@@ -154,9 +157,9 @@ def check_transformers(saved: SavedModel, model: Any, tokenizer: Any) -> float:
         return [order[id_] for id_ in tokenizer(line, add_special_tokens=False).input_ids]
 
     check_ids(saved.tokenizer, encode, "transformers", checks_tags=bool(saved.config.decoder_layers))
-    if saved.config.translates:
+    if saved.config.is_encoder_decoder:
         model.generation_config = type(model.generation_config)(**generation_settings(saved))
-    gap_of = _translation_gap if saved.config.translates else _one_stacks_gap
+    gap_of = _translation_gap if saved.config.is_encoder_decoder else _one_stacks_gap
     gap = float(torch.stack([gap_of(reference, p, model, order, theirs).abs().max() for p in reference.probes()]).max())
     if not gap <= TOLERANCE:
         raise Disagreement("transformers", f"the logits differ by {gap:.2g}")

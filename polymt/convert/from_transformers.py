@@ -2,8 +2,9 @@
 
 import os
 import shutil
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,29 +18,31 @@ from torch import Tensor
 from polymt.convert.agreement import check_transformers
 from polymt.convert.families import BY_MODEL_TYPE, TITLES
 from polymt.convert.families.base import Family, Languages
-from polymt.convert.library import OWN_TOKENIZER, RECORD, RECORD_FORMAT, auto_class, quiet_transformers
+from polymt.convert.library import auto_class, quiet_transformers
 from polymt.convert.vocabulary import their_order, their_table, write_vocabulary
 from polymt.core.console import say
-from polymt.core.errors import PolymtError
+from polymt.core.errors import PolymtError, require
 from polymt.core.files import atomic_write, cache_folder, read_versioned, remove
 from polymt.core.migrations import upgrade_history
 from polymt.data.download import remote_errors
-from polymt.data.text.tokenizer import PromptTemplate, Tokenizer
+from polymt.data.text.tokenizer import ORIGINAL, PromptTemplate, Tokenizer
 from polymt.models.config import ModelConfig
 from polymt.models.io.edit import BY_PIECE
-from polymt.models.io.saved import DESCRIPTION, History, SavedModel, find_model
-from polymt.models.io.tensors import write_tensors
+from polymt.models.io.find import CTRANSLATE2_WEIGHTS, RECORD, RECORD_FORMAT, find_model, is_address
+from polymt.models.io.saved import DESCRIPTION, OWN_TOKENIZER, History, SavedModel
+from polymt.models.io.tensors import in_bf16_if_exact, write_tensors
 from polymt.models.weights import parameter_sizes
 
+_ADAPTER = "adapter_config.json"
 _IMPORTER = 2  # raise it when importing the same model gives another result
 
 
-def _ask_the_hub(name: str) -> None:
+def _ask_the_hub(name: str, file: str) -> None:
     """transformers reports a refusal as a broken connection."""
     import huggingface_hub
 
     try:
-        huggingface_hub.hf_hub_download(name, "config.json")
+        huggingface_hub.hf_hub_download(name, file)
     except huggingface_hub.errors.EntryNotFoundError as error:
         cause = error.__cause__ or error
         if response := getattr(cause, "response", None):
@@ -50,11 +53,11 @@ def _ask_the_hub(name: str) -> None:
 
 
 @contextmanager
-def reading(name: str) -> Iterator[None]:
+def reading(name: str, file: str = "config.json") -> Iterator[None]:
     # For a model with only .bin weights, transformers would otherwise have the hub convert it, and fetch that too.
     with remote_errors("read it"), mock.patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"):
         if not Path(name).exists():
-            _ask_the_hub(name)
+            _ask_the_hub(name, file)
         yield
 
 
@@ -73,9 +76,8 @@ def _load(transformers: Any, name: str) -> tuple[Family, ModelConfig, Any, Any]:
             found = (settings.get("architectures") or [settings.get("model_type")])[0]
             what = f"it is a {found}" if found else "it has no config.json that names an architecture"
             raise PolymtError(f"{what}, and polymt imports {TITLES}")
-        config = replace(
-            family.config_from(transformers.AutoConfig.from_pretrained(name)), family=settings["model_type"]
-        )
+        config = family.config_from(transformers.AutoConfig.from_pretrained(name))
+        config = replace(config, family=config.original.get("model_type", settings["model_type"]))
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **safely)
         model, report = auto_class(transformers, config).from_pretrained(
             name, dtype=torch.float32, weights_only=True, output_loading_info=True, **safely
@@ -88,12 +90,12 @@ def _load(transformers: Any, name: str) -> tuple[Family, ModelConfig, Any, Any]:
         raise PolymtError(f"it lacks {len(missing)} tensors, such as {min(missing)}")
     if unused := [key for key in report["unexpected_keys"] if _is_beyond_the_layers(key, config)]:
         raise PolymtError(f"its weights have more layers than its config.json names, such as {min(unused)}")
-    return family, config, model, tokenizer
+    return family, config, family.text_model(transformers, model), tokenizer
 
 
 def _with_output(config: ModelConfig, family: Family, model: Any, theirs: dict[str, Tensor]) -> ModelConfig:
     table = model.get_input_embeddings().weight
-    stacks = [model.get_encoder(), model.get_decoder()] if config.translates else []
+    stacks = [model.get_encoder(), model.get_decoder()] if config.is_encoder_decoder else []
     tied, bias = torch.equal(table, model.get_output_embeddings().weight), family.place_of("output.bias", config)
     has_own_output = family.place_of("output.weight", config) is not None
     if not (tied or has_own_output) or not all(torch.equal(table, stack.embed_tokens.weight) for stack in stacks):
@@ -110,8 +112,10 @@ def _tensors(family: Family, config: ModelConfig, theirs: dict[str, Tensor], ord
         if place.skipped_rows:  # kept so that exporting gives the same tensors back
             tensors[f"{name}/unused"] = theirs[place.names[0]][: place.skipped_rows].clone()
         if name in BY_PIECE:  # an added piece gets the mean row, whose probability is next to none
-            tensors[name] = tensor.mean(0).expand(config.vocab_size, *tensor.shape[1:]).clone()
+            mean = tensor.mean(0).to(in_bf16_if_exact(tensor).dtype).float()
+            tensors[name] = mean.expand(config.vocab_size, *tensor.shape[1:]).clone()
             tensors[name][order] = tensor
+        tensors[name] = in_bf16_if_exact(tensors[name])
     return tensors
 
 
@@ -133,14 +137,47 @@ def _vocabulary(name: str, family: Family, theirs: Any, hf_config: Any, folder: 
     return write_vocabulary(table, absent, family.first_pieces(theirs), languages, theirs, folder), history
 
 
-def _convert(transformers: Any, name: str, folder: Path) -> None:
-    family, config, model, their_tokenizer = _load(transformers, name)
+def _is_adapter(name: str) -> bool:
+    import huggingface_hub
+
+    if Path(name).exists():
+        return (Path(name) / _ADAPTER).is_file()
+    with suppress(huggingface_hub.errors.EntryNotFoundError, huggingface_hub.errors.HfHubHTTPError):
+        return bool(huggingface_hub.hf_hub_download(name, _ADAPTER))
+    return False
+
+
+def _load_with_adapter(transformers: Any, name: str, base: str | None) -> tuple[Family, ModelConfig, Any, Any]:
+    """PEFT merges it into the model that it adapts."""
+    require("peft", "llm")
+    import peft
+
+    with reading(name, _ADAPTER):
+        base = base or str(peft.PeftConfig.from_pretrained(name).base_model_name_or_path)
+    try:
+        family, config, model, tokenizer = _load(transformers, base)
+    except PolymtError as error:
+        raise PolymtError(f"it adapts {base}, and {error}. Name that model with `polymt import --base`") from None
+    with reading(name, _ADAPTER), warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")  # those layers would stay as they are
+        return family, config, peft.PeftModel.from_pretrained(model, name).merge_and_unload(), tokenizer
+
+
+def _convert(transformers: Any, name: str, base: str | None, folder: Path) -> None:
+    with remote_errors("read it"):
+        is_adapter = _is_adapter(name)
+    if base and not is_adapter:
+        raise PolymtError(f"--base is for an adapter, and it has no {_ADAPTER}")
+    loaded = _load_with_adapter(transformers, name, base) if is_adapter else _load(transformers, name)
+    family, config, model, their_tokenizer = loaded
     theirs = dict(model.state_dict())
     family.simplify(theirs, config)
     folder.mkdir()
     tokenizer, history = _vocabulary(name, family, their_tokenizer, model.config, folder / "made")
     if len(order := their_order(tokenizer)) != config.vocab_size:
         raise PolymtError(f"its {OWN_TOKENIZER} has {len(order):,} pieces, and its model {config.vocab_size:,}")
+    if tokenizer.template.chat:
+        model.generation_config.to_json_file(tokenizer.folder / ORIGINAL / "generation_config.json")
     config = replace(_with_output(config, family, model, theirs), vocab_size=len(tokenizer))
     files = write_tensors(folder / "weights-00000.safetensors", _tensors(family, config, theirs, order))
     SavedModel(folder, config, history, files).save_metadata(tokenizer.folder)
@@ -148,14 +185,14 @@ def _convert(transformers: Any, name: str, folder: Path) -> None:
     check_transformers(SavedModel.open(folder), model, their_tokenizer)
 
 
-def import_model(name: str, folder: Path) -> SavedModel:
-    """`name` is a folder, or a model's name on the Hugging Face hub."""
+def import_model(name: str, folder: Path, base: str | None = None) -> SavedModel:
+    """`name` is a folder, or a name on the Hugging Face hub. If it is an adapter, `base` overrules what it adapts."""
     if not Path(name).is_dir() and (Path(name).exists() or not is_hub_name(name)):
         raise PolymtError(f"{name} is neither a model's folder nor a name on the Hugging Face hub")
     say(f"Importing {name}")
     with quiet_transformers() as transformers, atomic_write(folder) as temporary:
         try:
-            _convert(transformers, name, temporary)
+            _convert(transformers, name, base, temporary)
         except PolymtError as error:
             absent = "" if Path(name).exists() else ", which is no folder, from the Hugging Face hub"
             raise PolymtError(f"cannot import {name}{absent}: {str(error).splitlines()[0]}") from None
@@ -170,7 +207,8 @@ def import_folder(name: str) -> Path | None:
     """Where the cache keeps a transformers model once it is imported. None for a model of polymt's."""
     if is_hub_name(name):
         return cache_folder(f"hub:{name}:{_IMPORTER}") / "model"
-    if (Path(name) / "config.json").is_file() and not (Path(name) / DESCRIPTION).exists():
+    is_theirs = any((Path(name) / file).is_file() for file in ("config.json", _ADAPTER))
+    if is_theirs and not any((Path(name) / file).exists() for file in (DESCRIPTION, CTRANSLATE2_WEIGHTS)):
         stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(Path(name).glob("*.*"))]
         return cache_folder(f"{name}:{stamps}:{_IMPORTER}") / "model"
     return None
@@ -178,13 +216,13 @@ def import_folder(name: str) -> Path | None:
 
 def is_at_hand(name: str) -> bool:
     folder = import_folder(name)
-    return Path(name).exists() or (folder is not None and folder.exists())
+    return is_address(name) or Path(name).exists() or (folder is not None and folder.exists())
 
 
 def named_model(name: str) -> SavedModel:
     """A model of polymt's, or else a transformers folder or hub name, which is imported once."""
     if (folder := import_folder(name)) is None:
-        return find_model(Path(name))
+        return find_model(name)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder.parent / ".lock"):
         return SavedModel.open(folder) if folder.exists() else import_model(name, folder)

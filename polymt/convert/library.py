@@ -1,4 +1,4 @@
-"""transformers, and the files that polymt adds to its folders."""
+"""Using transformers."""
 
 import warnings
 from collections.abc import Iterator
@@ -7,9 +7,6 @@ from typing import Any
 
 from polymt.core.errors import require
 from polymt.models.config import ModelConfig
-
-RECORD, RECORD_FORMAT = "polymt.json", 2  # in an export: what importing it again needs
-OWN_TOKENIZER = "polymt-tokenizer"
 
 
 @contextmanager
@@ -32,6 +29,6 @@ def quiet_transformers() -> Iterator[Any]:
 
 
 def auto_class(transformers: Any, config: ModelConfig) -> Any:
-    if config.translates:
+    if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
     return transformers.AutoModelForMaskedLM if config.encoder_layers else transformers.AutoModelForCausalLM

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from polymt.convert.agreement import TOLERANCE, Disagreement, Reference, check_ids
-from polymt.convert.to_transformers import write_tokenizer
+from polymt.convert.to_transformers import write_record, write_tokenizer
 from polymt.core.errors import require
+from polymt.core.files import checksum
 from polymt.data.text.pieces import BOS, EOS, UNK
 from polymt.data.text.tokenizer import JSON_FILE, Tokenizer
 from polymt.inference.search.int8 import quantized_weight
 from polymt.models.config import ModelConfig
+from polymt.models.io.find import CTRANSLATE2_WEIGHTS
 from polymt.models.io.saved import SavedModel
 from polymt.models.io.tensors import Weights
 from polymt.models.layers.parts import EMBEDDING, fixed_positions
@@ -167,4 +169,5 @@ def write_ctranslate2(saved: SavedModel, folder: Path, quantization: str) -> Non
     spec.optimize()  # stores the three embeddings as one
     spec.save(str(folder))
     write_tokenizer(saved.tokenizer, saved.config.max_length, folder)
+    write_record(saved, folder, max_length=saved.config.max_length, checksum=checksum(folder / CTRANSLATE2_WEIGHTS))
     _check(saved, folder, quantization)

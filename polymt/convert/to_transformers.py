@@ -12,15 +12,16 @@ from torch import Tensor
 from polymt.convert.agreement import check_transformers, generation_settings
 from polymt.convert.families import family_for
 from polymt.convert.families.base import Family
-from polymt.convert.library import OWN_TOKENIZER, RECORD, RECORD_FORMAT, auto_class, quiet_transformers
+from polymt.convert.library import auto_class, quiet_transformers
 from polymt.convert.vocabulary import their_order
 from polymt.core.files import read_json, write_bytes, write_json
 from polymt.data.text.pieces import BOS, EOS, PAD
 from polymt.data.text.tokenizer import JSON_FILE, ORIGINAL, Tokenizer
 from polymt.models.config import ModelConfig
 from polymt.models.io.edit import BY_PIECE
-from polymt.models.io.saved import SavedModel
-from polymt.models.io.tensors import write_tensors
+from polymt.models.io.find import RECORD, RECORD_FORMAT
+from polymt.models.io.saved import OWN_TOKENIZER, SavedModel
+from polymt.models.io.tensors import in_bf16_if_exact, write_tensors
 from polymt.models.weights import parameter_sizes
 
 _GENERIC_CLASS = "PreTrainedTokenizerFast"
@@ -55,11 +56,15 @@ def _tensors(saved: SavedModel, family: Family, order: list[int]) -> dict[str, T
 
 
 def _special_ids(saved: SavedModel, order: list[int]) -> dict[str, int | None]:
+    if saved.config.original:
+        return {}
     first = saved.tokenizer.languages[0]
     start = saved.tokenizer.special_tokens(first, first).decoder_prefix[0]
     ids = {"bos": BOS, "pad": PAD, "eos": EOS}
     ids |= (
-        {"decoder_start": EOS if start in saved.tokenizer.tags.values() else start} if saved.config.translates else {}
+        {"decoder_start": EOS if start in saved.tokenizer.tags.values() else start}
+        if saved.config.is_encoder_decoder
+        else {}
     )
     return {f"{name}_token_id": order.index(id_) if id_ in order else None for name, id_ in ids.items()}
 
@@ -71,7 +76,7 @@ def _for_converters(saved: SavedModel) -> dict[str, Any]:
     else:  # without a name, it starts the decoder with the tag, as for mBART-25
         name = _GENERIC_CLASS if saved.tokenizer.template.decoder.startswith("end") else None
     keys = {"normalize_before": saved.config.norm == "pre", "tokenizer_class": name}
-    return keys if saved.config.translates and saved.config.positions == "learned" else {}
+    return keys if saved.config.is_encoder_decoder and saved.config.positions == "learned" else {}
 
 
 def _write_config(transformers: Any, config: ModelConfig, settings: dict[str, Any], folder: Path) -> None:
@@ -82,24 +87,34 @@ def _write_config(transformers: Any, config: ModelConfig, settings: dict[str, An
     write_json(folder / "config.json", json.loads(hf_config.to_json_string()) | kept)
 
 
+def write_record(saved: SavedModel, folder: Path, **more: Any) -> None:
+    shutil.copytree(saved.tokenizer.folder, folder / OWN_TOKENIZER)
+    record = {"scheme": asdict(saved.tokenizer.template), "trained_on": saved.history.to_json()}
+    write_json(folder / RECORD, {"format": RECORD_FORMAT} | record | more)
+
+
 def write_transformers(saved: SavedModel, folder: Path) -> None:
     """A tokenizer that still cuts text as it was imported goes back as it came, and the vocabulary to its old order."""
     order, tokenizer = their_order(saved.tokenizer), saved.tokenizer
     family, settings = family_for(replace(saved.config, vocab_size=len(order)))
+    tensors = _tensors(saved, family, order)
+    if saved.config.original:
+        is_bf16 = all(in_bf16_if_exact(tensor).dtype == torch.bfloat16 for tensor in tensors.values())
+        tensors = {name: tensor.bfloat16() for name, tensor in tensors.items()} if is_bf16 else tensors
+        settings |= {"dtype": "bfloat16" if is_bf16 else "float32"}
     with quiet_transformers() as transformers:
         _write_config(
             transformers, saved.config, settings | _special_ids(saved, order) | _for_converters(saved), folder
         )
         if saved.config.decoder_layers:
             transformers.GenerationConfig(**generation_settings(saved)).save_pretrained(folder)
-        write_tensors(folder / "model.safetensors", _tensors(saved, family, order), {"format": "pt"})
+        write_tensors(folder / "model.safetensors", tensors, {"format": "pt"})
+        del tensors
         if (tokenizer.folder / ORIGINAL).is_dir():
             shutil.copytree(tokenizer.folder / ORIGINAL, folder, dirs_exist_ok=True)
         else:
             write_tokenizer(tokenizer, saved.config.max_length, folder, for_encoder=not saved.config.decoder_layers)
-        shutil.copytree(tokenizer.folder, folder / OWN_TOKENIZER)
-        record = {"format": RECORD_FORMAT, "scheme": asdict(tokenizer.template), "trained_on": saved.history.to_json()}
-        write_json(folder / RECORD, record)
+        write_record(saved, folder)
 
         model = auto_class(transformers, saved.config).from_pretrained(folder, dtype=torch.float32)
         check_transformers(saved, model, transformers.AutoTokenizer.from_pretrained(folder))

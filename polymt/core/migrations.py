@@ -21,16 +21,20 @@ ADDED_KEYS: dict[str, Saved] = {
         "attention": "luong",
         "kernel_width": 5,
         "window": None,
+        "family": None,
+        "kv_heads": None,
         "norm_type": "layernorm",
         "source_gain": 1.0,
         "speech": None,
         "image": None,
     },
-    "TrainSettings": {"optimizer": "adamw", "muon_scale": 1.0, "lora": None, "augment": None, "spec_augment": True},
+    "TrainSettings": {"optimizer": "adamw", "muon_scale": 1.0, "lora": None, "augment": None, "spec_augment": True}
+    | {"context": 0},
     "TrainStage": {"epochs": None, "rivals": []},
     "Lora": {"embeddings": False},
     "Config": {"tensorboard": False},
-    "Search": {"int8": False, "shortlist": False, "vote": False},
+    "Search": {"int8": False, "shortlist": False, "vote": False, "examples": {}, "shots": None},
+    "EvaluateStage": {"context": 0},
     "Taught": {"teacher": []},
     "Cluster": {"communication": "fp32"},
 }
@@ -128,6 +132,7 @@ def upgrade_tokenizer_settings(saved: Saved) -> Saved:
 
 def upgrade_set_settings(saved: Saved, now: Saved) -> Saved:
     """Those of a prepared corpus. Its shards stand as they are, so rules of cleaning added since count as `now`."""
+    saved = {"documents": "lines"} | saved
     if "clean" not in saved or "clean" not in now:
         return saved
     return saved | {"clean": {rule: now["clean"][rule] for rule in ADDED_KEYS["Cleaning"]} | saved["clean"]}

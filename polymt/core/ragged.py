@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, pairwise
 
 import numpy as np
+from rapidfuzz.distance import Prefix
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
@@ -97,6 +98,26 @@ class Ragged:
     def tolist(self) -> list[list[int]]:
         tokens = self.tokens.tolist()
         return [tokens[at : at + n] for at, n in zip(self.starts.tolist(), self.lengths.tolist(), strict=True)]
+
+
+def first_occurrences(texts: Ragged) -> np.ndarray:
+    """For each token, the index of the first that ends the same prefix.
+
+    A causal model computes the same for all of those, so it need do so only once.
+    """
+    sequences, firsts = texts.tolist(), np.arange(len(texts.tokens))
+    order = sorted(range(len(texts)), key=sequences.__getitem__)  # so each shares the most with the one before it
+    for before, row in pairwise(order):
+        shared, start, earlier = (
+            Prefix.similarity(sequences[before], sequences[row]),
+            texts.starts[row],
+            texts.starts[before],
+        )
+        firsts[start : start + shared] = firsts[earlier : earlier + shared]
+    # Of those that share it, the one that comes first in `texts`. Then a token depends only on earlier ones.
+    earliest = np.full(len(firsts), len(firsts))
+    np.minimum.at(earliest, firsts, np.arange(len(firsts)))
+    return earliest[firsts]
 
 
 def predecessors(order: np.ndarray) -> np.ndarray:

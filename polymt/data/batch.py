@@ -92,6 +92,17 @@ class Batch:
             predicted += self.masked_labels.count(self.masked_labels.tokens != NO_LABEL)
         return replace(self, target_tokens=clean_lengths + 1, weights=(clean_lengths + 1) / predicted)
 
+    def prompted(self) -> "Batch":
+        """For a model without an encoder: each source opens its decoder input, and is not scored."""
+        no_labels = self.source.with_tokens(np.full(len(self.source.tokens), NO_LABEL))
+        return replace(
+            self,
+            source=Ragged.empty(len(self)),
+            decoder_input=self.source.followed_by(self.decoder_input),
+            labels=no_labels.followed_by(self.labels),
+            masked_labels=None,
+        )
+
     def in_group(self, group: int) -> "Batch":
         return self.in_groups(np.full(len(self), group))
 

@@ -23,6 +23,8 @@ from polymt.models.io.saved import SavedModel
 
 Content = TypeVar("Content")  # text, a `Segment` of text and inline markup, or a file's content
 
+CUT_OFF = "reached the length limit, and were cut off"
+
 _WORD = regex.compile(r"(?<!\w['’-]?)[\p{LC}\p{M}]++(?:['’-][\p{LC}\p{M}]++)*+(?!\w)")  # X1 and MP3 are none
 _SMALL_WORD = regex.compile(r"(?<![\w'’-])\p{Ll}{5}")  # a title may leave shorter ones in lower case
 _GREEK_VOWEL = regex.compile("[αεηιουω]")
@@ -126,6 +128,7 @@ class Pivoting:
         translations = self.inner.translate(lines, leg)
         for number, (source, to) in enumerate(later, 1):
             leg = replace(options, source=source, to=to, n_best=options.n_best if number == len(later) else None)
+            leg = replace(leg, document=options.document._replace(lines={}))  # those are in the first language
             given = [Line(before.best, line.number) for before, line in zip(translations, lines, strict=True)]
             translations = [
                 Translation(now.candidates, now.problems | before.problems, (*before.via, before.best))

@@ -7,11 +7,13 @@ from polymt.core.config.languages import is_text_to_text, modality_of
 from polymt.core.registry import MULTIMODAL
 from polymt.data.shards.manifest import HeldOutSet
 from polymt.inference.backend import Backend, Line, Pivoting, Recasing, SentenceSplitting, Translation, numbered
+from polymt.inference.context import WithPairs
 from polymt.inference.detect import SourceDetection
 from polymt.inference.markup.backend import KeepingMarkup, KeepingNumbers
-from polymt.inference.markup.segments import Segment, parse_markup, written
+from polymt.inference.markup.segments import Segment, parse_markup, text_of, written
 from polymt.inference.neural import Neural, RetryingNeural
 from polymt.inference.options import TranslateOptions
+from polymt.inference.remote import remote
 from polymt.inference.search.searcher import Searcher
 from polymt.inference.statistical import Reranking, Statistical
 
@@ -23,6 +25,8 @@ class BestSystem:
     searcher: Searcher
 
     def translate(self, lines: Sequence[Line[str]], options: TranslateOptions) -> list[Translation[str]]:
+        if address := self.searcher.saved.address:
+            return remote(address).translate(lines, options)
         if self.searcher.saved.reranks(options.source, options.to, options.search):
             return Reranking(self.searcher).translate(lines, options)
         if self.searcher.saved.uses_baseline(options.source, options.to, options.search):
@@ -32,12 +36,14 @@ class BestSystem:
 
 def first_attempts(searcher: Searcher) -> Backend[str]:
     """The neural model's own output in one direction, with nothing mended."""
-    return SentenceSplitting(Neural(searcher), searcher.tokenizer, searcher.longest)
+    return SentenceSplitting(WithPairs(Neural(searcher), searcher.tokenizer), searcher.tokenizer, searcher.longest)
 
 
 def one_direction(searcher: Searcher) -> Backend[str]:
-    sentences = SentenceSplitting(BestSystem(searcher), searcher.tokenizer, searcher.longest)
-    return Recasing(sentences, searcher.tokenizer)
+    """A language model has read text in every case."""
+    tokenizer = searcher.tokenizer
+    sentences = SentenceSplitting(WithPairs(BestSystem(searcher), tokenizer), tokenizer, searcher.longest)
+    return sentences if tokenizer.template.chat else Recasing(sentences, tokenizer)
 
 
 def corpus_backend(searcher: Searcher) -> Backend[str]:
@@ -50,12 +56,25 @@ def full_backend(searcher: Searcher) -> Backend[Segment]:
     return SourceDetection(KeepingNumbers(KeepingMarkup(corpus_backend(searcher), searcher), searcher.saved), searcher)
 
 
+def translate_segments(
+    searcher: Searcher,
+    options: TranslateOptions,
+    segments: Sequence[Segment],
+    first: int = 0,
+    before: Sequence[Segment] = (),
+) -> list[Translation[Segment]]:
+    """They are numbered from `first`. Those `before` them are only context."""
+    if options.context:
+        options = options.within(list(map(text_of, [*before, *segments])), first - len(before))
+    return full_backend(searcher).translate(numbered(segments, first), options)
+
+
 def translate_text(
-    searcher: Searcher, options: TranslateOptions, texts: Iterable[str], first: int = 0
+    searcher: Searcher, options: TranslateOptions, texts: Iterable[str], first: int = 0, before: Sequence[str] = ()
 ) -> list[Translation[str]]:
-    """The lines are numbered from `first`. A task such as summarising sees no markup in them."""
+    """A task such as summarising sees no markup in them."""
     segments: list[Segment] = [[text] if is_text_to_text(options.to) else parse_markup(text) for text in texts]
-    translations = full_backend(searcher).translate(numbered(segments, first), options)
+    translations = translate_segments(searcher, options, segments, first, list(map(parse_markup, before)))
     return [translation.map(written) for translation in translations]
 
 
@@ -65,6 +84,7 @@ def translate_held_out(
     """`lines` are the set's own, which may name files."""
     backend = one_direction(searcher) if retries else first_attempts(searcher)
     if not modality_of(str(options.source)):
+        options = options.within(lines, starts=held_out.document_starts()) if options.context else options
         return Pivoting(backend, searcher.saved).translate(numbered(lines), options)
     backend = MULTIMODAL["backend"](RetryingNeural(searcher) if retries else Neural(searcher), backend, held_out.stored)
     return Pivoting(backend, searcher.saved).translate(numbered(lines), options)

@@ -14,12 +14,11 @@ from polymt.core.ragged import Ragged
 from polymt.data.text.pieces import UNK
 from polymt.data.text.tokenizer import Tokenizer
 from polymt.data.text.words import loops, sentence_separator, text_size
-from polymt.inference.backend import Line, Translation, joined
+from polymt.inference.backend import CUT_OFF, Line, Translation, joined
 from polymt.inference.options import TranslateOptions
 from polymt.inference.search.beam import NOTHING, Hypothesis
 from polymt.inference.search.searcher import Searcher
 
-CUT_OFF = "reached the length limit, and were cut off"
 _SHORTEST_USUAL_LENGTH = 16
 _NO_REPEAT_SYLLABLES = 2  # under a ban on longer runs, most looping lines loop again with variations
 _LETTERS_PER_SYLLABLE = 2.5
@@ -94,8 +93,14 @@ class RetryingNeural(Neural):
 
 
 def _search(searcher: Searcher, texts: Ragged, numbers: np.ndarray, options: TranslateOptions) -> Found:
-    scored = options.n_best is not None
-    return searcher.translate(texts, options.source, options.to, options.search, options.key, scored, numbers=numbers)
+    scored, (source, to), encode = options.n_best is not None, (options.source, options.to), searcher.tokenizer.encode
+    pairs = [
+        list(
+            zip(encode((first for first, _ in shown), source), encode((second for _, second in shown), to), strict=True)
+        )
+        for shown in (options.pairs.get(number, ()) for number in (numbers.tolist() if options.pairs else ()))
+    ]
+    return searcher.translate(texts, source, to, options.search, options.key, scored, numbers=numbers, pairs=pairs)
 
 
 def _is_stuck(tokenizer: Tokenizer, best: Hypothesis, texts: Ragged, row: int, options: TranslateOptions) -> bool:

@@ -1,20 +1,30 @@
 """A user's options for translating, checked against a model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from polymt.core.config.languages import is_text_to_text, known_language, known_source
 from polymt.core.config.load import check_values
-from polymt.core.config.stages import Search
+from polymt.core.config.stages import EvaluateStage, Search
 from polymt.core.errors import PolymtError
+from polymt.data.text.wording import Pair
+from polymt.inference.examples import examples_for
 from polymt.inference.markup.glossary import Glossary
+from polymt.models.config import CTRANSLATE2
 from polymt.models.io.saved import SavedModel
 
 _MOST_DIRECTIONS_NAMED = 12
+
+
+class Document(NamedTuple):
+    """The input, for finding what comes before a line. A blank line also ends a document."""
+
+    lines: Mapping[int, str]  # by number
+    starts: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,44 @@ class TranslateOptions:
     n_best: int | None = None
     glossary: Glossary = field(default_factory=Glossary)
     is_source_assumed: bool = False  # as the only one that the model has
+    encoding: str = "utf-8"  # of the search's examples
+    context: int = 0  # the sentences before each, that the model sees with their translations
+    document: Document = field(default_factory=lambda: Document({}))
+    pairs: Mapping[int, Sequence[Pair]] = field(default_factory=dict)  # what the model sees before each line, by number
+
+    def within(self, texts: Sequence[str], first: int = 0, starts: frozenset[int] = frozenset()) -> Self:
+        """For lines among those texts, which are numbered from `first`."""
+        return replace(self, document=Document(dict(enumerate(texts, first)), starts)) if self.context else self
+
+
+def check_abilities(model: SavedModel, search: Search, context: int = 0) -> None:
+    """It refuses what the model would ignore, or garble."""
+    config, is_asked_in_words = model.config, bool(model.tokenizer.template.chat)
+    if config.is_baseline:
+        require_plain_search(search)
+    if search.examples and not is_asked_in_words:
+        raise PolymtError(f"`examples` are for an imported language model or a server, and {model} is {config.kind}")
+    if context > model.history.context and not is_asked_in_words:
+        trained = f"with only {model.history.context}" if model.history.context else "without one"
+        raise PolymtError(
+            f"a context of {context} needs a model that was trained with it, and {model} was trained {trained}"
+        )
+    lacking = {
+        "shortlist": config.is_prompted or not (config.has_weights or config.is_baseline),
+        "sample": config.architecture == CTRANSLATE2,
+        "top_k": bool(model.address),
+        "no_repeat_ngram": bool(model.address),
+    } | dict.fromkeys(["mbr", "contrast", "vote", "int8"], not (config.has_weights or config.is_baseline))
+    for key in filter(lacking.get, lacking):
+        if getattr(search, key):
+            raise PolymtError(f"{model} is {config.kind}, and has no `{key}`")
+
+
+def check_examples(search: Search, source: str | None, to: str, encoding: str = "utf-8") -> None:
+    if search.examples and not examples_for(search.examples, source, to, encoding):
+        raise PolymtError(
+            f"the examples are in {' and '.join(search.examples)}, and not from {source or 'one language'} into {to}"
+        )
 
 
 def checked_options(
@@ -42,23 +90,34 @@ def checked_options(
     direct: bool = False,
     glossary: str | PathLike[str] | Mapping[str, str] | None = None,
     encoding: str = "utf-8",
+    context: int = 0,
     **search_options: Any,
 ) -> TranslateOptions:
-    """`encoding` is the glossary's."""
+    """`encoding` is that of the glossary and the examples."""
     require_translator(model)
     search = check_values(Search, "translate", {"beam": max(n_best or 1, 4)} | search_options)
     tokenizer = model.tokenizer
-    if model.config.is_baseline:
-        require_plain_search(search)
+    check_abilities(
+        model, search, check_values(EvaluateStage, "translate", {"kind": "evaluate", "context": context}).context
+    )
+    if model.address and (n_best or 1) > 1:
+        raise PolymtError("a server gives only one translation")
     if n_best is not None and not 1 <= n_best <= (search.draws or search.beam):
         raise PolymtError(f"the {n_best} best translations need a beam, or an mbr, of at least that size")
     source = known_source(source, tokenizer.languages) if source else None
     pivot = known_language(pivot, tokenizer.languages) if pivot else None
     to = known_language(to, tokenizer.languages)
+    if not source and len(others := search.examples.keys() - {to}) == 1:
+        source = others.pop()
+    check_examples(search, source, to, encoding)
+    pivot = None if pivot in (source, to) else pivot
     options = TranslateOptions(
-        source, to, search, None if pivot in (source, to) else pivot, direct, (seed,), split, n_best
+        source, to, search, pivot, direct, (seed,), split, n_best, encoding=encoding, context=context
     )
-    must_be_told = tokenizer.template.uses_prompts or tokenizer.template.target_side or model.config.is_baseline
+    template, is_tuned = tokenizer.template, bool(model.history.supervised)
+    must_be_told = (
+        template.uses_prompts or template.target_side or model.config.is_baseline or (template.chat and is_tuned)
+    )
     if must_be_told and not source and not (model.history.is_whole and len(usable_sources(model, options)) > 1):
         options = replace(options, source=(source := model.history.only_source(to)), is_source_assumed=True)
     if glossary and is_text_to_text(to):
@@ -104,6 +163,8 @@ def possible_sources(model: SavedModel, options: TranslateOptions) -> list[str]:
     if options.source:
         legs_of(model, options)
         return []
+    if model.tokenizer.template.chat:  # it need not be told
+        return []
     sources, first = usable_sources(model, options), options.pivot or options.to
     if not (sources or _route(model, options, options.to)):
         raise _lacking(model, f"into {options.to}" + (f" by way of {options.pivot}" if options.pivot else ""))
@@ -130,7 +191,7 @@ def legs_of(model: SavedModel, options: TranslateOptions) -> list[tuple[str | No
 def require_translator(model: SavedModel) -> None:
     if not model.config.translates:
         advice = " `model.init` can build on it." if not model.config.is_baseline else ""
-        raise PolymtError(f"{model.folder} is {model.config.kind}, and cannot translate.{advice}")
+        raise PolymtError(f"{model} is {model.config.kind}, and cannot translate.{advice}")
 
 
 def require_plain_search(search: Search) -> None:

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from polymt.core.console import warn
 from polymt.core.devices import upload
+from polymt.core.errors import PolymtError
 from polymt.core.ragged import Ragged
 from polymt.data.batch import ENCODER_TOKENS, Batch
 from polymt.inference.search.decoders import Request
@@ -21,7 +22,8 @@ _ROWS_EACH = 8  # to keep batches small, since all of a sentence's tokens go thr
 
 
 def encoded(searcher: Searcher, lines: Sequence[str], language: str | None) -> Ragged:
-    searcher.saved.require_weights()
+    if not searcher.exported:
+        searcher.saved.require_weights()
     texts = Ragged.of(
         searcher.tokenizer.encode((searcher.tokenizer.with_known_punctuation(line.strip()) for line in lines), language)
     )
@@ -33,11 +35,16 @@ def encoded(searcher: Searcher, lines: Sequence[str], language: str | None) -> R
 def log_probabilities(searcher: Searcher, sources: Ragged, targets: Ragged, source: str | None, to: str) -> np.ndarray:
     """Of each target given its source, for each token. An ensemble gives the mean of its members'."""
     batch, sums = Batch.of(sources, targets, searcher.tokenizer.special_tokens(source, to)), np.zeros(len(sources))
+    if searcher.exported:
+        prefixes = batch.decoder_input.truncated(len(searcher.tokenizer.special_tokens(source, to).decoder_prefix))
+        return searcher.exported.log_probabilities(batch.source, prefixes, targets) / batch.target_tokens
 
     def measure() -> None:
         sums[:] = 0
         for rows in searcher.batches(batch.sizes(), 1):
-            packed = pack(batch.take(rows).in_groups(np.arange(len(rows))))
+            packed = pack(
+                batch.take(rows).in_groups(np.arange(len(rows))), is_prompted=searcher.saved.config.is_prompted
+            )
             for model in searcher.members:
                 losses = model(model.to_device(packed)).by_label
                 sums[rows] -= np.bincount(packed.labels.groups.numpy(), losses.cpu().numpy(), len(rows))
@@ -66,6 +73,9 @@ def sentence_vectors(searcher: Searcher, texts: Ragged, language: str | None) ->
     Every language is framed for the same target, so that its tag tells none apart.
     """
     tokenizer, saved, texts = searcher.tokenizer, searcher.saved, texts.truncated(searcher.longest)
+    saved.require_weights()
+    if not saved.config.encoder_layers:
+        raise PolymtError(f"this needs a model with an encoder, and {saved} is {saved.config.kind}")
     special = ENCODER_TOKENS
     if saved.config.translates:
         special = tokenizer.special_tokens(language, saved.history.best_pivot() or tokenizer.languages[0])

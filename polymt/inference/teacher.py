@@ -10,7 +10,7 @@ from polymt.core.config.languages import known_language
 from polymt.core.config.stages import Search
 from polymt.core.ragged import Ragged
 from polymt.data.text.tokenizer import Tokenizer
-from polymt.inference.backend import numbered
+from polymt.inference.backend import CUT_OFF, numbered
 from polymt.inference.compose import corpus_backend
 from polymt.inference.options import TranslateOptions
 from polymt.inference.scoring import ratings, sentence_vectors
@@ -18,6 +18,7 @@ from polymt.inference.search.searcher import Searcher, shared_searcher
 from polymt.models.io.saved import SavedModel
 
 _LINES_WORTH_COMPILING = 2_000_000
+CHUNK_LINES = 4000
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Teacher:
     @property
     def shares_tokenizer(self) -> bool:
         return self.model.tokenizer.fingerprint == self.tokenizer.fingerprint
+
+    @property
+    def chunk_lines(self) -> int:
+        """What a restart may have to do again. A language model takes far longer for each line."""
+        return 64 if self.model.address else 512 if self.model.config.is_prompted else CHUNK_LINES
 
     @property
     def _searcher(self) -> Searcher:
@@ -58,12 +64,12 @@ class Teacher:
         searcher, in_own_ids, outputs = self._searcher, self._in_own_ids(texts, source), [""] * len(texts)
         rows = np.flatnonzero((in_own_ids.lengths > 0) & (in_own_ids.lengths <= searcher.longest))
         direction = self.code_of(source), self.code_of(to)
-        if self.model.uses_baseline(*direction, search):
+        if self.model.uses_baseline(*direction, search) or searcher.tokenizer.template.chat:
             lines = searcher.tokenizer.decode_all(in_own_ids.take(rows).tolist())
             translations = corpus_backend(searcher).translate(
-                numbered(lines), TranslateOptions(*direction, search, direct=True)
+                numbered(lines), TranslateOptions(*direction, search, direct=True, key=key)
             )
-            made = [translation.best for translation in translations]
+            made = ["" if CUT_OFF in translation.problems else translation.best for translation in translations]
         else:
             found = searcher.translate(in_own_ids.take(rows), *direction, search, key, banned=banned)
             made = ["" if best.cut_off else searcher.tokenizer.decode(best.tokens) for best, *_ in found]

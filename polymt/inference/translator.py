@@ -16,7 +16,7 @@ from polymt.inference.compose import translate_text
 from polymt.inference.options import checked_options, require_translator
 from polymt.inference.scoring import encoded, ratings, sentence_vectors
 from polymt.inference.search.searcher import Searcher
-from polymt.models.io.saved import find_ensemble
+from polymt.models.io.find import find_ensemble
 
 Item = TypeVar("Item")
 
@@ -29,11 +29,11 @@ class Translator:
 
     @classmethod
     def load(cls, model: str | PathLike[str], *more: str | PathLike[str], device: str = "auto") -> Self:
-        """`model` is a run folder, a stage's folder, a checkpoint or an imported model.
+        """`model` is a run folder, a stage's folder, a checkpoint, an imported model, or any other MODEL.
 
         With `more`, which must have its tokenizer, it is an ensemble. `device` is auto, cpu or cuda.
         """
-        saved = find_ensemble([Path(path) for path in (model, *more)])
+        saved = find_ensemble([model, *more])
         require_translator(saved)
         searcher = Searcher(saved, device)
         searcher.load()  # now, before a run that goes on can delete this checkpoint
@@ -66,6 +66,9 @@ class Translator:
         shortlist: bool = False,
         vote: bool = False,
         glossary: str | PathLike[str] | Mapping[str, str] | None = None,
+        examples: Mapping[str, str | PathLike[str]] | None = None,
+        shots: int | None = None,
+        context: int = 0,
     ) -> list[str]:
         """One translation for each line.
 
@@ -82,6 +85,9 @@ class Translator:
         With `vote`, the direct route and that through the model's pivot vote. On CPUs, `int8`
         multiplies in 8 bits, and `shortlist` scores only the pieces that the training data has in the language; both
         are faster, and change some translations.
+
+        A language model's prompt gets the `shots` most similar of the `examples`, which has a file for each language.
+        With `context`, a model sees so many sentences before each. A blank line ends a document.
         """
         options: dict[str, Any] = {"beam": beam, "length_penalty": length_penalty, "no_repeat_ngram": no_repeat_ngram}
         options |= {"sample": sample, "temperature": temperature, "top_k": top_k, "top_p": top_p}
@@ -93,6 +99,9 @@ class Translator:
             "seed": seed,
             "split": split,
             "direct": direct,
+            "examples": {language: str(file) for language, file in (examples or {}).items()},
+            "shots": shots,
+            "context": context,
         }
         return [translation.best for translation in self._translate(lines, to, None, **options)]
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polymt.core.ragged import Ragged, ranges
+from polymt.core.ragged import Ragged, first_occurrences, ranges
 from polymt.data.batch import NO_LABEL, AttachedSources, Attachment, Batch
 from polymt.data.text.pieces import PAD
 from polymt.models.layers.dropout import MASKS_PER_LAYER, Dropout, Mask
@@ -40,6 +40,16 @@ class Labels(NamedTuple, Generic[Vector]):
     spans: Vector  # the rows before each label's span, then those after it, then the label's place in it
     copied: Vector  # for the consistency loss: the labels that are predicted again from a copy of the target
     copy_rows: Vector  # and the decoder's rows that do so
+
+
+class SharedPrefixes(NamedTuple, Generic[Vector]):
+    """Prompts that begin alike have one row of hidden states for each token of that. Only attention sees them whole.
+
+    Both are empty if nothing is shared.
+    """
+
+    tokens: Vector  # for each row, one of the decoder's tokens that it stands for
+    rows: Vector  # for each of those tokens, its row
 
 
 class PlacedAttachment(NamedTuple):
@@ -82,8 +92,20 @@ class PackedBatch:
 
     @cached_property
     def labels(self) -> Labels[Tensor]:
-        ids, weights, *others = self._vectors[8:-2]
+        ids, weights, *others = self._vectors[10:-2]
         return Labels(ids, weights.view(torch.float32), *others)
+
+    @cached_property
+    def shared(self) -> SharedPrefixes[Tensor] | None:
+        return SharedPrefixes(*self._vectors[8:10]) if self.sizes[8] else None
+
+    @cached_property
+    def decoder_rows(self) -> Tokens[Tensor]:
+        """`target`, with the ids and positions of its hidden states' rows."""
+        if self.shared is None:
+            return self.target
+        ids, positions = (vector[self.shared.tokens] for vector in self.target[:2])
+        return self.target._replace(ids=ids, positions=positions)
 
     @cached_property
     def dropout(self) -> dict[str, Dropout]:
@@ -172,6 +194,13 @@ def _spans(rows: np.ndarray) -> np.ndarray:
     return np.stack([first - 1, last + 1, rows - first])
 
 
+def _shared_prefixes(target: Ragged, size: int) -> SharedPrefixes[np.ndarray]:
+    """`size` is the number of tokens with their padding. The last of them, like the last row, is always padding."""
+    tokens, rows = np.unique(first_occurrences(target), return_inverse=True)
+    row_count = rounded_up(len(tokens))
+    return SharedPrefixes(_padded(tokens, row_count, size - 1), _padded(rows, size, row_count - 1))
+
+
 def pack_sources(sources: Ragged) -> PackedBatch:
     """For the encoder alone."""
     zeros, attachments = np.zeros_like(sources.lengths), []
@@ -182,9 +211,14 @@ def pack_sources(sources: Ragged) -> PackedBatch:
 
 
 def pack(
-    batch: Batch, few_shapes: bool = False, dropout_starts: np.ndarray | None = None, loss_factor: float = 1.0
+    batch: Batch,
+    few_shapes: bool = False,
+    dropout_starts: np.ndarray | None = None,
+    loss_factor: float = 1.0,
+    is_prompted: bool = False,
 ) -> PackedBatch:
     """With `few_shapes`, both sides and the decoder's labels get one size, of which each doubling has eight."""
+    batch = batch.prompted() if is_prompted else batch
     nothing = Ragged.empty(len(batch))
     copies = batch.copy or nothing
     has_copy = copies.lengths > 0
@@ -205,6 +239,10 @@ def pack(
         source_size = target_size = max(source_size, target_size)
         if 4 * decoded_size > 3 * target_size:
             decoded_size = target_size
+    shared = SharedPrefixes(np.zeros(0, np.int32), np.zeros(0, np.int32))
+    if is_prompted:
+        shared = _shared_prefixes(target, target_size)
+        decoded[0] = shared.rows[decoded[0]]
     kinds = [(decoded, decoded_size), (masked, size_for(masked.shape[1])), (spanned, size_for(spanned.shape[1]))]
     labels = Labels(
         ids=np.concatenate([_padded(kind[1], size) for kind, size in kinds]),
@@ -222,6 +260,7 @@ def pack(
     vectors = [
         *_tokens(source, source_size, attachments, batch.positions),
         *_tokens(target, target_size),
+        *shared,
         *labels,
         np.zeros(0, np.int32) if dropout_starts is None else dropout_starts,
         np.array([float(loss_factor)]),

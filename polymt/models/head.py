@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from polymt.core.devices import upload
 from polymt.core.registry import AUXILIARY_HEADS
@@ -191,6 +192,24 @@ def divergence(first: Tensor, second: Tensor, table: OutputTable, weights: Tenso
     return _Divergence.apply(first, second, table.weight, table, weights)
 
 
+def capped(logits: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(logits.float() / cap)
+
+
+def _capped_cross_entropy(
+    hidden: Tensor, table: Tensor, labels: Tensor, weights: Tensor, smoothing: float, cap: float
+) -> tuple[Tensor, Tensor]:
+    """For Gemma 2. The backward pass makes each chunk's logits again."""
+
+    def of_chunk(rows: slice) -> Tensor:
+        logits = capped(functional.linear(hidden[rows].to(table.dtype), table), cap)
+        return functional.cross_entropy(logits, labels[rows], reduction="none", label_smoothing=smoothing)
+
+    chunks = [checkpoint(of_chunk, rows, use_reentrant=False) for rows in _chunks(hidden, len(table), is_fused=False)]
+    losses = torch.cat(chunks) * weights
+    return losses.sum(), losses.detach()
+
+
 class Transform(nn.Module):
     """RoBERTa's head, up to the embedding."""
 
@@ -236,6 +255,7 @@ class Head(nn.Module):
         self.task_heads = nn.ModuleDict({name: _task_head(name, config) for name in config.task_heads})
         self.vocab_size, self.cost = config.vocab_size, LayerCost(config.width * config.vocab_size, config.width)
         self.precision, self.kernel_options = torch.float32, REFERENCE
+        self.logit_cap = config.logit_cap
         self.weight_copy: Tensor | None = None  # what `cast_weight` gave; without it each use casts
         self.fast_predictor: Callable[[Tensor], Tensor] | None = None  # for search, on its own copy of the weight
 
@@ -272,13 +292,16 @@ class Head(nn.Module):
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def _loss_on(self, predictions: Tensor, batch: PackedBatch) -> tuple[Tensor, Tensor]:
+        ids, weights, copied = batch.labels.ids.long(), batch.labels.weights, batch.labels.copied
+        if cap := self.logit_cap:
+            weight = self.weight.to(self.precision)
+            return _capped_cross_entropy(predictions, weight, ids, weights, batch.label_smoothing, cap)
         if self.bias is None:
             table = OutputTable(self.weight, self._for_matmuls(), self.kernel_options)
         else:  # the bias is one more column of the table, which meets a column of ones
             weight = torch.cat([self.weight, functional.pad(self.bias[:, None], (0, _MORE_COLUMNS - 1))], dim=1)
             table = OutputTable(weight, padded_table(weight, self.precision), self.kernel_options)
             predictions = functional.pad(predictions, (0, _MORE_COLUMNS), value=1.0)
-        ids, weights, copied = batch.labels.ids.long(), batch.labels.weights, batch.labels.copied
         hidden, from_copies = predictions.split([len(ids), len(copied)])
         total, by_label = cross_entropy(hidden, table, ids, weights, batch.label_smoothing)
         if not len(copied):

@@ -1,7 +1,7 @@
 """The model: an embedding, an encoder, a decoder and a head. An architecture supplies the stacks' blocks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -19,7 +19,8 @@ from polymt.core.registry import ARCHITECTURES, MODALITY_ENCODERS
 from polymt.models.base import CacheCapacity, ModelDecoder, StackName
 from polymt.models.batch import PackedBatch, Tokens, pack_sources
 from polymt.models.config import ModelConfig
-from polymt.models.head import Head, Loss
+from polymt.models.head import Head, Loss, capped
+from polymt.models.io.tensors import in_bf16_if_exact
 from polymt.models.kernels.options import REFERENCE, KernelOptions
 from polymt.models.layers.attention import AttentionPlan, BlockInputs
 from polymt.models.layers.dropout import long_mask
@@ -70,7 +71,7 @@ class Model(nn.Module):
         if self.config.encoder_layers:
             memory, auxiliary = self._encode(batch, attention)
         if self.config.decoder_layers:
-            x = self.embed(self.decoder, batch.target, batch)
+            x = self.embed(self.decoder, batch.decoder_rows, batch)
             hidden = self.decoder(x, attention.for_decoder._replace(memory=memory))
         return self.head(hidden, memory, auxiliary, batch)
 
@@ -113,7 +114,10 @@ class Model(nn.Module):
 
     def start_decoding(self, capacity: CacheCapacity, shortlist: Tensor | None = None) -> ModelDecoder:
         """With `shortlist`, the decoder scores only those ids, in their order."""
-        return self.architecture.incremental_decoder(self, capacity, self.head.predictor(shortlist))
+        predict = self.head.predictor(shortlist)
+        if cap := self.config.logit_cap:
+            return self.architecture.incremental_decoder(self, capacity, lambda hidden: capped(predict(hidden), cap))
+        return self.architecture.incremental_decoder(self, capacity, predict)
 
     @property
     def device(self) -> torch.device:
@@ -151,6 +155,16 @@ class Model(nn.Module):
     def load(self, source: WeightSource) -> None:
         for name, parameter in self.weights().items():
             parameter.copy_(source(name))
+
+    @torch.no_grad()
+    def load_for_lora(self, source: WeightSource, trained: Collection[str], precision: torch.dtype) -> None:
+        """Frozen matrices are kept in bf16 if that changes no result: they were stored in it, or are used in it."""
+        matrices = set(map(id, [*self.vocabulary_weights(), *(module.weight for module in self.linears())]))
+        for name, parameter in self.weights().items():
+            value = source(name)
+            if id(parameter) in matrices and name not in trained:
+                value = value.bfloat16() if precision == torch.bfloat16 else in_bf16_if_exact(value)
+            parameter.data = value.clone()
 
     def load_for_search(self, source: WeightSource, device: torch.device, precision: torch.dtype) -> None:
         """Each weight is cast before it goes to the device, which so never holds the whole model in float32."""
@@ -207,7 +221,7 @@ class Stack(nn.Module):
 class FinalNorm(nn.Module):
     def __init__(self, config: ModelConfig, stack: str) -> None:
         super().__init__()
-        self.norm = norm_of(config) if config.norm == "pre" else nn.Identity()
+        self.norm = norm_of(config) if config.norm != "post" else nn.Identity()
         self.scale = config.width**-0.5 if config.scale_output and stack == "decoder" else None
 
     def forward(self, x: Tensor) -> Tensor:

@@ -90,7 +90,7 @@ def run_stage(model: Model, layers: Sequence[Layer], batch: PackedBatch, receive
             case ["encoder", "final"]:
                 memory, x = model.encoder.final(x.float()), None
             case ["decoder", "positions"]:
-                x = model.embed(model.decoder, batch.target, batch)
+                x = model.embed(model.decoder, batch.decoder_rows, batch)
             case ["decoder", "blocks", number]:
                 x, inputs = model.decoder.in_residual_dtype(x, attention.for_decoder._replace(memory=memory))
                 memory, x = inputs.memory, model.decoder.run_block(int(number), x, inputs)
@@ -105,7 +105,7 @@ def run_stage(model: Model, layers: Sequence[Layer], batch: PackedBatch, receive
 
 def _split(received: Tensor, config: ModelConfig, first: Layer, batch: PackedBatch) -> list[Any]:
     """The encoder's output, the hidden states, and any rows for auxiliary heads. Each is None if it was not sent."""
-    source_rows, target_rows = len(batch.source.ids), len(batch.target.ids)
+    source_rows, target_rows = len(batch.source.ids), len(batch.decoder_rows.ids)
     if first.path.startswith(("encoder", "modality")):
         memory_rows, hidden_rows = 0, source_rows
     else:

@@ -47,7 +47,7 @@ class InitialWeights:
     def __init__(self, config: ModelConfig, seed: int, source_gain: float = 1.0, lora: Lora | None = None) -> None:
         self._model, self._seed = _outline(config, lora), seed
         # Early steps add much the same vector to every token in each block. A larger input keeps the tokens apart.
-        inputs = ["encoder_positions", *config.modalities] if config.translates else []
+        inputs = ["encoder_positions", *config.modalities] if config.is_encoder_decoder else []
         self._gains = {f"{layer}.norm": source_gain for layer in inputs}  # for all of that module's weights
         self._paths = {stored_name(path): path for path, _ in self._model.named_parameters()}
 

@@ -257,6 +257,7 @@ def _readable(ids: list[int], tokenizer: Tokenizer) -> str:
 
 
 def _sides(example: Batch, model_config: ModelConfig) -> Iterator[tuple[str, list[int]]]:
+    example = example.prompted() if model_config.is_prompted else example
     source, attachment = example.source.tokens.copy(), None if example.attachments is None else example.attachments[0]
     if attachment and attachment.is_masked is not None:
         source[np.flatnonzero(source == PAD)[attachment.is_masked]] = _MASKED_ROW

@@ -20,6 +20,7 @@ from polymt.core.errors import PolymtError, suggest
 from polymt.core.files import (
     EVALUATION_RECORD,
     RUN_FORMAT,
+    checksum,
     fingerprint,
     read_versioned,
     run_holding,
@@ -30,14 +31,18 @@ from polymt.core.files import (
 from polymt.core.migrations import upgrade_evaluation
 from polymt.core.parallel import ParallelMap
 from polymt.core.stopping import stop_at_once
+from polymt.data.formats.base import Row
 from polymt.data.inputs import read_side_by_side
 from polymt.data.prepare.held_out import MOST_SENTENCES_TO_SCAN, count_overlap, save_held_out
-from polymt.data.prepare.rows import Run
+from polymt.data.prepare.rows import Run, openings, without_ids
 from polymt.data.shards.manifest import MANIFEST, HeldOutSet, PreparedData
 from polymt.data.text.identify import off_target_percent
+from polymt.data.text.lines import read_lines
 from polymt.data.text.metrics import score
 from polymt.distributed.workers import workers_for
-from polymt.models.io.saved import SavedModel, find_ensemble
+from polymt.inference.options import check_abilities
+from polymt.models.io.find import find_ensemble
+from polymt.models.io.saved import SavedModel
 from polymt.pipeline.evaluation.job import Evaluation, Route, plan_work
 from polymt.pipeline.evaluation.report import REPORT
 from polymt.pipeline.evaluation.results import SCORES, Results, print_results
@@ -94,24 +99,36 @@ def _claim(out: Path, identity: dict[str, Any]) -> None:
 
 
 def evaluate_files(
-    model_paths: Sequence[Path],
+    model_paths: Sequence[str],
     files: Sequence[tuple[str, Path]],
     out: Path,
     settings: dict[str, Any],
     cluster: dict[str, Any],
     reading: Reading | None = None,
+    documents: Path | None = None,
 ) -> None:
+    """`documents` has each line's id. Without it, blank lines part them."""
+    reading = reading or Reading()
     model, stage = find_ensemble(model_paths), check_values(EvaluateStage, "evaluate", {"kind": "evaluate"} | settings)
     paths = _by_language([(known_source(code, model.tokenizer.languages), path) for code, path in files])
     plan_work(stage, [HeldOutSet(out, list(paths))], model.tokenizer.languages, model.config, model.history)
-    rows = read_side_by_side(list(paths.items()), reading or Reading())
+    check_abilities(model, stage.search, stage.context)
+    rows = read_side_by_side(list(paths.items()), reading)
+    given: Sequence[Row] = rows
+    if documents:
+        if len(ids := list(read_lines(documents))) != len(rows):
+            raise PolymtError(f"{documents} has {len(ids):,} lines, and the test set {len(rows):,}")
+        given = list(without_ids([*row, id_] for row, id_ in zip(rows, ids, strict=True)))
     identity = {
         "format": RUN_FORMAT,
         "model": model.translators_fingerprint,
         "text": fingerprint([list(paths), rows]),
         "pivot": stage.pivot,
         **stage.search.model_dump(),
+        "examples": {code: checksum(Path(file)) for code, file in stage.search.examples.items()},
     }
+    if stage.context:
+        identity |= {"context": stage.context, "documents": fingerprint(openings(given))}
 
     with stop_at_once(), exclusive(out), workers_for(check_values(Cluster, "evaluate", cluster)) as workers:
         if (out / EVALUATION_RECORD).exists():
@@ -120,12 +137,13 @@ def evaluate_files(
             if changes := list(differences(saved, identity)):
                 raise PolymtError(f"{out} holds another evaluation: {'; '.join(changes)}. Use another --out.")
         _claim(out, identity)
-        test = save_held_out(out / "references" / "test", list(paths), [Run(list(map(str, paths.values())), 1, rows)])
+        runs = [Run(list(map(str, paths.values())), 1, given)]
+        test = save_held_out(out / "references" / "test", list(paths), runs, has_documents=bool(stage.context))
         with workers.for_model() as parallel_map:
             overlap = {test.name: _overlap(model, test, parallel_map)}
             evaluate(
                 " + ".join(map(str, model_paths)),
-                Evaluation(stage, out, model, workers.device),
+                Evaluation(stage, out, model, workers.device, reading.encoding),
                 [test],
                 overlap,
                 parallel_map,

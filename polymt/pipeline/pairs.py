@@ -30,15 +30,13 @@ def _print(lines: Iterable[str]) -> None:
 
 
 def _in_its_languages(model: SavedModel, files: Files) -> Files:
-    if not model.config.encoder_layers:
-        raise PolymtError(f"this needs a model with an encoder, and {model.folder} is {model.config.kind}")
     return [(known_source(code, model.tokenizer.languages), path) for code, path in files]
 
 
 def print_ratings(model: SavedModel, files: Files, reading: Reading, device: str) -> None:
     files, searcher = _in_its_languages(model, files), Searcher(model, device)
-    if not model.config.translates:
-        raise PolymtError(f"{model.folder} is {model.config.kind}, and cannot rate a translation")
+    if not model.config.translates or model.config.is_baseline or model.address:
+        raise PolymtError(f"{model} is {model.config.kind}, and cannot rate a translation")
     (source, _), (to, _) = files
     rows = rows_side_by_side(files, reading)
     while part := list(islice(rows, _LINES_AT_ONCE)):
@@ -61,6 +59,8 @@ def _distinct_lines(language: str, path: Path, reading: Reading) -> list[str]:
 
 def print_mined(model: SavedModel, files: Files, reading: Reading, device: str, threshold: float) -> None:
     require("faiss", "mine")
+    if not model.config.encoder_layers:
+        raise PolymtError(f"this needs a model with an encoder, and {model} is {model.config.kind}")
     files, both = _in_its_languages(model, files), []
     first, second = texts = [_distinct_lines(language, path, reading) for language, path in files]
     teacher = Teacher(model, model.tokenizer, (searcher := shared_searcher(model, device)).longest, device)

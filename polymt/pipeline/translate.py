@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, Generic, NamedTuple, TypeVar
 
 from fsspec.utils import infer_compression
 
@@ -26,8 +26,8 @@ from polymt.core.registry import MULTIMODAL
 from polymt.data.inputs import as_they_come, in_parts, read_input
 from polymt.distributed.workers import workers_for
 from polymt.inference import documents
-from polymt.inference.backend import Translation, count_problems, numbered
-from polymt.inference.compose import full_backend, translate_text
+from polymt.inference.backend import Translation, count_problems
+from polymt.inference.compose import translate_segments, translate_text
 from polymt.inference.documents.base import DocumentFile
 from polymt.inference.markup.segments import Segment
 from polymt.inference.options import TranslateOptions, possible_sources
@@ -38,9 +38,15 @@ _LINES_AT_ONCE, _SEGMENTS_AT_ONCE, _MEDIA_AT_ONCE = 2048, 512, 32
 Item = TypeVar("Item")
 
 
+class _Part(NamedTuple, Generic[Item]):
+    first: int  # the number of lines before it, which seeds its samples
+    items: list[Item]
+    before: list[Item]  # the last of those, as its context
+
+
 @dataclass(frozen=True)
 class _Work:
-    """What a worker needs. A part comes with the number of lines before it, which seeds its samples."""
+    """What a worker needs."""
 
     model: SavedModel
     device: str
@@ -58,14 +64,14 @@ class _Work:
     def _written(self, sources: Iterable[str], found: list[Translation[str]]) -> list[str]:
         return list(map(self._record, sources, found)) if self.as_json else [translation.best for translation in found]
 
-    def lines(self, part: tuple[int, list[str]]) -> tuple[list[str], Counter[str]]:
-        first, lines = part
-        found = translate_text(shared_searcher(self.model, self.device), self.options, lines, first)
+    def lines(self, part: _Part[str]) -> tuple[list[str], Counter[str]]:
+        first, lines, before = part
+        found = translate_text(shared_searcher(self.model, self.device), self.options, lines, first, before)
         return self._written(lines, found), count_problems(found)
 
-    def media(self, part: tuple[int, list[Path]]) -> list[tuple[str, str | None]]:
+    def media(self, part: _Part[Path]) -> list[tuple[str, str | None]]:
         """Each file's line, and why it cannot be read, if so."""
-        first, paths = part
+        first, paths, _ = part
         searcher = shared_searcher(self.model, self.device)
         found, unreadable = MULTIMODAL["translate_files"](searcher, self.options, paths, first)
         for path, translation in zip(paths, found, strict=True):
@@ -73,19 +79,17 @@ class _Work:
                 warn(f"{path}: 1 of 1 lines {problem}")
         return [(line, unreadable.get(at)) for at, line in enumerate(self._written(map(str, paths), found))]
 
-    def segments(self, part: tuple[int, list[Segment]]) -> tuple[list[Segment], Counter[str]]:
-        first, segments = part
-        found = full_backend(shared_searcher(self.model, self.device)).translate(
-            numbered(segments, first), self.options
-        )
+    def segments(self, part: _Part[Segment]) -> tuple[list[Segment], Counter[str]]:
+        first, segments, before = part
+        found = translate_segments(shared_searcher(self.model, self.device), self.options, segments, first, before)
         return [translation.best for translation in found], count_problems(found)
 
 
-def _numbered(parts: Iterable[list[Item]]) -> Iterator[tuple[int, list[Item]]]:
-    done = 0
-    for part in parts:
-        yield done, part
-        done += len(part)
+def _numbered(parts: Iterable[list[Item]], context: int = 0) -> Iterator[_Part[Item]]:
+    done, before = 0, list[Item]()
+    for items in parts:
+        yield _Part(done, items, before)
+        done, before = done + len(items), [*before, *items][-context:] if context else []
 
 
 @dataclass(frozen=True)
@@ -155,7 +159,7 @@ class _Run:
     ) -> Iterator[list[Item]]:
         warnings, done = Counter[str](), 0
         with progress(name, total) if total != 0 else nullcontext(lambda _: None) as advance:
-            for made, its_warnings in self.parallel_map(function, _numbered(parts)):
+            for made, its_warnings in self.parallel_map(function, _numbered(parts, self.work.options.context)):
                 warnings, done = warnings + its_warnings, done + len(made)
                 advance(len(made))
                 yield made
@@ -229,7 +233,7 @@ def translate_files(
         if cluster["workers"] == 1:
             shared_searcher(model, work.device).load()  # before a run that goes on can delete this checkpoint
         if cluster["workers"] == 1 and len(media) < len(inputs):
-            work.lines((0, []))  # so that a wrong option is refused before anything is typed
+            work.lines(_Part(0, [], []))  # so that a wrong option is refused before anything is typed
         run = _Run(work, reading, parallel_map)
         of_media = chain.from_iterable(parallel_map(work.media, _numbered(in_lists_of(_MEDIA_AT_ONCE, media))))
         unreadable = []

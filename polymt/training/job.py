@@ -101,6 +101,8 @@ class TrainJob:
             corpora=[stream.corpus.summary for stream in self.plan.streams],
             tasks=self.stage.tasks,
         )
+        if any(stream.corpus.has_context for stream in streams):
+            history = replace(history, context=max(history.context, self.stage.context))
         # What a model saw before it was imported, or under an earlier release, is not known.
         is_known = not before.imported and (before.usual_length or not before.supervised | before.synthetic)
         lengths = [s.corpus.usual_length for s in streams if not s.modality and not is_text_to_text(s.target)]

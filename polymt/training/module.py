@@ -24,12 +24,13 @@ from polymt.training.job import TrainJob
 class Packer:
     def __init__(self, config: ModelConfig, stage: TrainStage, few_shapes: bool) -> None:
         self._layers, self._stage, self._few_shapes = layers_with_dropout(config), stage, few_shapes
+        self._is_prompted = config.is_prompted
 
     def for_training(self, batch: Batch, key: tuple[int | str, ...], dropout: float, loss_factor: float) -> PackedBatch:
         """`key` seeds the dropout."""
         stage, starts = self._stage, draw_starts(self._layers, key) if dropout else None
         return replace(
-            pack(batch, self._few_shapes, starts, loss_factor),
+            pack(batch, self._few_shapes, starts, loss_factor, self._is_prompted),
             dropout_rate=dropout,
             dropout_layers=self._layers,
             label_smoothing=0.0 if stage.minimum_risk else stage.label_smoothing,  # it would pull on rejected samples
@@ -37,7 +38,7 @@ class Packer:
         )
 
     def for_validation(self, batch: Batch) -> PackedBatch:
-        return pack(batch, self._few_shapes)
+        return pack(batch, self._few_shapes, is_prompted=self._is_prompted)
 
 
 class TrainModule(nn.Module):

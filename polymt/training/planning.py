@@ -98,8 +98,8 @@ def _usable(gpu_bytes: int) -> float:
 def suits_graphs(
     config: ModelConfig, settings: TrainStage, partitioner: BatchPartitioner, device: torch.device
 ) -> bool:
-    """For one process. A graph keeps its own memory, and cannot follow samples or fp16's changing loss scale."""
-    if settings.reads_own_output or pick_dtype(settings.precision, device) == torch.float16:
+    """For one process. A graph keeps its own memory, and cannot follow samples, shared prompts or fp16's scale."""
+    if settings.reads_own_output or config.is_prompted or pick_dtype(settings.precision, device) == torch.float16:
         return False
     gpu_bytes, needed = gpu_memory(device), memory_per_worker(config, settings, Cluster(), partitioner, device.type)
     fits = not gpu_bytes or 2 * needed.total <= _usable(gpu_bytes)
@@ -119,7 +119,8 @@ def _state_bytes(
         return (every + 2 * whole + kept) / ranks
     # Under ZeRO, a rank has its share of the optimizer's state, of a master copy, and of the reduced gradient.
     of_rank = (2 * whole + kept) / ranks if zero else kept
-    return every + (every / 2 if half else 0) + (whole if zero < 2 else 0) + of_rank
+    in_float32 = whole if settings.lora and half and settings.precision != "fp16" else every
+    return in_float32 + (every / 2 if half else 0) + (whole if zero < 2 else 0) + of_rank
 
 
 def _memory_of_stage(
@@ -136,6 +137,7 @@ def _memory_of_stage(
     parameters = sum(size.numel() for size in parameter_sizes(config, settings.lora, layers).values())
 
     count, rows = _micro_batches(settings, partitioner)
+    rows *= 2 if config.is_prompted and "translate" in settings.tasks else 1  # both sides go through the decoder
     kept = [4 * layer.cost.kept_floats + (2 if half else 4) * layer.cost.kept_numbers for layer in layers]
     if settings.activation_checkpointing:
         activations = rows * (min(in_flight, count) * len(layers) * 4 * config.width + max(kept))

@@ -17,6 +17,7 @@ from polymt.data.modalities import attached_sources
 from polymt.data.objectives.tasks import Context, task_named
 from polymt.data.text.lines import normalize
 from polymt.data.text.metrics import sacrebleu_metric
+from polymt.data.text.pieces import EOS
 from polymt.data.text.tokenizer import Tokenizer
 from polymt.inference.compose import translate_held_out
 from polymt.inference.options import TranslateOptions
@@ -36,6 +37,16 @@ def validation_groups(job: TrainJob) -> list[ValidationGroup]:
         trained |= directions or {(stream.task, (stream.target,))}
     covered = [set(valid.languages) for valid in job.valid]
     return sorted(group for group in trained if any(languages.issuperset(group[1]) for languages in covered))
+
+
+def _sentences_before(lines: Ragged, starts: frozenset[int], count: int) -> Ragged:
+    """As a shard's column of context has them."""
+    before, contexts = list[list[int]](), []
+    for number, ids in enumerate(lines.tolist()):
+        before = [] if number in starts else before[-count:]
+        contexts.append([id_ for sentence in before for id_ in (*sentence, EOS)])
+        before.append(ids)
+    return Ragged.of(contexts)
 
 
 def _validation_parts(job: TrainJob, groups: Sequence[ValidationGroup]) -> Iterator[Batch]:
@@ -64,6 +75,12 @@ def _validation_parts(job: TrainJob, groups: Sequence[ValidationGroup]) -> Itera
             if task.reads != "text":
                 usable &= np.maximum(source.lengths, target.lengths) <= task.longest_side(plan.longest)
             if usable.any():
+                if job.stage.context and valid.has_documents:
+                    starts = valid.document_starts()
+                    before = [
+                        _sentences_before(side, starts, job.stage.context).take(usable) for side in (source, target)
+                    ]
+                    context = replace(context, before=before, varies_context=False)
                 source = source.take(usable)
                 if modality_of(languages[0]):
                     stored = valid.stored(compress(valid.lines(languages[0]), usable))
@@ -112,11 +129,12 @@ def validation_scores(
         translated, references = list[str](), list[str]()
         for valid in job.valid:
             if {source, target} <= set(valid.languages):
-                pairs = list(filter(all, zip(valid.lines(source), valid.lines(target), strict=True)))
-                options = TranslateOptions(source, target, Search(beam=1), direct=True)
-                made = translate_held_out(searcher, valid, [line for line, _ in pairs], options, retries=False)
-                translated += [normalize(translation.best) for translation in made]
-                references += [reference for _, reference in pairs]
+                wanted = valid.lines(target)
+                lines = [line if reference else "" for line, reference in zip(valid.lines(source), wanted, strict=True)]
+                options = TranslateOptions(source, target, Search(beam=1), direct=True, context=model.history.context)
+                made = translate_held_out(searcher, valid, lines, options, retries=False)
+                translated += [normalize(translation.best) for translation in compress(made, lines)]
+                references += compress(wanted, lines)
         if references:
             # Lines of two words have no 4-grams, and would all score 0.
             metric = sacrebleu_metric(job.stage.valid_metric, target, references, effective_order=True)

@@ -13,7 +13,7 @@ from polymt.data.shards.manifest import PreparedData
 from polymt.data.shards.synthetic import load_corpora
 from polymt.data.text.lines import read_lines
 from polymt.data.text.metrics import score
-from polymt.models.io.saved import find_model
+from polymt.models.io.find import find_model
 from polymt.pipeline.evaluation.results import saved_scores
 from tests.support import examples_of, polymt, refusal, saved_as, slow, small_job, weights
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from polymt.core.config.load import load_config, load_site
-from polymt.models.io.saved import find_model
+from polymt.models.io.find import find_model
 from polymt.models.io.tensors import write_tensors
 from tests.support import polymt, refusal, saved_as, small_job
 

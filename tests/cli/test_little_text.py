@@ -14,7 +14,7 @@ from polymt.data.text.metrics import score
 from polymt.inference.compose import translate_text
 from polymt.inference.options import checked_options
 from polymt.inference.search.searcher import Searcher
-from polymt.models.io.saved import find_model
+from polymt.models.io.find import find_model
 from tests.support import examples_of, polymt, refusal, saved_as, small_job
 
 SHORT = ["stages.main.steps=6", "stages.after.lines=4", "--minutes", "5"]

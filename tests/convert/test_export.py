@@ -16,7 +16,7 @@ from polymt.convert.from_transformers import import_model
 from polymt.core.config.recipe import TokenizerSpec
 from polymt.data.text.lines import normalize, read_lines
 from polymt.data.text.tokenizer import Tokenizer
-from polymt.models.io.saved import find_model
+from polymt.models.io.find import find_model
 from polymt.pipeline.stages.export import export
 from tests.support import LONG, card_example, polymt, refusal, shared, small_job, weights
 

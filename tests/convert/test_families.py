@@ -15,7 +15,7 @@ from polymt.convert.from_transformers import import_model
 from polymt.convert.vocabulary import their_order
 from polymt.data.text.lines import read_lines
 from polymt.models.io.edit import BY_PIECE
-from polymt.models.io.saved import find_model
+from polymt.models.io.find import find_model
 from polymt.pipeline.stages.export import export
 from tests.convert.conftest import random_model
 from tests.support import (

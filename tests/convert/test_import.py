@@ -15,7 +15,7 @@ from polymt.core.config.languages import known_language
 from polymt.data.text.adapt import adapt
 from polymt.data.text.pieces import UNK
 from polymt.inference.search.decoders import ForcedDecoder, Request
-from polymt.models.io.saved import find_model
+from polymt.models.io.find import find_model
 from polymt.pipeline.evaluation.results import saved_scores
 from polymt.pipeline.stages.export import export
 from tests.convert.conftest import FAMILIES, random_model

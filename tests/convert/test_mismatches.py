@@ -13,7 +13,7 @@ import transformers
 import polymt as api
 from polymt.core.files import write_lines
 from polymt.data.text.lines import read_lines
-from polymt.models.io.saved import find_model
+from polymt.models.io.find import find_model
 from tests.convert.test_families import T5_SIZES, family, marian  # noqa: F401
 from tests.support import polymt, refusal, small_job
 

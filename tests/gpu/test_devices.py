@@ -8,7 +8,8 @@ import torch
 import polymt as api
 from polymt.core.devices import pick_dtype
 from polymt.inference.search import searcher
-from polymt.models.io.saved import SavedModel, find_model
+from polymt.models.io.find import find_model
+from polymt.models.io.saved import SavedModel
 from polymt.models.kernels import options as kernel_options
 from polymt.models.transformer.kv_cache import TransformerDecoder
 from tests.training.test_fast_paths import Operators

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import polymt as api
 from polymt.data.text.metrics import score
-from polymt.models.io.saved import find_model
+from polymt.models.io.find import find_model
 from polymt.pipeline.evaluation.results import saved_scores
 from tests.support import POLYMT, from_the_hub, long_test, polymt, refusal, small_job
 

@@ -12,7 +12,7 @@ from polymt.core.errors import PolymtError
 from polymt.core.ragged import Ragged
 from polymt.inference.search.beam import Hypothesis
 from polymt.inference.search.searcher import Searcher, by_expected_chrf
-from polymt.models.io.saved import find_model
+from polymt.models.io.find import find_model
 from tests.support import polymt, refusal
 
 

@@ -8,7 +8,8 @@ import pytest
 
 import polymt as api
 from polymt.core.config.load import load_config
-from polymt.models.io.saved import SavedModel, find_model
+from polymt.models.io.find import find_model
+from polymt.models.io.saved import SavedModel
 from polymt.models.weights import parameter_sizes
 from tests.support import ROOT, SMALL_MODEL, polymt, refusal
 

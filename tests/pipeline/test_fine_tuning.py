@@ -6,7 +6,7 @@ import torch
 import polymt as api
 from polymt.core.config.load import load_config
 from polymt.data.text.lines import read_lines
-from polymt.models.io.saved import find_model
+from polymt.models.io.find import find_model
 from polymt.pipeline.evaluation.results import saved_scores
 from tests.support import ROOT, polymt, saved_as, slow, small_job, weights
 

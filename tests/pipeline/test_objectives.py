@@ -11,7 +11,7 @@ import transformers
 
 import polymt as api
 from polymt.core.registry import TEXT_TASKS
-from polymt.models.io.saved import find_model
+from polymt.models.io.find import find_model
 from tests.support import ROOT, card_example, metrics, polymt, refusal, saved_as, small_job, weights
 
 LATER = {"scores": {"kind": "evaluate"}, "release": {"kind": "export"}}

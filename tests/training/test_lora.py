@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import polymt as api
 from polymt.convert.from_transformers import import_model
-from polymt.models.io.saved import find_model
+from polymt.models.io.find import find_model
 from tests.support import assert_same_training, metrics, polymt, refusal, saved_as, small_job, weights
 
 

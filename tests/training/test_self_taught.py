@@ -13,7 +13,7 @@ from polymt.data.objectives.tasks import FOLLOWS, Context, next_sentence
 from polymt.data.text.pieces import EOS
 from polymt.inference.search.searcher import piece_counts
 from polymt.models.batch import pack
-from polymt.models.io.saved import find_model
+from polymt.models.io.find import find_model
 from polymt.models.kernels.options import REFERENCE
 from polymt.training.engines.plain import PlainEngine
 from polymt.training.minimum_risk import simile

@@ -15,7 +15,7 @@ from polymt.core.ragged import Ragged
 from polymt.data.batch import NO_LABEL, Batch
 from polymt.data.text.pieces import PAD
 from polymt.models.batch import pack
-from polymt.models.io.saved import find_model
+from polymt.models.io.find import find_model
 from polymt.training.minimum_risk import sample_weights
 from tests.models.test_transformer import (
     as_transformers_names,

@@ -6,17 +6,23 @@ from polymt.convert.families.bart import Bart
 from polymt.convert.families.base import Family
 from polymt.convert.families.bert import Bert
 from polymt.convert.families.gpt2 import Gpt2
+from polymt.convert.families.llama import Llama
 from polymt.convert.families.marian import Marian
 from polymt.convert.families.t5 import T5
 from polymt.core.errors import PolymtError
 from polymt.models.config import ModelConfig
 
-FAMILIES: list[Family] = [Bart(), Marian(), T5(), Gpt2(), Bert()]
-TITLES = "MBart, M2M100, NLLB, Bart, Marian, T5, mT5, ByT5, GPT-2, BERT, RoBERTa and XLM-R"
+FAMILIES: list[Family] = [Llama(), Bart(), Marian(), T5(), Gpt2(), Bert()]
+TITLES = "MBart, M2M100, NLLB, Bart, Marian, T5, mT5, ByT5, GPT-2, BERT, RoBERTa, XLM-R, "
+TITLES += "Llama, SmolLM, Mistral, Qwen 2 and 3, and Gemma 1 to 3"
 BY_MODEL_TYPE = {name: family for family in FAMILIES for name in family.model_types}
 
 
 def require_transformer(hf_config: ModelConfig) -> None:
+    if hf_config.is_prompted:
+        return
+    if not (hf_config.has_weights or hf_config.is_baseline):
+        raise PolymtError(f"this model is {hf_config.kind}, and cannot be exported")
     if hf_config.architecture != "transformer":
         trait = f"the {'method' if hf_config.is_baseline else 'architecture'} {hf_config.architecture}"
     elif hf_config.window:

@@ -24,16 +24,19 @@ class TensorSource:
     transposed: bool = False
     factor: float = 1.0  # polymt's over theirs, in the first of those tensors
     skipped_rows: int = 0  # at the start of theirs, and never used
+    offset: float = 0.0  # polymt's less theirs
+    shares: Sequence[int] = ()  # of the rows, where those tensors' are not equal
 
     def gathered(self, theirs: dict[str, Tensor]) -> Tensor:
         first, *others = (theirs[name].T if self.transposed else theirs[name] for name in self.names)
-        return torch.cat([first * self.factor, *others])[self.skipped_rows :].contiguous()
+        return torch.cat([first * self.factor + self.offset, *others])[self.skipped_rows :].contiguous()
 
     def scattered(self, ours: Tensor, skipped: Tensor | None) -> dict[str, Tensor]:
         if self.skipped_rows:
             ours = torch.cat([ours.new_zeros(self.skipped_rows, ours.shape[1]) if skipped is None else skipped, ours])
-        first, *others = ours.chunk(len(self.names))
-        parts = (part.T if self.transposed else part for part in (first / self.factor, *others))
+        shares = self.shares or [1] * len(self.names)
+        first, *others = ours.split([len(ours) * share // sum(shares) for share in shares])
+        parts = (part.T if self.transposed else part for part in ((first - self.offset) / self.factor, *others))
         return {
             name: part.clone(memory_format=torch.contiguous_format)
             for name, part in zip(self.names, parts, strict=True)
@@ -71,6 +74,10 @@ class Family(ABC):
 
     @abstractmethod
     def languages_of(self, tokenizer: Any, table: Pieces, hf_config: Any) -> Languages: ...
+
+    def text_model(self, transformers: Any, model: Any) -> Any:
+        """The part of it that is imported."""
+        return model
 
     def table_of(self, tokenizer: Any) -> Pieces:
         """In transformers' order."""

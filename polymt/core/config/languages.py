@@ -104,8 +104,16 @@ def is_group(code: str) -> bool:
 
 
 def english_name(language: str) -> str:
-    names = Locale("en").languages
-    return str(names.get(language.replace("-", "_")) or names.get(language) or language)
+    names, locale = Locale("en").languages, locale_of(language) if "-" in language else None
+    is_variety = locale and not is_text_to_text(language) and (locale.script or locale.territory)
+    return str(names.get(language.replace("-", "_")) or (locale.english_name if locale and is_variety else language))
+
+
+@lru_cache(maxsize=1)
+def named_languages() -> list[str]:
+    """Those that CLDR has an English name for, which is how a language model is told of them."""
+    codes = {language_if_any(str(code)) for code in Locale("en").languages if code not in (MANY, NO_LANGUAGE, "root")}
+    return sorted(code for code in {*codes, "sr-Latn"} if code)
 
 
 @lru_cache(maxsize=4096)
@@ -139,6 +147,11 @@ def script_of(language: str) -> str | None:
 
 def language_written(language: str) -> str:
     return language.partition(_TEXT_TO_TEXT)[0]
+
+
+def task_of(target: str) -> str:
+    """`summary`, for en-x-summary."""
+    return target.rpartition(_TEXT_TO_TEXT)[2]
 
 
 def is_text_to_text(language: str) -> bool:

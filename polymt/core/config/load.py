@@ -224,6 +224,9 @@ def _anchor_config(settings: Settings, config: dict[str, Any], base: Path) -> No
             _anchor_model(stage, "teacher", base)
             if isinstance(stage, dict) and isinstance(files := stage.get("rules"), str | list):
                 stage["rules"] = [_absolute(str(file), base) for file in ([files] if isinstance(files, str) else files)]
+            search = stage.get("search") if isinstance(stage, dict) else None
+            if isinstance(search, dict) and isinstance(examples := search.get("examples"), dict):
+                search["examples"] = {code: _absolute(str(file), base) for code, file in examples.items()}
             for key in ("spbleu", "comet"):
                 if isinstance(stage, dict) and isinstance(stage.get(key), str):
                     stage[key] = (

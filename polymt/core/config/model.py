@@ -10,6 +10,7 @@ from polymt.core.registry import ARCHITECTURES
 
 SIZE_KEYS = ("encoder_layers", "decoder_layers", "width", "feed_forward", "heads")
 _ARCHITECTURE_OF = {"attention": "lstm", "kernel_width": "conv", "window": "transformer"}
+_ARCHITECTURE_OF |= {"family": "transformer", "kv_heads": "transformer"}
 PRESETS = {
     "tiny": (4, 4, 128, 256, 4),
     "small": (3, 3, 256, 1024, 4),
@@ -43,6 +44,10 @@ class ModelSpec(Section, stored_as="ModelSpec"):
     """For `conv`: the tokens that a convolution covers. It must be odd."""
     window: Annotated[int, Field(gt=0, le=16384)] | None = None
     """For `transformer`: in self-attention, a token sees only those within so many places."""
+    family: Literal["llama"] | None = None
+    """Makes a [language model](language-models.md#from-scratch) of that shape, which has no encoder."""
+    kv_heads: Count | None = None
+    """For `family`: the heads of keys and values, in grouped-query attention. By default, `heads`."""
     preset: Literal["tiny", "small", "base", "large"] | None = "base"
     """The sizes: see [Training](training.md#the-model)."""
     encoder_layers: Annotated[int, Field(ge=0, le=256)] | None = None
@@ -74,6 +79,7 @@ class ModelSpec(Section, stored_as="ModelSpec"):
     def sizes(self) -> dict[str, Any]:
         """With `init`, only those that were given."""
         sizes: dict[str, Any] = dict(zip(SIZE_KEYS, PRESETS[self.preset], strict=True)) if self.preset else {}
+        sizes |= {"encoder_layers": 0} if self.family else {}
         return sizes | self.model_dump(include={*SIZE_KEYS, "norm", "max_length"}, exclude_none=True)
 
     @property
@@ -104,4 +110,17 @@ class ModelSpec(Section, stored_as="ModelSpec"):
             raise ValueError("kernel_width must be odd, so that a token is in its middle")
         if not self.init and self.architecture == "transformer" and self.sizes["width"] % self.sizes["heads"]:
             raise ValueError(f"{self.sizes['heads']} heads do not divide the width of {self.sizes['width']}")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_its_family(self) -> Self:
+        if self.init or not (self.family or self.kv_heads):
+            return self
+        sizes = self.sizes
+        if not self.family:
+            raise ValueError("`kv_heads` is for `family: llama`")
+        if sizes["encoder_layers"] or not sizes["decoder_layers"] or self.norm == "post" or self.window:
+            raise ValueError("`family: llama` has a decoder, and no encoder, `window` or `norm: post`")
+        if sizes["heads"] % (self.kv_heads or 1) or sizes["width"] // sizes["heads"] % 2:
+            raise ValueError("`kv_heads` must divide `heads`, and each head's width must be even")
         return self

@@ -93,15 +93,29 @@ class TextSet:
 
     @property
     def files(self) -> list[str]:
-        return [column.file for column in self.columns[: 1 if self.in_one_file else None]]
+        return [columns[0].file for columns in self.columns_by_file]
+
+    @property
+    def columns_by_file(self) -> list[list[Column]]:
+        """The documents' ids come last."""
+        by_file = [self.columns] if self.in_one_file else [[column] for column in self.columns]
+        if not isinstance(ids := self.entry.documents, DocumentIds):
+            return by_file
+        column = Column(NO_LANGUAGE, "document", ids.file or self.columns[0].file, ids.column)
+        return [*by_file, [column]] if ids.file else [[*self.columns, column]]
 
     @property
     def clean(self) -> Cleaning:
         return getattr(self.entry, "clean", Cleaning())
 
     @property
-    def has_blank_line_documents(self) -> bool:
-        return getattr(self.entry, "documents", None) == "blank_lines"
+    def has_documents(self) -> bool:
+        return self.entry.documents != "lines"
+
+    @property
+    def has_context(self) -> bool:
+        """Whether, as a corpus, it keeps with each pair those before it."""
+        return self.has_documents and len(self.columns) > 1
 
     @property
     def line_range(self) -> tuple[int, int | None]:
@@ -129,6 +143,15 @@ class Reading(Section, stored_as="Reading"):
 
 
 ColumnKey = Annotated[int, Field(ge=1, strict=True)] | str
+
+
+class DocumentIds(Section, stored_as="DocumentIds"):
+    """A document ends where its id changes."""
+
+    file: str | None = None
+    """Beside `files`: one with an id on each line."""
+    column: ColumnKey | None = None
+    """In a table or record: its name, or its number from 1."""
 
 
 class Entry(Section, stored_as="Entry"):
@@ -167,6 +190,11 @@ class Entry(Section, stored_as="Entry"):
     """By default, tab in TSV, and in CSV whichever of `,` `;` and tab divides the rows."""
     lines: str | None = None
     """A range, such as `1-16000` or `16001-`."""
+    documents: Annotated[
+        Annotated[Literal["lines", "blank_lines"], Tag("(name)")] | Annotated[DocumentIds, Tag("(ids)")],
+        Discriminator(lambda given: "(ids)" if isinstance(given, dict | DocumentIds) else "(name)"),
+    ] = "lines"
+    """Each line stands alone; or `blank_lines`, a `{file: NAME}` of ids or a `{column: NAME}` tells documents apart."""
 
     @field_validator("lines", mode="before")
     @classmethod
@@ -182,6 +210,11 @@ class Entry(Section, stored_as="Entry"):
             raise ValueError("give either `files`, one for each language, or one `file` that holds them all")
         if self._media and (self.files or len(self._media) > 1):
             raise ValueError("`audio` or `image` names one column of a table. Give one of them, and one `file`")
+        ids = self.documents if isinstance(self.documents, DocumentIds) else None
+        if ids and (ids.file is None, ids.column is None) != (self.files is None, self.file is None):
+            raise ValueError("`documents` takes a `file` beside `files`, and a `column` beside one `file`")
+        if self._media and self.documents != "lines":
+            raise ValueError("`documents` is for text")
         lists = [self.languages, self.each_language, self.each_pair, isinstance(self.files, dict)]
         if (count := sum(map(bool, lists))) > 1 or not (count or self.columns or self._media):
             raise ValueError(
@@ -191,10 +224,8 @@ class Entry(Section, stored_as="Entry"):
         for text_set in self.sets("."):
             if len(set(text_set.languages)) < len(text_set.columns):
                 raise ValueError(f"two of {', '.join(c.written for c in text_set.columns)} are the same language")
-            if len({(column.file, column.key) for column in text_set.columns}) < len(text_set.files):
+            if not text_set.in_one_file and len({(c.file, c.key) for c in text_set.columns}) < len(text_set.columns):
                 raise ValueError("two languages have the same file. Put {lang} in its name, or use `file` for a table")
-            if text_set.has_blank_line_documents and len(text_set.columns) > 1:
-                raise ValueError("`documents` is for text in one language")
         used = {language for text_set in self.sets(".") for language in text_set.languages}
         for code in self.columns:
             if canonical(code) not in used:
@@ -230,8 +261,6 @@ class Entry(Section, stored_as="Entry"):
 
 
 class CorpusEntry(Entry, stored_as="CorpusEntry"):
-    documents: Literal["lines", "blank_lines"] = "lines"
-    """For text in one language: each line is a document, or blank lines part them."""
     clean: Cleaning = Field(default={}, validate_default=True)
     """`false` turns off every rule. A pair with an empty side is always dropped."""
 

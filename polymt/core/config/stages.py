@@ -12,7 +12,11 @@ from polymt.core.errors import suggest
 from polymt.core.registry import MODALITY_TASKS, TEXT_TASKS
 
 MINING_THRESHOLD = 1.15
+_USUAL_SHOTS = 5
 START = "start"  # among a train stage's rivals
+
+
+ContextSize = Annotated[int, Field(ge=0, le=32)]
 
 
 class Search(Section, stored_as="Search"):
@@ -42,6 +46,14 @@ class Search(Section, stored_as="Search"):
     """On CPUs, multiplies in 8 bits: see [Speed](speed.md#search-on-a-cpu)."""
     shortlist: bool = False
     """On CPUs, scores only the pieces that the language's training text has."""
+    examples: dict[Language, str] = {}
+    """For a [language model](language-models.md): a file for each language, whose lines are translated pairs."""
+    shots: Annotated[int, Field(ge=0, le=100)] | None = None
+    """How many of the `examples` go into each prompt: the most similar. By default, 5."""
+
+    @property
+    def shot_count(self) -> int:
+        return _USUAL_SHOTS if self.shots is None else self.shots
 
     @property
     def draws(self) -> int:
@@ -55,6 +67,8 @@ class Search(Section, stored_as="Search"):
 
     @model_validator(mode="after")
     def _sampling_options_need_sampling(self) -> Self:
+        if len(self.examples) == 1 or (self.shots and not self.examples):
+            raise ValueError("`shots` are taken from `examples`, which must have a file for each of two languages")
         if self.sample and self.mbr:
             raise ValueError("`mbr` draws its own samples; leave out `sample`")
         if self.vote and (self.draws or self.contrast or self.shortlist):
@@ -236,6 +250,8 @@ class EvaluateStage(DataFilter, stored_as="EvaluateStage"):
     """Directions without bitext are also scored by way of it. By default, as in back-translation."""
     search: Search = Field(default={}, validate_default=True)
     """How to translate."""
+    context: ContextSize = 0
+    """Each line comes with so many [before it](context.md), and their translations. A set must have `documents`."""
     spbleu: str | None = None
     """A SentencePiece model, for spBLEU."""
     comet: str | None = None
@@ -244,7 +260,7 @@ class EvaluateStage(DataFilter, stored_as="EvaluateStage"):
 
 class ExportStage(Section, stored_as="ExportStage"):
     kind: Literal["export"]
-    formats: Annotated[list[Literal["hf", "ctranslate2"]], Field(min_length=1)] = ["hf"]
+    formats: Annotated[list[Literal["hf", "ctranslate2", "peft"]], Field(min_length=1)] = ["hf"]
     """Each is written to `STAGE/FORMAT`."""
     quantization: Literal["float32", "int8"] = "float32"
     """For `ctranslate2`."""

@@ -18,6 +18,7 @@ from polymt.core.registry import OPTIMIZERS
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 BUDGETS = ("tokens", "steps", "epochs")
+MOST_CONTEXT = 3  # the pairs before it that a shard keeps with each
 
 
 def is_users_task(name: str) -> bool:
@@ -156,6 +157,8 @@ class TrainSettings(Section, stored_as="TrainSettings"):
     """For the encoder's tasks."""
     augment: Augment | None = None
     """`{}` roughens some pairs, so that the model copes with real text: see [Training](training.md#rough-text)."""
+    context: Annotated[int, Field(ge=0, le=MOST_CONTEXT)] = 0
+    """For `translate`: a pair comes with up to so many [before it](context.md), where its corpus has `documents`."""
     spec_augment: bool = True
     """For `translate` and `ctc` from speech: blanks some bands and moments of each recording."""
     consistency: NonNegativeFloat = 0.0

@@ -96,22 +96,26 @@ class Windows:
     def examples(self, index: int, start: int, stop: int, rng: np.random.Generator) -> Batch:
         """A range of one stream, as the model sees it."""
         stream, plan, batches = self._plan.streams[index], self._plan, []
-        for language, source, target in self._sides(stream, start, stop):
+        for language, source, target, *before in self._sides(stream, start, stop):
             if len(target):
                 context = Context(
-                    self._tokenizer, plan.longest, plan.settings, plan.has_encoder, language, stream.target, rng
+                    self._tokenizer, plan.longest, plan.settings, plan.has_encoder, language, stream.target, rng, before
                 )
                 batches.append(task_named(stream.task, language).make_batch(source, target, context))
         return Batch.concatenate(batches).in_group(self._group_of[stream.task, stream.target])
 
-    def _sides(self, stream: Stream, start: int, stop: int) -> Iterator[tuple[str, Ragged, Ragged]]:
-        """The source language, source and target of each part that has special tokens of its own."""
+    def _sides(
+        self, stream: Stream, start: int, stop: int
+    ) -> Iterator[tuple[str, Ragged, Ragged, *tuple[Ragged, ...]]]:
+        """The source language, source and target of each part that has special tokens of its own; and any context."""
         corpus, tokenizer = stream.corpus, self._tokenizer
         if stream.modality:
             yield corpus.languages[0], *self._media_and_text(stream, start, stop)
             return
         longest, is_synthetic = task_named(stream.task).longest_side(self._plan.longest), corpus.kind == "synthetic"
         columns = None if is_synthetic else list(map(corpus.languages.index, [*stream.sources, stream.target]))
+        if columns and corpus.has_context and self._plan.settings.context and not is_text_to_text(stream.target):
+            columns += [column + len(corpus.languages) for column in columns]
         reader = CorpusReader(corpus, (*self._plan.key, stream.name), columns, self._read_index)
         if is_synthetic:
             source, target, source_tags = reader.read(start, stop)
@@ -127,8 +131,8 @@ class Windows:
             yield stream.sources[0], source.truncated(longest).take(fits), target.take(fits)
         else:
             # A row with any side too long is left out of every direction, as the manifest counts it.
-            source, target = reader.read(start, stop, longest)
-            yield stream.sources[0], source, target
+            source, target, *before = reader.read(start, stop, longest)
+            yield stream.sources[0], source, target, *before
 
     def _media_and_text(self, stream: Stream, start: int, stop: int) -> tuple[AttachedSources, Ragged]:
         corpus, plan = stream.corpus, self._plan

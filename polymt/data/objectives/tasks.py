@@ -1,9 +1,10 @@
 """The training objectives. A task turns clean examples into what the model reads and what it predicts."""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
@@ -19,6 +20,7 @@ from polymt.data.objectives.augment import augmented
 from polymt.data.text.pieces import BOS, EOS
 from polymt.data.text.tokenizer import SpecialTokens, Tokenizer
 
+_SHARE_WITH_LESS = 0.25
 FOLLOWS, DOES_NOT_FOLLOW = EOS, BOS  # no masked token is ever one of these, so the same head serves
 
 
@@ -31,6 +33,8 @@ class Context:
     source: str
     target: str
     rng: np.random.Generator
+    before: Sequence[Ragged] = ()  # for sources and for targets: the sentences before each, which all end in `</s>`
+    varies_context: bool = True
 
     @property
     def special_tokens(self) -> SpecialTokens:
@@ -74,12 +78,28 @@ def task(**traits: Any) -> Callable[[Callable[..., Batch]], Task]:
     return partial(Task, **traits)
 
 
+def _with_context(source: Ragged, context: Context) -> Ragged:
+    """Some get fewer sentences, or none, so that the model can also do without."""
+    most, special = context.settings.context, context.special_tokens
+    counts = np.full(len(source), most)
+    if context.varies_context:
+        counts = np.where(
+            context.rng.random(len(source)) < _SHARE_WITH_LESS, context.rng.integers(most, size=len(source)), most
+        )
+    (sources, sizes), (targets, _) = (side.split_at(EOS) for side in context.before)
+    pairs, prefixes = zip(sources.tolist(), targets.tolist(), strict=True), []
+    for size, count, length in zip(sizes.tolist(), counts.tolist(), source.lengths.tolist(), strict=True):
+        *before, _nothing = islice(pairs, size)
+        prefixes.append(special.pairs(before[max(len(before) - count, 0) :], room=context.longest - length))
+    return Ragged.of(prefixes).followed_by(source)
+
+
 @task(reads="pairs")
 def translate(source: Ragged, target: Ragged, context: Context) -> Batch:
     if (shares := context.settings.augment) and not is_text_to_text(context.target):
         languages = context.source, context.target
         source, target = augmented((source, target), languages, shares, context.tokenizer, context.longest, context.rng)
-    batch = Batch.of(source, target, context.special_tokens)
+    batch = Batch.of(_with_context(source, context) if context.before else source, target, context.special_tokens)
     if not context.settings.consistency or is_text_to_text(context.target):
         return batch
     special = context.tokenizer.special_tokens(context.target, context.target)

@@ -9,7 +9,7 @@ from polymt.core.config.recipe import Column, Recipe, TextSet
 from polymt.data.download import Address, addresses
 from polymt.data.formats import rows_of_stream
 from polymt.data.modalities import modality_named
-from polymt.data.prepare.rows import columns_by_file, text_file
+from polymt.data.prepare.rows import text_file
 from polymt.data.prepare.sharding import kind_of, shard_ranges
 from polymt.data.prepare.spill import CHUNK_CHARACTERS, CHUNK_ROWS, CHUNKS_PER_GROUP
 from polymt.data.shards.manifest import Corpus
@@ -67,10 +67,11 @@ def _size(corpus: TextSet, bytes_per_member: dict[str, float]) -> CorpusSize:
         return CorpusSize(
             total / len(corpus.columns) / _BYTES_PER_LINE, [total / len(corpus.columns)] * len(corpus.columns)
         )
-    parts = [_sampled(corpus, columns) for columns in columns_by_file(corpus)]
+    parts = [_sampled(corpus, columns) for columns in corpus.columns_by_file]
     first, last = corpus.line_range
     lines = max(min(parts[0].lines, last or math.inf) - first + 1, 1)
-    return CorpusSize(lines, [size * lines / part.lines for part in parts for size in part.text_bytes])
+    sizes = [size * lines / part.lines for part in parts for size in part.text_bytes]
+    return CorpusSize(lines, sizes[: len(corpus.columns)])  # without the documents' ids
 
 
 def corpus_sizes(recipe: Recipe) -> list[CorpusSize]:
@@ -87,7 +88,9 @@ def corpus_sizes(recipe: Recipe) -> list[CorpusSize]:
 def estimated_corpus(corpus: TextSet, size: CorpusSize) -> Corpus:
     lines, tokens = math.ceil(size.lines), [math.ceil(text / _BYTES_PER_TOKEN) for text in size.text_bytes]
     shards, histogram = [Shard("", lines, 0, "", 0)], [[0, lines, *tokens]]
-    return Corpus(Path(), corpus.name, kind_of(corpus), corpus.languages, shards, histogram)
+    return Corpus(
+        Path(), corpus.name, kind_of(corpus), corpus.languages, shards, histogram, has_context=corpus.has_context
+    )
 
 
 @dataclass(frozen=True)

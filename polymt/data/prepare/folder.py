@@ -20,7 +20,7 @@ from polymt.data.prepare.held_out import count_overlap, held_out_keys, key_of, s
 from polymt.data.prepare.rows import Reader, Run, check_readable
 from polymt.data.prepare.sharding import build_shard, gather_corpus, shard_jobs
 from polymt.data.prepare.spill import Spill, spill
-from polymt.data.shards.manifest import FORMAT, FORMAT_WITH_MEDIA, MANIFEST, Corpus, HeldOutSet, PreparedData
+from polymt.data.shards.manifest import FORMAT, LATEST_FORMAT, MANIFEST, Corpus, HeldOutSet, PreparedData
 from polymt.data.shards.remote import find_tokenizer
 from polymt.data.text.adapt import adapt
 from polymt.data.text.tokenizer import Tokenizer
@@ -136,8 +136,8 @@ def _add_sets(
     reader = Reader([text_set for sets in new.values() for text_set in sets], folder / _WORK / "unpacked")
     saved = {
         split: [
-            save_held_out(folder / split / text_set.name, text_set.languages, reader.runs(text_set), text_set)
-            for text_set in new[split]
+            save_held_out(folder / split / one.name, one.languages, reader.runs(one), one, one.has_documents)
+            for one in new[split]
         ]
         for split in ("valid", "test")
     }
@@ -208,7 +208,7 @@ def made_in(folder: Path) -> list[Path]:
     nothing, made = PreparedData(folder, [], [], [], {}), list[Path]()
     for record, holder in ((folder / _WORK / _ATTEMPT, folder / _WORK), (folder / MANIFEST, folder / MANIFEST)):
         if record.exists():
-            made += [*_folders_of(read_versioned(record, FORMAT_WITH_MEDIA)["inputs"], nothing), holder]
+            made += [*_folders_of(read_versioned(record, LATEST_FORMAT)["inputs"], nothing), holder]
     return made
 
 

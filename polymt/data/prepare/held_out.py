@@ -22,7 +22,7 @@ from polymt.data.formats.base import Row, blank_if_unusable, reason_and_text
 from polymt.data.modalities import digest, stored_in
 from polymt.data.prepare.cleaning import normalized, placeholders_in
 from polymt.data.prepare.report import diagnose
-from polymt.data.prepare.rows import Run, read_named
+from polymt.data.prepare.rows import Run, openings, read_named
 from polymt.data.shards.manifest import Corpus, FileLine, HeldOutSet
 from polymt.data.shards.webdataset import Shard, read_blocks, read_index
 from polymt.data.text.pieces import EOS
@@ -34,12 +34,15 @@ MOST_SENTENCES_TO_SCAN = 2_000_000  # for a command that the user waits for
 _MOST_FILES_NAMED = 20
 
 
-def save_held_out(folder: Path, languages: list[str], runs: Iterable[Run], origin: TextSet | None = None) -> HeldOutSet:
+def save_held_out(
+    folder: Path, languages: list[str], runs: Iterable[Run], origin: TextSet | None = None, has_documents: bool = False
+) -> HeldOutSet:
     """`origin` is needed where the first column names files."""
     title = f"the held-out set '{folder.name}'"
-    every, unusable = list[Row](), Counter[str]()
+    every, opens, unusable = list[Row](), list[bool](), Counter[str]()
     for run in runs:
-        rows = [normalized(row) for row in islice(run.rows, MAX_LINES + 1)]
+        given = list(islice(run.rows, MAX_LINES + 1))
+        rows, opens = list(map(normalized, given)), opens + openings(given)
         if len(every) + len(rows) > MAX_LINES:
             raise PolymtError(f"{title} has over {MAX_LINES:,} lines. Take part of it with `lines`.")
         for message in diagnose(Run(run.names, run.first_line, rows), languages).values():
@@ -50,13 +53,16 @@ def save_held_out(folder: Path, languages: list[str], runs: Iterable[Run], origi
         warn(f"{title}: {count:,} texts count as blank: {reason}")
     for side in sorted(placeholders_in(every, languages))[:5]:
         warn(f"{title}: {side[:60]!r} stands against many different lines. If it is a placeholder, leave it blank.")
-    held_out = HeldOutSet(folder, languages)
+    held_out = HeldOutSet(folder, languages, has_documents)
     if origin and origin.modality:
         every = _with_media_saved(every, origin, held_out.media_path, title)
     kept = [row for row in every if any(row)]
     if not kept:
         raise PolymtError(f"{title} is empty")
-    if len(kept) < len(every):
+    if has_documents:
+        of_kept = np.cumsum(opens)[[any(row) for row in every]]
+        write_lines(held_out.documents_path, map(str, of_kept))
+    elif len(kept) < len(every):
         warn(f"{title}: left out {len(every) - len(kept):,} lines that are blank in every language")
     for language, lines in zip(languages, zip(*kept, strict=True), strict=True):
         write_lines(held_out.path(language), lines)
@@ -128,7 +134,7 @@ def _keys_in_shard(scan: _Scan) -> set[int]:
     folder = scan.corpus.folder
     for record in read_index(folder, scan.shard)[:, None]:
         (block,) = read_blocks(folder, scan.shard, record)
-        for column, language in zip(block.examples(), scan.corpus.languages, strict=True):
+        for column, language in zip(block.examples(), scan.corpus.languages, strict=False):
             if modality_of(language):
                 texts = list(map(digest, stored_in(column)))
             else:

@@ -2,14 +2,14 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from polymt.core.config.recipe import Column, CorpusEntry, TextSet
+from polymt.core.config.recipe import Column, CorpusEntry, DocumentIds, TextSet
 from polymt.core.errors import PolymtError, UnusableFile
 from polymt.core.registry import MODALITIES
 from polymt.data.download import Address, addresses, matching, unpack
@@ -34,7 +34,7 @@ def text_file(text_set: TextSet, columns: list[Column], path: Path, name: str) -
     return TextFile(
         path,
         name,
-        entry.format or format_of(name, path),
+        (entry.format or format_of(name, path)) if columns[0] in text_set.columns else "text",  # or it has only ids
         columns,
         entry.encoding,
         entry.delimiter,
@@ -44,15 +44,30 @@ def text_file(text_set: TextSet, columns: list[Column], path: Path, name: str) -
     )
 
 
-def columns_by_file(text_set: TextSet) -> list[list[Column]]:
-    return [text_set.columns] if text_set.in_one_file else [[column] for column in text_set.columns]
+class Opening(tuple[str, ...]):
+    """A row with which a document begins."""
+
+
+def openings(rows: Sequence[Row]) -> list[bool]:
+    """Whether each is the first of a document: by its id, or after a blank row."""
+    follows_blank = [True, *(not any(map(str.strip, row)) for row in rows)]
+    return [isinstance(row, Opening) or blank for row, blank in zip(rows, follows_blank, strict=False)]
+
+
+def without_ids(rows: Iterable[Row]) -> Iterator[Row]:
+    """A row without an id goes on with the document, as under a spreadsheet's merged cell."""
+    current = None
+    for *sides, document in rows:
+        yield sides if document.strip() in (current, "") else Opening(sides)
+        current = document.strip() or current
 
 
 def _documents(lines: Iterable[Row]) -> Iterator[Row]:
     document: list[str] = []
     characters = 0
-    for (line,) in chain(lines, [("",)]):
-        if document and (characters > _MAX_DOCUMENT_CHARACTERS or not line.strip()):
+    for row in chain(lines, [("",)]):
+        (line,) = row
+        if document and (characters > _MAX_DOCUMENT_CHARACTERS or not line.strip() or isinstance(row, Opening)):
             yield ("\n".join(document),)
             document, characters = [], 0
         if line.strip():
@@ -83,7 +98,7 @@ class Reader:
         return files
 
     def _aligned_files(self, text_set: TextSet) -> list[list[TextFile]]:
-        sides = [self._files(text_set, columns) for columns in columns_by_file(text_set)]
+        sides = [self._files(text_set, columns) for columns in text_set.columns_by_file]
         for side in sides:
             for other, pattern in zip(sides, text_set.files, strict=True):
                 for key in sorted(side.keys() - other.keys()):
@@ -99,8 +114,12 @@ class Reader:
             rows = _in_range(read_rows(files), text_set, files[0].name) if text_set.entry.lines else read_rows(files)
             if text_set.modality or text_set.spelled_modality:
                 rows = with_files_located(rows, text_set, files[0].path)
-            names = [file.name for file in files for _ in file.columns]
-            yield Run(names, text_set.line_range[0], _documents(rows) if text_set.has_blank_line_documents else rows)
+            if isinstance(text_set.entry.documents, DocumentIds):
+                rows = without_ids(row for row in rows if row is not HEADER)
+            if text_set.has_documents and not text_set.has_context and isinstance(text_set.entry, CorpusEntry):
+                rows = _documents(rows)
+            names = [file.name for file in files for _ in file.columns][: len(text_set.columns)]
+            yield Run(names, text_set.line_range[0], rows)
 
 
 def _in_range(rows: Iterator[Row], text_set: TextSet, name: str) -> Iterator[Row]:

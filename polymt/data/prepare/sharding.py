@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from itertools import islice
+from functools import cache
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Literal
 
@@ -17,7 +18,7 @@ from polymt.data.modalities import as_column, digest, modality_named
 from polymt.data.prepare.cleaning import Tally
 from polymt.data.prepare.held_out import is_telling, key_of, keys_of
 from polymt.data.prepare.rows import read_named
-from polymt.data.prepare.spill import BUCKETS, TEXT_IN_MEMORY, Spill, distinct, divided, sides_of
+from polymt.data.prepare.spill import BUCKETS, TEXT_IN_MEMORY, Spill, context_of, distinct, divided, sides_of
 from polymt.data.shards.manifest import Corpus, Histogram, histogram_of, merge_histograms
 from polymt.data.shards.webdataset import Examples, Shard, write_shard
 from polymt.data.text.pieces import EOS
@@ -59,13 +60,31 @@ def shard_jobs(corpus: TextSet, spill: Spill, keys: np.ndarray, tokenizer: Path,
     return [ShardJob(corpus, spill, part, keys, tokenizer, folder / f"{n:05d}.tar") for n, part in enumerate(parts)]
 
 
-def _rows(job: ShardJob, tally: Tally) -> Iterator[list[Row]]:
+def _rows(job: ShardJob, tally: Tally) -> Iterator[list[bytes]]:
     text = job.spill.text_bytes * len(job.buckets) / BUCKETS
     for buckets in divided(job.buckets, text / TEXT_IN_MEMORY):
         rows = iter(job.spill.read(buckets))
         rows = distinct(rows, tally) if job.corpus.clean.duplicates else rows
-        while some := list(map(sides_of, islice(rows, _FILES_AT_ONCE if job.corpus.modality else _ROWS_AT_ONCE))):
+        while some := list(islice(rows, _FILES_AT_ONCE if job.corpus.modality else _ROWS_AT_ONCE)):
             yield some
+
+
+def _is_unseen(row: Row, languages: list[str], held_out: set[int]) -> bool:
+    return not held_out or all(map(held_out.isdisjoint, map(keys_of, row, languages)))
+
+
+def _context_columns(stored: list[bytes], languages: list[str], held_out: set[int], tokenizer: Tokenizer) -> Examples:
+    """For each language, the sentences before each pair that is kept, back to any that is held out."""
+    is_unseen = cache(lambda *row: _is_unseen(row, languages, held_out))
+    kept = [row for row in stored if is_unseen(*sides_of(row))]
+    contexts = [list(takewhile(lambda before: is_unseen(*before), reversed(context_of(row))))[::-1] for row in kept]
+    columns = []
+    for at, code in enumerate(languages):
+        encoded = iter(tokenizer.encode_normalized([row[at] for rows in contexts for row in rows], code))
+        columns.append(
+            Ragged.of([[id_ for ids in islice(encoded, len(rows)) for id_ in (*ids, EOS)] for rows in contexts])
+        )
+    return columns
 
 
 def _parallel_examples(
@@ -73,7 +92,7 @@ def _parallel_examples(
 ) -> Examples:
     kept = []
     for row in rows:
-        if not held_out or all(map(held_out.isdisjoint, map(keys_of, row, languages))):
+        if _is_unseen(row, languages, held_out):
             kept.append(row)
         else:
             tally.drop("held_out", row)
@@ -157,7 +176,8 @@ def build_shard(job: ShardJob) -> None:
 
     def parts() -> Iterator[Examples]:
         nonlocal histogram, pieces
-        for rows in _rows(job, tally):
+        for stored in _rows(job, tally):
+            rows = list(map(sides_of, stored))
             if modality := job.corpus.modality:
                 examples = _media_examples(rows, job.corpus, held_out, tokenizer, tally)
                 texts, modality_tokens = examples[1:], modality_named(modality).budget_tokens(2 * examples[0].lengths)
@@ -168,7 +188,8 @@ def build_shard(job: ShardJob) -> None:
             histogram = merge_histograms([histogram, histogram_of(texts, modality_tokens)])
             for at, column in enumerate(texts, bool(modality)):
                 pieces[at] += _piece_counts(column, tokenizer)
-            yield examples
+            context = _context_columns(stored, languages, held_out, tokenizer) if job.corpus.has_context else []
+            yield [*examples, *context]
 
     shard = asdict(write_shard(job.path, parts()))
     receipt = {"shard": shard, "histogram": histogram, "tally": tally.to_json(), "pieces": pieces.tolist()}
@@ -194,9 +215,10 @@ def gather_corpus(jobs: Sequence[ShardJob]) -> Corpus:
         languages=corpus.languages,
         shards=[Shard(**receipt["shard"]) for receipt in receipts if receipt["shard"]["examples"]],
         histogram=merge_histograms(receipt["histogram"] for receipt in receipts),
+        has_context=corpus.has_context,
         report=tally.to_json()
         | {
-            "unit": "documents" if corpus.has_blank_line_documents else "lines",
+            "unit": "documents" if corpus.has_documents and not corpus.has_context else "lines",
             "findings": list(tally.findings.values()),
             "text": [dict(zip(names, column, strict=True)) for column in counts],
         },

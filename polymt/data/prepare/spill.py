@@ -15,12 +15,13 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from polymt.core.config.recipe import Cleaning, TextSet
+from polymt.core.config.training import MOST_CONTEXT
 from polymt.core.files import atomic_write, flush_to_disk, read_versioned, remove, write_json
 from polymt.core.parallel import ParallelMap
 from polymt.data.formats.base import Row
 from polymt.data.prepare.cleaning import Tally, broken_rule, normalized, placeholders_in
 from polymt.data.prepare.report import diagnose
-from polymt.data.prepare.rows import Run
+from polymt.data.prepare.rows import Run, openings
 
 CHUNK_CHARACTERS = 16 << 20
 CHUNK_ROWS = 100_000
@@ -28,12 +29,17 @@ CHUNKS_PER_GROUP = 128
 BUCKETS = 1 << 16  # ranges of hashes; a file has the offset of each, then the rows, then its tally
 TEXT_IN_MEMORY = 64 << 20
 
-_SIDE_END, _ROW_END = "\0", b"\xff"  # neither occurs in text that the readers pass
+_SIDE_END, _CONTEXT, _ROW_END = "\0", b"\xfe", b"\xff"  # none occurs in text that the readers pass
 _TABLE_BYTES = 8 * (BUCKETS + 1)
 
 
 def sides_of(row: bytes) -> Row:
-    return row.decode().split(_SIDE_END)
+    return row.partition(_CONTEXT)[0].decode().split(_SIDE_END)
+
+
+def context_of(row: bytes) -> list[Row]:
+    """The rows before it in its document."""
+    return list(map(sides_of, row.split(_CONTEXT)[1:]))
 
 
 def divided(buckets: range, parts: float) -> list[range]:
@@ -86,20 +92,30 @@ class _Chunk:
     runs: list[Run]
     languages: list[str]
     rules: Cleaning
+    has_context: bool
 
     def do(self) -> None:
         tally, kept = Tally(), []
-        every: list[list[str]] = []
+        every, opens, before = list[list[str]](), list[bool](), list[bytes]()
         for run in self.runs:
+            opens += openings(list(run.rows)) if self.has_context else []
             rows = [normalized(row, keep_lines=len(row) == 1) for row in run.rows]
             tally.add(Tally(len(rows), findings=diagnose(Run(run.names, run.first_line, rows), self.languages)))
             every += rows
         placeholders = placeholders_in(every, self.languages) if self.rules.placeholders else set()
-        for sides in every:
+        for at, sides in enumerate(every):
+            if self.has_context and not any(sides):  # it only parts two documents
+                tally.read -= 1
+                continue
+            row = _SIDE_END.join(sides).encode()
+            before = before[-MOST_CONTEXT:] if self.has_context and not opens[at] else []
             if rule := broken_rule(sides, self.languages, self.rules, placeholders):
                 tally.drop(rule, sides)
+                before = before if rule == "copy" else []  # what follows may refer to it
             else:
-                kept.append(_SIDE_END.join(sides).encode())
+                kept.append(_CONTEXT.join([row, *before]) if before else row)
+            if rule in (None, "copy"):
+                before.append(row)
         # A few duplicates can wait for the second pass. Many could fill one range of hashes, and so the memory.
         if self.rules.duplicates and len(set(kept)) < 0.99 * len(kept):
             kept = list(distinct(_in_hash_order(kept)[0], tally))
@@ -189,7 +205,7 @@ def _spill_chunks(chunks: Iterator[list[Run]], corpus: TextSet, folder: Path, pa
         for number, runs in enumerate(islice(chunks, CHUNKS_PER_GROUP)):
             paths.append(folder / f"chunks-{group}" / str(number))
             if not paths[-1].exists() and not (folder / f"group-{group}").exists():
-                yield _Chunk(paths[-1], runs, corpus.languages, corpus.clean)
+                yield _Chunk(paths[-1], runs, corpus.languages, corpus.clean, corpus.has_context)
 
     for group in count():
         jobs: Iterable[_Chunk | _Merge] = chain(merges[-1:], unfinished(group))  # the last group is merged meanwhile

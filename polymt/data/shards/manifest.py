@@ -1,7 +1,7 @@
 """What a folder of shards holds, and reading any range of a corpus in it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -17,7 +17,8 @@ from polymt.data.shards.webdataset import ExampleBlock, Examples, Folder, Shard,
 from polymt.data.text.lines import read_lines
 from polymt.data.text.tokenizer import Tokenizer
 
-FORMAT, FORMAT_WITH_MEDIA = 1, 2
+FORMAT, FORMAT_WITH_MEDIA, FORMAT_WITH_DOCUMENTS = 1, 2, 3
+LATEST_FORMAT = FORMAT_WITH_DOCUMENTS
 MANIFEST = "manifest.json"
 _NEARLY_ALL = 0.98
 
@@ -61,6 +62,7 @@ class Corpus:
     histogram: Histogram
     sources: dict[str, list[int]] = field(default_factory=dict)  # synthetic: language -> [examples, target tokens]
     report: dict[str, Any] = field(default_factory=dict)
+    has_context: bool = False  # then each language has a further column: the sentences before, each with `</s>`
 
     @property
     def examples(self) -> int:
@@ -69,6 +71,11 @@ class Corpus:
     @property
     def sentences(self) -> int:
         return self.report["text"][0]["sentences"] if "text" in self.report else self.examples
+
+    @property
+    def drawable_lines(self) -> int:
+        """For a teacher, which takes one sentence of each example in a pass."""
+        return self.sentences // self.examples * self.examples
 
     @property
     def summary(self) -> str:
@@ -89,7 +96,8 @@ class Corpus:
         check_sizes(self.folder, self.shards)
 
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "folder"}
+        left_out = ["folder"] if self.has_context else ["folder", "has_context"]
+        return {key: value for key, value in asdict(self).items() if key not in left_out}
 
     @classmethod
     def from_json(cls, folder: Folder, saved: dict[str, Any]) -> Self:
@@ -118,6 +126,10 @@ class FileLine:
         return f"{self.digest} {self.file_name}"
 
 
+def starts_of_documents(ids: Sequence[str]) -> frozenset[int]:
+    return frozenset(at for at in range(len(ids)) if not at or ids[at] != ids[at - 1])
+
+
 @dataclass(frozen=True)
 class HeldOutSet:
     """A validation or test set: one text file per language, aligned by line.
@@ -127,6 +139,7 @@ class HeldOutSet:
 
     folder: Path
     languages: list[str]
+    has_documents: bool = False
 
     @property
     def name(self) -> str:
@@ -147,8 +160,20 @@ class HeldOutSet:
         return self.folder / "media.npz"
 
     @property
+    def documents_path(self) -> Path:
+        """It has each line's document, by number."""
+        return self.folder / "documents.txt"
+
+    def document_starts(self) -> frozenset[int]:
+        """The indices of the lines that begin one. Without documents, all do."""
+        if not self.has_documents:
+            return frozenset(range(len(self.lines(self.languages[0]))))
+        return starts_of_documents(list(read_lines(self.documents_path)))
+
+    @property
     def files(self) -> list[Path]:
-        return [*map(self.path, self.languages), *([self.media_path] if modality_of(self.languages[0]) else [])]
+        others = {self.media_path: modality_of(self.languages[0]), self.documents_path: self.has_documents}
+        return [*map(self.path, self.languages), *filter(others.get, others)]
 
     def stored(self, lines: Iterable[str]) -> list[bytes]:
         """For lines of its modality that are not blank."""
@@ -181,6 +206,9 @@ class PreparedData:
             "test": {held_out.name: held_out.languages for held_out in self.test},
             "inputs": self.inputs,
         }
+        with_documents = [held_out.title for held_out in self.valid + self.test if held_out.has_documents]
+        if with_documents or any(corpus.has_context for corpus in self.corpora):
+            manifest |= {"format": FORMAT_WITH_DOCUMENTS, "with_documents": with_documents}
         write_json(self.folder / MANIFEST, redacted(manifest))
 
     @classmethod
@@ -188,7 +216,7 @@ class PreparedData:
         """With `shards_at`, a URL, `folder` has only the small files."""
         if not (folder / MANIFEST).is_file():
             raise PolymtError(f"{folder} is not a prepared folder: it has no {MANIFEST}. `polymt prepare` makes one.")
-        manifest = read_versioned(folder / MANIFEST, FORMAT_WITH_MEDIA)
+        manifest = read_versioned(folder / MANIFEST, LATEST_FORMAT)
         corpora = [
             Corpus.from_json(f"{shards_at}/corpora/{name}" if shards_at else folder / "corpora" / name, saved)
             for saved in manifest["corpora"]
@@ -197,6 +225,10 @@ class PreparedData:
         valid, test = (
             [HeldOutSet(folder / split / name, languages) for name, languages in manifest[split].items()]
             for split in ("valid", "test")
+        )
+        valid, test = (
+            [replace(held_out, has_documents=held_out.title in manifest.get("with_documents", ())) for held_out in sets]
+            for sets in (valid, test)
         )
         return cls(folder, corpora, valid, test, manifest["inputs"])
 
@@ -211,16 +243,20 @@ class CorpusReader:
         columns: Sequence[int] | None = None,
         index_of: Callable[[Folder, Shard], np.ndarray] = read_index,
     ) -> None:
-        """It gives those `columns`, or all. Readers may share an `index_of` that has a cache."""
+        """It gives those `columns`, or all but the context's. Readers may share an `index_of` that has a cache."""
+        self._measured = len(corpus.languages) if corpus.has_context else None
+        columns = range(self._measured) if columns is None and self._measured else columns
         self._corpus, self._key, self._columns, self._index_of = corpus, key, columns, index_of
         self._sizes = np.array([shard.examples for shard in corpus.shards])
 
     def read(self, start: int, stop: int, longest: int | None = None) -> Examples:
         """Examples `start` to `stop`, counted on through the epochs. The range must not be empty.
 
-        Those that have over `longest` tokens in any of the corpus's columns are left out.
+        Those that have over `longest` tokens in any of the corpus's own columns are left out.
         """
-        parts = [block.examples(self._columns, rows, longest) for block, rows in self._blocks(start, stop)]
+        parts = [
+            block.examples(self._columns, rows, longest, self._measured) for block, rows in self._blocks(start, stop)
+        ]
         return [Ragged.concatenate(column) for column in zip(*parts, strict=True)]
 
     def _blocks(self, position: int, stop: int) -> Iterator[tuple[ExampleBlock, slice]]:

@@ -40,15 +40,19 @@ class ExampleBlock:
     tokens: np.ndarray  # one column after another
 
     def examples(
-        self, columns: Sequence[int] | None = None, rows: slice = slice(None), longest: int | None = None
+        self,
+        columns: Sequence[int] | None = None,
+        rows: slice = slice(None),
+        longest: int | None = None,
+        measured: int | None = None,
     ) -> Examples:
-        """Without those that have over `longest` tokens in any column at all."""
+        """Without those that have over `longest` tokens in any of the first `measured` columns, or in any at all."""
         sizes, parts = self.lengths.sum(axis=1), []
         for column in range(len(sizes)) if columns is None else columns:
             start = sizes[:column].sum() + self.lengths[column, : rows.start or 0].sum()
             lengths = self.lengths[column, rows]
             parts.append(Ragged(self.tokens[start : start + lengths.sum()].astype(np.int32), lengths.copy()))
-        fits = self.lengths[:, rows].max(axis=0, initial=0) <= (np.inf if longest is None else longest)
+        fits = self.lengths[:measured, rows].max(axis=0, initial=0) <= (np.inf if longest is None else longest)
         return parts if fits.all() else [column.take(fits) for column in parts]
 
 

@@ -13,6 +13,7 @@ import tokenizers
 
 from polymt.core.config.languages import language_written, nearest_known
 from polymt.core.console import say
+from polymt.core.errors import PolymtError
 from polymt.core.files import atomic_write
 from polymt.data.text.identify import identify, label_of
 from polymt.data.text.pieces import BYTES, SPACE, UNK, Pieces, merges_into
@@ -136,6 +137,8 @@ def _with_original(
 
 def adapt(base: Tokenizer, sample: Mapping[str, Sequence[str]], trim: bool, folder: Path) -> Tokenizer:
     """`sample` has normalized lines for each of the new text's languages."""
+    if trim and base.template.chat:
+        raise PolymtError("a language model keeps its whole vocabulary: leave out tokenizer.trim")
     original, target = base.table(), base.target_table()
     tags = {language: base.pieces()[id_] for language, id_ in base.tags.items()}
     same = {code: tag for code in sample if (tag := nearest_known(code, base.tags)) != code and tag not in sample}
@@ -144,8 +147,10 @@ def adapt(base: Tokenizer, sample: Mapping[str, Sequence[str]], trim: bool, fold
         say(f"{code} takes the model's tag for {tag}")
     related = {code: _related_language(code, lines, base.tags) for code, lines in sample.items() if code not in tags}
     tags |= {language: f"<2{language}>" for language in sorted(related)}
-    table = original.with_special((["<mask>"] if base.mask is None else []) + [tags[code] for code in sorted(related)])
-    if not trim and _is_enough(base, sample, related):
+    table = original.with_special(
+        (["<mask>"] if base.mask is None and not base.template.chat else []) + [tags[code] for code in sorted(related)]
+    )
+    if base.template.chat or (not trim and _is_enough(base, sample, related)):
         return _with_original(base, table, tags, related, folder)
     table = table.with_byte_fallback()
     for language in sorted(related):

@@ -11,7 +11,7 @@ import numpy as np
 import regex
 import sentencepiece
 
-from polymt.core.config.languages import english_name, is_text_to_text, language_in, modality_of
+from polymt.core.config.languages import english_name, is_text_to_text, language_in, modality_of, task_of
 from polymt.core.config.recipe import TokenizerSpec
 from polymt.core.errors import Damaged, PolymtError
 from polymt.core.files import atomic_write, checksum, read_versioned, write_json
@@ -19,6 +19,7 @@ from polymt.core.registry import TOKENIZER_TYPES
 from polymt.data.text.lines import normalize
 from polymt.data.text.pieces import BYTES, EOS, SPACE, UNK, Pieces
 from polymt.data.text.train_pieces import train_pieces
+from polymt.data.text.wording import Wording
 from polymt.data.text.words import UNSPACED
 
 MODEL_FILE, JSON_FILE = "sentencepiece.model", "tokenizer.json"
@@ -26,7 +27,7 @@ MODEL_FILE, JSON_FILE = "sentencepiece.model", "tokenizer.json"
 # How a byte-level vocabulary writes a space, and the bytes that would break a line.
 _BYTE_LEVEL_SIGNS = str.maketrans("\u0120\u0100\u010a\u010d", f"{SPACE}\0\n\r")
 
-FORMAT = 2
+FORMAT = 3
 TEMPLATE_FILE, TARGET_FILE = "scheme.json", "target-tokenizer.json"
 
 ORIGINAL = "original"  # in an imported tokenizer's folder: its files as transformers writes them
@@ -119,6 +120,17 @@ class SpecialTokens:
     before_source: tuple[int, ...]
     after_source: tuple[int, ...]
     decoder_prefix: tuple[int, ...]
+    between: tuple[tuple[int, ...], tuple[int, ...]] = ((EOS,), (EOS,))  # after each side of a pair before the source
+
+    def pairs(self, pairs: Sequence[tuple[list[int], list[int]]], room: int) -> list[int]:
+        """What goes before a source: the last pairs that fit."""
+        ids: list[int] = []
+        for source, target in reversed(pairs):
+            pair = [*source, *self.between[0], *target, *self.between[1]]
+            if len(pair) + len(ids) > room:
+                break
+            ids = pair + ids
+        return ids
 
 
 @dataclass(frozen=True)
@@ -136,6 +148,8 @@ class PromptTemplate:
     related: dict[str, str] = field(default_factory=dict)  # for each language that `base` lacks, one that it has
     absent: int = 0  # the last pieces, which take part in cutting a text, but are <unk> to the model
     target_side: list[str] = field(default_factory=list)  # the languages that TARGET_FILE cuts
+    # An imported language model is asked in words. These pieces go before that message, and between it and the reply.
+    chat: list[list[str]] = field(default_factory=list)
 
     @property
     def layout(self) -> tuple[str, str]:
@@ -149,7 +163,7 @@ class PromptTemplate:
 def prompt_for(source: str, target: str) -> str:
     """As T5 was trained."""
     if is_text_to_text(target):
-        return {"summary": "summarize:"}.get(name := target.rpartition("-x-")[2], f"{name}:")
+        return {"summary": "summarize:"}.get(name := task_of(target), f"{name}:")
     return f"translate {english_name(source)} to {english_name(target)}:"
 
 
@@ -167,6 +181,7 @@ class Tokenizer:
         self.template, self._vocabulary = PromptTemplate(**saved), _vocabulary_in(self.file)
         self.tags, self.mask = self.template.tags, self.template.mask
         self._lacking: dict[str, bool] = {}
+        self._in_words = lru_cache(maxsize=1024)(self._asking_in_words)
         self.overhead = max(self.overhead, len(self.template.encoder.split()) - 1)
         if self.template.uses_prompts:
             self.overhead = 1 + max(len(self.special_tokens(code, code).before_source) for code in self.tags)
@@ -194,6 +209,8 @@ class Tokenizer:
         return other.fingerprint in (self.fingerprint, self.template.base)
 
     def special_tokens(self, source: str | None, target: str) -> SpecialTokens:
+        if self.template.chat:
+            return self._in_words(source, target)
         if source and modality_of(source):
             source = language if (language := language_in(source)) in self.tags else target
         if source is None and self.needs_source:
@@ -202,9 +219,22 @@ class Tokenizer:
         if self.template.uses_prompts:
             (ids["prompt"],) = self.encode([prompt_for(source or target, target)])
         parts = (*self.template.encoder.split("text"), self.template.decoder)
-        return SpecialTokens(
-            *(tuple(n for word in part.split() for n in ids.get(word) or [self.id_of(word)]) for part in parts)
+        before, after, prefix = (
+            tuple(n for word in part.split() for n in ids.get(word) or [self.id_of(word)]) for part in parts
         )
+        return SpecialTokens(before, after, prefix)
+
+    def _asking_in_words(self, source: str | None, target: str) -> SpecialTokens:
+        """The reply is begun for the model, which leaves it no room for a preamble. Text in one language is plain."""
+        if source == target:
+            return SpecialTokens(
+                (), (), (EOS if self.template.decoder == "end" else self.id_of(self.template.decoder),)
+            )
+        instruction, source_label, target_label = Wording.of(source, target)
+        before, after = (tuple(map(self.id_of, pieces)) for pieces in self.template.chat)
+        texts = [instruction + source_label, target_label, f"\n{target_label}", f"\n{source_label}"]
+        opening, reply, after_source, after_target = map(tuple, self._vocabulary.encode(texts))
+        return SpecialTokens(before + opening, after + reply[:-1], reply[-1:], (after_source, after_target))
 
     def encode(self, lines: Iterable[str], language: str | None = None) -> list[list[int]]:
         return self.encode_normalized([normalize(line) for line in lines], language)
@@ -244,13 +274,18 @@ class Tokenizer:
         return _vocabulary_in(self.folder / TARGET_FILE)
 
     def id_of(self, piece: str) -> int:
-        return self.pieces().index(piece)
+        return self._ids[piece]
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return {piece: id_ for id_, piece in enumerate(self.pieces())}
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._vocabulary.decode([list(ids)])[0]
+        return self.decode_all([list(ids)])[0]
 
     def decode_all(self, texts: list[list[int]]) -> list[str]:
-        return self._vocabulary.decode(texts)
+        lines = self._vocabulary.decode(texts)
+        return [_LINE_BREAK.split(line, 1)[0] for line in lines] if self.template.chat else lines
 
     def pieces(self) -> list[str]:
         return self._pieces
@@ -304,6 +339,15 @@ class Tokenizer:
         """Ids that are not text, and those that would break a line in two."""
         breaking = {id_ for id_, piece in enumerate(self._spellings) if _LINE_BREAK.search(piece)}
         return sorted((self._vocabulary.special | breaking) - {EOS})
+
+    @cached_property
+    def line_ends(self) -> tuple[list[int], list[int]]:
+        """The other ids with which a language model ends a line; and those that have text before such an end."""
+        if not self.template.chat:
+            return [], []
+        before = {id_: _LINE_BREAK.split(self._spellings[id_], 1)[0] for id_ in self.never_generated}
+        with_text = [id_ for id_, text in before.items() if text.strip(SPACE) and id_ not in self._vocabulary.special]
+        return sorted(before.keys() - {*with_text}), with_text
 
     @classmethod
     def _saved(

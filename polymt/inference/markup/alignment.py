@@ -60,10 +60,10 @@ def _with_hints(attention: np.ndarray | None, source: Sequence[str], output: Seq
 def alignments(searcher: Searcher, pairs: Sequence[tuple[str, str]], source: str | None, to: str) -> list[np.ndarray]:
     """For each source and translation: [the translation's words, the source's], in which each row sums to 1.
 
-    Without attention, as in a baseline, only the words' places and spellings tell.
+    Without attention, as in a baseline or a language model, only the words' places and spellings tell.
     """
     attention = (
-        {} if searcher.saved.uses_baseline(source, to) or not pairs else _by_attention(searcher, pairs, source, to)
+        _by_attention(searcher, pairs, source, to) if pairs and searcher.saved.has_cross_attention(source, to) else {}
     )
     return [_with_hints(attention.get(row), *map(WORD.findall, pair)) for row, pair in enumerate(pairs)]
 

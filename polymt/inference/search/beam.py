@@ -13,7 +13,7 @@ from torch import Tensor
 
 from polymt.core.config.stages import Search
 from polymt.data.text.pieces import EOS, PAD
-from polymt.inference.search.decoders import DecoderSet, Ensemble, Request
+from polymt.inference.search.decoders import DecoderSet, Ensemble, LineEnding, Request
 from polymt.models.base import IncrementalDecoder
 from polymt.models.kernels.search import best_tokens, reference_best_tokens
 from polymt.models.model import Model
@@ -45,6 +45,7 @@ class LogitConstraints:
     scored: bool = False  # scores would slow greedy search and sampling, so theirs may otherwise mean nothing
     may_be_empty: bool = False  # a prompt may be complete, but text never translates to nothing
     fills_limit: bool = False  # for a vocabulary whose texts have a fixed length
+    line_ends: tuple[Sequence[int], Sequence[int]] = ((), ())  # a language model's: see `Tokenizer.line_ends`
 
     @property
     def beam(self) -> int:
@@ -52,7 +53,8 @@ class LogitConstraints:
 
     def penalties(self, vocab_size: int) -> Tensor:
         """Minus infinity for each token that cannot continue a hypothesis. `</s>` ends one, and is weighed apart."""
-        return torch.zeros(vocab_size).index_fill_(0, torch.tensor([*self.banned, EOS]), -torch.inf)
+        banned = sorted({*self.banned, EOS}.difference(self.line_ends[1]))
+        return torch.zeros(vocab_size).index_fill_(0, torch.tensor(banned), -torch.inf)
 
 
 class BeamState(NamedTuple):
@@ -229,12 +231,16 @@ def beam_search(
     decoders = DecoderSet(model, request.capacity(constraints.beam * draws), len(request.variants), search, shortlist)
     decoders.read(request)
     decoder, penalties = decoders.combined, constraints.penalties(model.config.vocab_size).to(device)
+    if constraints.line_ends[0]:
+        decoder = LineEnding(decoder, *constraints.line_ends, model)
     penalties = penalties if shortlist is None else penalties[shortlist]
     scorer = CandidateScorer(decoder, constraints, penalties, model.kernel_options.kernels)
 
     sentences = torch.arange(len(request), device=device)
     for position in range(request.prefix_length):
-        vectors = decoder.step(sentences, torch.full_like(sentences, position), sentences)  # it knows these tokens
+        vectors = decoder.step(
+            torch.zeros_like(sentences), torch.full_like(sentences, position), sentences
+        )  # it knows these tokens
     if draws > 1:
         sentences = sentences.repeat_interleave(draws)
         decoder.reorder_cache(sentences)

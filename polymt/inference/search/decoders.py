@@ -13,6 +13,7 @@ from torch import Tensor
 from polymt.core.config.stages import Search
 from polymt.core.ragged import Ragged
 from polymt.core.seeds import derive_seed, generator
+from polymt.data.text.pieces import EOS
 from polymt.models.base import CacheCapacity, CachePlaces, IncrementalDecoder, JoinableDecoder, ModelDecoder
 from polymt.models.kernels.options import KernelOptions
 from polymt.models.model import Model
@@ -175,6 +176,36 @@ class ContrastiveDecoder:
     def reorder_cache(self, rows: Tensor) -> None:
         for decoder in self._decoders:
             decoder.reorder_cache(rows)
+
+
+class LineEnding:
+    """A language model's output ends with its first line, so it cannot go on to comment.
+
+    The likeliest of the `stops` counts as `</s>`. So does whatever follows one of the `last` tokens, such as ".\\n".
+    """
+
+    def __init__(
+        self, inner: IncrementalDecoder, stops: Sequence[int], last: Sequence[int], model: Model | Ensemble
+    ) -> None:
+        self._inner, self.is_normalised = inner, inner.is_normalised
+        self._stops = torch.tensor([EOS, *stops], device=model.device)
+        self._is_last = torch.zeros(model.config.vocab_size, device=model.device)
+        self._is_last[list(last)] = 1
+
+    def step(self, tokens: Tensor, positions: Tensor, sentences: Tensor) -> Tensor:
+        vectors = self._inner.step(tokens, positions, sentences)
+        has_ended = self._is_last[tokens].to(vectors.dtype).view(-1, *[1] * (vectors.dim() - 1))
+        return torch.cat([vectors, has_ended.expand(*vectors.shape[:-1], 1)], dim=-1)
+
+    def logits(self, vectors: Tensor) -> Tensor:
+        logits, has_ended = self._inner.logits(vectors[..., :-1].contiguous()), vectors.flatten(1)[:, -1] > 0
+        ending = logits[:, self._stops].amax(1).masked_fill(has_ended, 0)
+        logits[has_ended] = -torch.inf
+        logits.index_fill_(1, self._stops, -torch.inf)[:, EOS] = ending
+        return logits
+
+    def reorder_cache(self, rows: Tensor) -> None:
+        self._inner.reorder_cache(rows)
 
 
 class DecoderSet:

@@ -11,7 +11,7 @@ import fastchrf
 import numpy as np
 import torch
 
-from polymt.core.config.languages import is_text_to_text, language_in
+from polymt.core.config.languages import is_text_to_text, language_in, script_of
 from polymt.core.config.stages import Search
 from polymt.core.console import warn
 from polymt.core.devices import faults_named, gpu_memory, keep_freed_memory, pick_device, pick_dtype
@@ -26,8 +26,10 @@ from polymt.data.text.tokenizer import Tokenizer
 from polymt.inference.search.beam import NOTHING, Hypothesis, LogitConstraints, beam_search
 from polymt.inference.search.continuous import ContinuousSearch, GrowingBatch, WholeBatches
 from polymt.inference.search.decoders import Ensemble, ForcedDecoder, Request, configured_as
+from polymt.inference.search.exported import Exported
 from polymt.inference.search.int8 import quantize
 from polymt.inference.search.slots import SlotSearches, capacity_for
+from polymt.models.config import CTRANSLATE2
 from polymt.models.io.saved import SavedModel
 from polymt.models.kernels.options import (
     REFERENCE,
@@ -58,18 +60,22 @@ _CACHE_BYTES_ON_CPU = 4 << 30  # reserved; only what is written takes memory
 _CACHE_SHARE_OF_GPU = 4
 # An output far longer than its source is a loop. Byte fallbacks can triple a length honestly.
 _LIMIT_RATIO, _LIMIT_SLACK = 3, 16
+# A language model's vocabulary may spell the output in far smaller pieces than the source, and in bytes at worst.
+_RATIO_IN_LATIN, _RATIO_IN_OTHER_SCRIPTS = 1.5, 4  # to the usual limit
+_SHARE_FOR_A_TEXT = 8  # of a language model's positions. The rest is for the output, examples and context
 
 Result = TypeVar("Result")
 
 
 def check_kernels(model: Model, kernel_options: KernelOptions) -> None:
     count = _TOKENS_ON_CPU if model.device.type == "cpu" else _SOURCE_TOKENS
-    count = min(count if model.config.is_joinable else _TOKENS_ONE_BY_ONE, model.config.max_length)
+    count = min(count if model.config.architecture == "transformer" else _TOKENS_ONE_BY_ONE, model.config.max_length)
     ids, results = np.linspace(EOS, model.config.vocab_size - 1, count).astype(int)[::-1].tolist(), []
     for options, ranking in ((kernel_options, best_tokens), (REFERENCE, reference_best_tokens)):
         with configured_as(model, options):
             if model.config.decoder_layers:
-                logits = ForcedDecoder(model, Request.of_one(ids, [EOS], len(ids) - 1)).logits(ids)
+                output = ids if model.config.is_joinable else ids[:_TOKENS_ONE_BY_ONE]
+                logits = ForcedDecoder(model, Request.of_one(ids, [EOS], len(output) - 1)).logits(output)
             else:
                 logits = model.encode(Ragged.of([ids]))[: len(ids)]
         best, _, totals = ranking(logits, torch.zeros_like(logits[0]), 2, True)
@@ -125,6 +131,8 @@ class Searcher:
         self.saved, self.tokenizer, self.device = saved, saved.tokenizer, pick_device(device)
         self.max_length = min(member.config.max_length for member in saved.members)
         self.longest = self.max_length - self.tokenizer.overhead
+        if self.tokenizer.template.chat:
+            self.longest = max(self.longest // _SHARE_FOR_A_TEXT, min(self.longest, 256))
         self._compiled, self._shortlists = compiled, dict[str, np.ndarray]()
         self._precision = pick_dtype("auto", self.device, any(member.config.overflows_fp16 for member in saved.members))
         self._halvings = 0  # of batches and caches, one for each time that memory ran out
@@ -191,7 +199,12 @@ class Searcher:
 
     def load(self) -> None:
         """Otherwise that happens at the first use."""
-        _ = self.baseline if self.saved.config.is_baseline else self.members
+        config = self.saved.config
+        _ = self.members if config.has_weights else self.baseline if config.is_baseline else self.exported
+
+    @cached_property
+    def exported(self) -> Exported | None:
+        return Exported(self.saved, self.device) if self.saved.config.architecture == CTRANSLATE2 else None
 
     @property
     def model(self) -> Model:
@@ -204,9 +217,9 @@ class Searcher:
 
     @cached_property
     def _slot_searches(self) -> SlotSearches | None:
-        if not (has_graphs(self.device) and self.model.kernel_options.kernels):
+        if self.saved.partners or not (self.saved.config.suits_compiling and self.saved.config.is_joinable):
             return None
-        if self.saved.partners or not self.saved.config.suits_compiling:
+        if not (has_graphs(self.device) and self.model.kernel_options.kernels):
             return None
         return SlotSearches(
             self.model, replace(self.model.kernel_options, compiled=self._compiled, graphs=True), self._cache_bytes
@@ -222,35 +235,49 @@ class Searcher:
         scored: bool = False,
         banned: Sequence[int] = (),
         numbers: np.ndarray | None = None,
+        pairs: Sequence[Sequence[tuple[list[int], list[int]]]] = (),
     ) -> list[list[Hypothesis]]:
         """Each text's hypotheses, best first. No text may be empty or have over `longest` tokens.
 
-        `key` seeds the sampling, with each text's number, which by default is its place.
+        `key` seeds the sampling, with each text's number, which by default is its place. A text's `pairs` go before it.
         """
         frames = [
             self.tokenizer.special_tokens(source, language) for language in [to, *self._rivals(source, to, search)]
         ]
-        nothing = Ragged.empty(len(texts))
-        variants = [(texts.wrapped(f.before_source, f.after_source), nothing.wrapped(f.decoder_prefix)) for f in frames]
+        nothing, shown, limits = Ragged.empty(len(texts)), texts, self._limits(texts.lengths, source, to)
+        if pairs:
+            rooms = self.longest - texts.lengths
+            if self.tokenizer.template.chat:
+                rooms = self.max_length - texts.lengths - limits - len(frames[0].before_source + frames[0].after_source)
+            shown = Ragged.of(list(map(frames[0].pairs, pairs, rooms.tolist()))).followed_by(texts)
+        variants = [(shown.wrapped(f.before_source, f.after_source), nothing.wrapped(f.decoder_prefix)) for f in frames]
         if pivot := self._voting_pivot(source, to, search):
             found = self.translate(texts, source, pivot, search.model_copy(update={"vote": False}), key)
             pivoted, special = Ragged.of([best.tokens for best, *_ in found]), self.tokenizer.special_tokens(pivot, to)
             variants.append(
                 (pivoted.wrapped(special.before_source, special.after_source), nothing.wrapped(special.decoder_prefix))
             )
-        # The length of a source in no language says nothing of its text's.
-        says_as_much = np.full(len(texts), self.longest) if source and not language_in(source) else texts.lengths
-        request = Request(variants, length_limits(says_as_much, to, self.longest))
+        request = Request(variants, limits)
         if search.draws:
             seen, seeds = Counter[int](), []  # a line's sentences have one number, and are told apart by their order
             for number in range(len(texts)) if numbers is None else numbers.tolist():
                 seen[number] += 1
                 seeds.append(derive_seed(*key, number, seen[number]))
             request = replace(request, seeds=np.array(seeds))
-        constraints = LogitConstraints(search, [*self.tokenizer.never_generated, *banned], scored)
+        constraints = LogitConstraints(
+            search, [*self.tokenizer.never_generated, *banned], scored, line_ends=self.tokenizer.line_ends
+        )
         if search.shortlist and self.device.type == "cpu" and to not in self._shortlists:
             self._shortlists[to] = shortlist_of(to, self.saved)
         return self.search(request, texts.lengths, constraints, self._shortlists.get(to) if search.shortlist else None)
+
+    def _limits(self, lengths: np.ndarray, source: str | None, to: str) -> np.ndarray:
+        if source and not language_in(source):  # the length of a source in no language says nothing of its text's
+            lengths = np.full(len(lengths), self.longest)
+        if not self.tokenizer.template.chat:
+            return length_limits(lengths, to, self.longest)
+        ratio = _RATIO_IN_LATIN if script_of(to) == "Latn" else _RATIO_IN_OTHER_SCRIPTS
+        return length_limits((lengths * ratio).astype(int), to, self.longest * (1 if is_text_to_text(to) else 4))
 
     def _voting_pivot(self, source: str | None, to: str, search: Search) -> str | None:
         if not search.vote:
@@ -315,13 +342,18 @@ class Searcher:
     def _in_batches(
         self, request: Request, sizes: np.ndarray, constraints: LogitConstraints, shortlist: np.ndarray | None
     ) -> list[list[Hypothesis]]:
+        if self.exported:
+            return self.exported.search(request, constraints)
         model = self._model_for(constraints.search)
         draws = constraints.search.draws or 1
         found = dict[int, list[Hypothesis]]()
         rows_each = constraints.beam * draws * len(request.variants)
         # Large batches spread the cost of the last steps, which have few rows.
         most_rows = _ROWS_ON_CPU if self.device.type == "cpu" else None
-        for rows in self.batches(sizes, rows_each, request.prefix_length + request.limits, most_rows):
+        positions = request.prefix_length + request.limits
+        if self.saved.config.is_prompted:  # a prompt takes its slots once, for all its rows
+            sizes = positions = positions + request.sources.lengths // constraints.beam // draws
+        for rows in self.batches(sizes, rows_each, positions, most_rows):
             batch = request.take(rows)
             copied = batch.sources.tokens  # names and numbers come from the source
             ids = None if shortlist is None else torch.from_numpy(np.union1d(shortlist, copied))

@@ -217,7 +217,7 @@ class ContinuousSearcher(Searcher):
             self.run(lambda positions=positions: self._lane(constraints, prefix_length, positions).open())  # type: ignore[misc]
 
     def _lane(self, constraints: LogitConstraints, prefix_length: int, positions: int) -> _Lane:
-        if (key := (constraints.search, prefix_length, positions)) not in self._lanes:
+        if (key := (constraints.search.model_dump_json(), prefix_length, positions)) not in self._lanes:
             self._lanes[key] = _Lane(
                 partial(self.continuous_search, replace(constraints, scored=True), prefix_length, positions)
             )

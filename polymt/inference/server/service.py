@@ -10,16 +10,17 @@ from typing import Any
 import regex
 
 from polymt.core.config.languages import english_name, is_text_to_text, known_language, known_source
+from polymt.core.config.load import check_values
 from polymt.core.config.stages import Search
 from polymt.core.console import collected_warnings
 from polymt.core.errors import GpuFailed, PolymtError
-from polymt.inference.backend import count_problems, numbered
-from polymt.inference.compose import full_backend, translate_text
+from polymt.inference.backend import count_problems
+from polymt.inference.compose import translate_segments, translate_text
 from polymt.inference.detect import Guess, detect, detect_sources
 from polymt.inference.documents import html
 from polymt.inference.documents.base import Job
 from polymt.inference.markup.segments import Segment
-from polymt.inference.options import TranslateOptions, checked_options, require_translator
+from polymt.inference.options import TranslateOptions, check_abilities, checked_options, require_translator
 from polymt.inference.search.beam import LogitConstraints
 from polymt.inference.server.scheduler import ContinuousSearcher
 
@@ -49,12 +50,13 @@ class Answer:
 
 
 class Service:
-    def __init__(self, searcher: ContinuousSearcher, search: dict[str, Any]) -> None:
+    def __init__(self, searcher: ContinuousSearcher, search: dict[str, Any], context: int = 0) -> None:
         require_translator(searcher.saved)
-        self._searcher, self._search = searcher, search
+        self._searcher, self._search, self._context = searcher, search, context
         self._options = lru_cache(maxsize=1024)(self._checked_options)
         searcher.run(searcher.load)
-        if not searcher.saved.config.is_baseline:
+        check_abilities(searcher.saved, check_values(Search, "serve", search), context)
+        if searcher.saved.config.is_joinable:
             self._warm_up()
         self.detect("so that the identifier is loaded before the first request")
 
@@ -75,6 +77,8 @@ class Service:
         """By source."""
         model, languages = self._searcher.saved, self._searcher.tokenizer.languages
         sources = [code for code in languages if not is_text_to_text(code)]
+        if self._searcher.tokenizer.template.chat:  # it can be asked for any, and has hundreds
+            return dict.fromkeys(sources, list(filter(model.can_write, languages)))  # noqa: RUF024
         return {source: [to for to in languages if model.pivots(source, to) is not None] for source in sources}
 
     def languages(self) -> list[dict[str, Any]]:
@@ -98,7 +102,12 @@ class Service:
                 f"{english_name(target)} ({target}) is not available from {english_name(source)} ({source})"
             )
         n_best = min(1 + alternatives, self._search["beam"]) if alternatives else None
-        return checked_options(self._searcher.saved, target, n_best, source, **self._search)
+        search, model = self._search, self._searcher.saved
+        if not {source, target} <= Search(**search).examples.keys():  # they are for another direction
+            search = search | {"examples": {}, "shots": None}
+        return checked_options(
+            model, target, None if model.address else n_best, source, context=self._context, **search
+        )
 
     def _sources(self, question: Question) -> list[Guess]:
         texts, target = question.texts, question.target
@@ -112,7 +121,7 @@ class Service:
         self, texts: list[str], options: TranslateOptions, is_html: bool, warnings: Counter[str]
     ) -> list[list[str]]:
         def translate_all(segments: list[Segment]) -> list[Segment]:
-            found = full_backend(self._searcher).translate(numbered(segments), options)
+            found = translate_segments(self._searcher, options, segments)
             warnings.update(count_problems(found))
             return [translation.best for translation in found]
 

@@ -14,7 +14,7 @@ from polymt.core.files import atomic_write
 from polymt.data.text.pieces import BYTES, UNK
 from polymt.data.text.tokenizer import Tokenizer
 from polymt.models.io.saved import SavedModel
-from polymt.models.io.tensors import TensorFiles, write_tensors
+from polymt.models.io.tensors import TensorFiles, in_bf16_if_exact, write_tensors
 from polymt.models.layers.parts import EMBEDDING
 from polymt.models.weights import parameter_sizes
 
@@ -33,6 +33,8 @@ def _likeness(one: SavedModel, other: SavedModel) -> float:
 
 def require_related(models: Sequence[SavedModel]) -> None:
     """Between models that have gone separate ways, the mean translates nothing."""
+    for model in models:
+        model.require_weights()
     for model in models[:-1]:
         if model.config == models[-1].config and (likeness := _likeness(model, models[-1])) < _LEAST_LIKENESS:
             raise PolymtError(
@@ -92,6 +94,6 @@ def write_fitted(model: SavedModel, tokenizer: Tokenizer, folder: Path) -> None:
         tensors = {key: read(key) for key in keys if _is_kept(key, model.config.decoder_layers)}
         if tokenizer.fingerprint != model.tokenizer.fingerprint:
             tensors |= {key: _resized(tensors[key], model.tokenizer, tokenizer) for key in BY_PIECE if key in tensors}
-        files |= write_tensors(folder / name, tensors)
+        files |= write_tensors(folder / name, {key: in_bf16_if_exact(tensor) for key, tensor in tensors.items()})
     config = replace(model.config, vocab_size=len(tokenizer))
     SavedModel(folder, config, model.history.among(tokenizer.tags), files).save_metadata(tokenizer.folder)

@@ -1,4 +1,4 @@
-"""A model's folder, what the model was trained on, and what a MODEL argument means.
+"""A model's folder, and what the model was trained on.
 
 The folder has `model.json`, `tokenizer/` and safetensors files of weights by name. Nothing is unpickled.
 """
@@ -19,24 +19,16 @@ from torch import Tensor
 from polymt.core.config.languages import Direction, modality_of
 from polymt.core.config.stages import Search
 from polymt.core.errors import PolymtError
-from polymt.core.files import (
-    INITIAL_MODEL,
-    RUN_FORMAT,
-    RUN_RECORD,
-    STAGE_RECORD,
-    checkpoint_folders,
-    fingerprint,
-    read_versioned,
-    write_json,
-)
+from polymt.core.files import fingerprint, read_versioned, write_json
 from polymt.core.migrations import upgrade_model
 from polymt.data.text.tokenizer import Tokenizer
-from polymt.models.config import ModelConfig
+from polymt.models.config import CTRANSLATE2, ModelConfig
 from polymt.models.io.tensors import TensorFile, TensorFiles, TensorReader, Weights
 from polymt.models.model import Model
 
 FORMAT = 3
 DESCRIPTION = "model.json"
+OWN_TOKENIZER = "polymt-tokenizer"  # its folder in an export
 
 
 @dataclass(frozen=True)
@@ -51,6 +43,7 @@ class History:
     # For directions without bitext, the pivots that did best on validation with these very weights.
     measured: dict[Direction, list[str]] = field(default_factory=dict, hash=False)
     forgotten: frozenset[str] = frozenset()  # languages that it was once trained to write, and was then found not to
+    context: int = 0  # the most pairs that it was trained to read before a sentence
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "History":
@@ -64,6 +57,7 @@ class History:
             usual_length=saved["usual_length"],
             measured={(source, to): pivots for source, *pivots, to in saved["measured"]},
             forgotten=frozenset(saved["forgotten"]),
+            context=saved.get("context", 0),
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -214,6 +208,10 @@ class SavedModel:
     baseline: "SavedModel | None" = None  # a baseline that did better on validation, in these directions:
     baseline_directions: frozenset[Direction] = frozenset()
     reranked: frozenset[Direction] = frozenset()  # those of them in which the network chooses among its translations
+    address: str = ""  # of a server. Its folder has only a tokenizer
+
+    def __str__(self) -> str:
+        return self.address or str(self.folder)
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -237,8 +235,8 @@ class SavedModel:
             history = history.plus(partner.history.supervised, partner.history.synthetic)
         if partners:
             for member in members:
-                if not (member.config.encoder_layers and member.config.decoder_layers):
-                    raise PolymtError(f"{member.folder} is {member.config.kind}, and cannot be in an ensemble")
+                if not member.config.is_encoder_decoder:
+                    raise PolymtError(f"{member} is {member.config.kind}, and cannot be in an ensemble")
         if not partners:
             return self
         network = replace(self, baseline=None, baseline_directions=frozenset(), reranked=frozenset())
@@ -265,29 +263,37 @@ class SavedModel:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.folder / "tokenizer")
+        return Tokenizer(self.folder / (OWN_TOKENIZER if self.config.architecture == CTRANSLATE2 else "tokenizer"))
 
     @property
     def stored_tensors(self) -> TensorReader:
         return TensorReader(self.folder, self.files)
 
     def require_weights(self) -> None:
-        if self.config.is_baseline:
-            raise PolymtError(f"this needs a neural model, and {self.folder} is {self.config.kind}")
+        if not self.config.has_weights:
+            raise PolymtError(f"this needs a neural model's weights, and {self} is {self.config.kind}")
 
     @property
     def weights(self) -> Weights:
         self.require_weights()
         if self.adapter is None:
             return self.stored_tensors
+        return MergedWeights(self.base.weights, self.stored_tensors, self.adapter.scale)
+
+    @property
+    def base(self) -> "SavedModel":
+        """The model that its adapter is for."""
+        assert self.adapter
         folder = (self.folder / self.adapter.base).resolve()
         base = SavedModel.open(folder) if (folder / DESCRIPTION).is_file() else None
         if base is None or base.fingerprint != self.adapter.base_fingerprint:
             raise PolymtError(f"{self.folder} holds only LoRA's weights, and the model that they adapt is not {folder}")
-        return MergedWeights(base.weights, self.stored_tensors, self.adapter.scale)
+        return base
 
     @property
     def fingerprint(self) -> str:
+        if self.address:  # a server may move
+            return fingerprint(self.history.imported)
         base = [self.adapter.base_fingerprint] if self.adapter else []
         partners = [partner.fingerprint for partner in self.partners]
         return fingerprint([file.checksum for _, file in sorted(self.files.items())] + base + partners)
@@ -296,12 +302,13 @@ class SavedModel:
     def translators_fingerprint(self) -> str:
         """Of all that its translations depend on."""
         others = [self.baseline.fingerprint, sorted(self.baseline_directions)] if self.baseline else []
+        others += [self.address] if self.address else []
         return fingerprint([self.fingerprint, *others, *sorted(self.reranked)]) if others else self.fingerprint
 
     def can_write(self, language: str) -> bool:
         """Whether it has been trained to translate into the language, or may have been before it was imported."""
-        history = replace(self.history, imported=None) if language in self.tokenizer.template.related else self.history
-        return history.has_written(language)
+        has_new_tag = language in self.tokenizer.template.related and not self.tokenizer.template.chat
+        return (replace(self.history, imported=None) if has_new_tag else self.history).has_written(language)
 
     def pivots(self, source: str, to: str) -> list[str] | None:
         """The languages that a translation passes through. None if the model has no way."""
@@ -313,12 +320,15 @@ class SavedModel:
         has_won = (source, to) in self.baseline_directions and (search is None or search.is_plain)
         return self.config.is_baseline or has_won
 
+    def has_cross_attention(self, source: str | None, to: str) -> bool:
+        return self.config.is_encoder_decoder and not self.uses_baseline(source, to)
+
     def reranks(self, source: str | None, to: str, search: Search) -> bool:
         return (source, to) in self.reranked and search.is_plain and search.beam > 1
 
     def verify(self) -> None:
-        (self.stored_tensors if self.config.is_baseline else self.weights).verify()
-        Tokenizer(self.folder / "tokenizer")
+        (self.weights if self.config.has_weights else self.stored_tensors).verify()
+        Tokenizer(self.tokenizer.folder)
 
     def load(self, device: torch.device, precision: torch.dtype = torch.float32) -> Model:
         """For search."""
@@ -341,37 +351,3 @@ def with_baseline(model: SavedModel, stage: Path, result: dict[str, Any]) -> Sav
     baseline = SavedModel.open(stage.parent / found["model"])
     directions, reranked = (frozenset(map(tuple, found.get(key, ()))) for key in ("directions", "reranked"))
     return replace(model, baseline=baseline, baseline_directions=directions, reranked=reranked)
-
-
-def _model_of_stage(folder: Path, is_for_run: bool) -> SavedModel | None:
-    if not (folder / STAGE_RECORD).is_file():
-        return None
-    result = read_versioned(folder / STAGE_RECORD, RUN_FORMAT)["result"] or {}
-    if "model" not in result:
-        return next(map(SavedModel.open, reversed(checkpoint_folders(folder))), None)
-    model = model_of(folder, result)
-    return with_baseline(model, folder, result) if is_for_run else model
-
-
-def find_model(path: Path) -> SavedModel:
-    """A model's folder or checkpoint; a stage's result, or else its newest checkpoint; or a run's latest such stage."""
-    if (path / DESCRIPTION).is_file():
-        return SavedModel.open(path)
-    if (path / RUN_RECORD).is_file():
-        stages = [path / name for name in read_versioned(path / RUN_RECORD, RUN_FORMAT)["stages"]]
-    elif (path / STAGE_RECORD).is_file():
-        stages = [path]
-    else:
-        hint = ". It looks like a transformers model: `polymt import` it" if (path / "config.json").is_file() else ""
-        raise PolymtError(f"{path} is not a run folder, a stage's folder, a checkpoint or an imported model{hint}")
-    for stage in reversed(stages):
-        if model := _model_of_stage(stage, is_for_run=stage != path):
-            return model
-    if (path / INITIAL_MODEL).exists():
-        return SavedModel.open(path / INITIAL_MODEL)
-    raise PolymtError(f"{path} has no checkpoint yet")
-
-
-def find_ensemble(paths: Sequence[Path]) -> SavedModel:
-    first, *partners = map(find_model, paths)
-    return first.together_with(partners)

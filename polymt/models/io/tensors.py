@@ -35,6 +35,12 @@ class TensorFile:
 TensorFiles = dict[str, TensorFile]  # by file name
 
 
+def in_bf16_if_exact(tensor: Tensor) -> Tensor:
+    """Most language models' weights are, and so take half the room."""
+    narrow = tensor.bfloat16()
+    return narrow if torch.equal(narrow.float(), tensor) else tensor
+
+
 def write_tensors(
     path: Path, tensors: Mapping[str, Tensor | Slice], notes: dict[str, str] | None = None
 ) -> TensorFiles:
@@ -79,7 +85,8 @@ class TensorReader:
 
     def _read(self, file: str, name: str) -> Tensor:
         with safe_open(self._folder / file, "pt") as opened:
-            return opened.get_tensor(name)
+            tensor = opened.get_tensor(name)
+        return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
 
     def __call__(self, name: str) -> Tensor:
         first = self._files_of[name][0]

@@ -9,6 +9,8 @@ from torch.nn import functional
 from polymt.models.kernels import cpu
 from polymt.models.kernels.cpu import as_operator
 
+_MOST_GATHERED = 1 << 26  # numbers, since the reference copies the keys and values for each query
+
 
 class SlotMapping(NamedTuple):
     """Which slots each row sees: those listed in `slots` from its start on, for its length."""
@@ -17,6 +19,11 @@ class SlotMapping(NamedTuple):
     starts: Tensor
     lengths: Tensor
 
+    def within(self, window: int) -> "SlotMapping":
+        """Each row's last slot, and so many before it."""
+        too_far = (self.lengths - 1 - window).clamp(min=0)
+        return SlotMapping(self.slots, self.starts + too_far, self.lengths - too_far)
+
 
 def at_distances(position_bias: Tensor, distances: Tensor) -> Tensor:
     """[*distances, heads]. The table's middle row is for a distance of 0, and its ends stand for all beyond."""
@@ -24,8 +31,22 @@ def at_distances(position_bias: Tensor, distances: Tensor) -> Tensor:
     return position_bias[distances.clamp(-farthest, farthest) + farthest]
 
 
+def dot_product_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, cap: float = 0.0) -> Tensor:
+    """torch's own, unless the scores have a `cap`. Then the mask must be bool."""
+    if not cap:
+        return functional.scaled_dot_product_attention(query, key, value, mask)
+    scores = cap * torch.tanh((query @ key.mT).float() / (cap * query.shape[-1] ** 0.5))
+    return scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1).to(value.dtype) @ value
+
+
 def reference_attend_to_slots(
-    queries: Tensor, table: Tensor, slots: Tensor, starts: Tensor, lengths: Tensor, position_bias: Tensor | None = None
+    queries: Tensor,
+    table: Tensor,
+    slots: Tensor,
+    starts: Tensor,
+    lengths: Tensor,
+    position_bias: Tensor | None = None,
+    cap: float = 0.0,
 ) -> Tensor:
     """Queries of [rows, heads, head width] to outputs of that size.
 
@@ -33,13 +54,21 @@ def reference_attend_to_slots(
     vector, from its start on and for its length. For `position_bias`, its own slot is the last of them.
     """
     places = torch.arange(int(lengths.max()), device=queries.device)
+    if len(queries) > (at_once := max(_MOST_GATHERED // (len(places) * table[0].numel()), 1)):
+        parts = zip(queries.split(at_once), starts.split(at_once), lengths.split(at_once), strict=True)
+        return torch.cat(
+            [
+                reference_attend_to_slots(some, table, slots, first, count, position_bias, cap)
+                for some, first, count in parts
+            ]
+        )
     seen = places < lengths[:, None]
     keys, values = table[slots[starts[:, None] + places * seen]].permute(2, 0, 3, 1, 4)
     mask = seen[:, None, None]
     if position_bias is not None:
         terms = at_distances(position_bias, places - lengths[:, None] + 1).permute(0, 2, 1)[:, :, None]
         mask = terms.to(queries.dtype).where(mask, -torch.inf)
-    return functional.scaled_dot_product_attention(queries[:, :, None], keys, values, mask)[:, :, 0]
+    return dot_product_attention(queries[:, :, None], keys, values, mask, cap)[:, :, 0]
 
 
 def _empty_output(queries: Tensor, *_: Any) -> Tensor:

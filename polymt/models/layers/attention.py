@@ -11,11 +11,11 @@ from torch.nn import functional
 
 from polymt.core.devices import upload
 from polymt.core.ragged import starts_of
-from polymt.models.batch import ROW_MULTIPLE, PackedBatch, Tokens
+from polymt.models.batch import ROW_MULTIPLE, PackedBatch, SharedPrefixes, Tokens
 from polymt.models.config import ModelConfig
 from polymt.models.kernels.attention import LONG_ON_GPU, LONGEST_ON_CPU, PackedAttention, Sequences
 from polymt.models.kernels.options import KernelOptions
-from polymt.models.kernels.search import at_distances
+from polymt.models.kernels.search import at_distances, dot_product_attention
 
 _GROUP_GROWTH = 1.3  # a length group's longest sequence over its shortest
 _MIN_GROUP_LENGTH = 16  # one vector register: softmax is several times slower on shorter rows
@@ -32,8 +32,8 @@ class Attention(Protocol):
     ) -> Tensor:
         """Both are [rows, parts, heads, head width], and the result is [rows, width].
 
-        In self-attention `queries` has three parts: the query, the key and the value. `position_bias` is added to
-        the scores. The kernels cannot do that.
+        In self-attention `queries` has three parts: the query, the key and the value. A language model gives the last
+        two apart, since they may have fewer heads. `position_bias` is added to the scores. The kernels cannot do that.
         """
 
 
@@ -44,6 +44,8 @@ class BlockInputs(NamedTuple):
     cross_attention: Attention | None = None
     memory: Tensor | None = None  # the encoder's output. In search, `cross_attention` holds its keys and values
     batch: PackedBatch | None = None  # in training, for blocks that find a token's neighbours themselves
+    positions: Tensor | None = None  # of each row, if they are rotary
+    full_attention: Attention | None = None  # for the blocks that `self_attention`'s window is not for
 
 
 def _group_bounds(sizes: np.ndarray) -> list[int]:
@@ -123,6 +125,13 @@ class GroupedAttention(NamedTuple):
     queries: LengthGroups
     keys: LengthGroups
     causal: bool = False
+    cap: float = 0.0  # of causal self-attention's scores
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, position_bias: Tensor | None) -> Tensor:
+        if self.cap:
+            return dot_product_attention(query, key, value, mask.new_ones([mask.shape[-1]] * 2).tril(), self.cap)
+        masking = self._masking(mask, position_bias, query.dtype)
+        return functional.scaled_dot_product_attention(query, key, value, **masking)
 
     def _masking(self, mask: Tensor, position_bias: Tensor | None, dtype: torch.dtype) -> dict[str, Any]:
         if position_bias is None:
@@ -142,7 +151,7 @@ class GroupedAttention(NamedTuple):
         if keys_and_values is not None:
             parts += _rectangles(keys_and_values.to(dtype), self.keys)
         outputs = [
-            functional.scaled_dot_product_attention(query, key, value, **self._masking(mask, position_bias, dtype))
+            self._attend(query, key, value, mask, position_bias)
             for query, key, value, mask in zip(*parts, self.keys.key_masks, strict=True)
         ]
         slots = [output.flatten(0, 2) for output in outputs]
@@ -160,6 +169,7 @@ class WindowedAttention(NamedTuple):
     sequence_ids: Tensor  # [rows], each one's sequence
     window: int
     causal: bool
+    cap: float = 0.0
 
     def attend(
         self, queries: Tensor, keys_and_values: Tensor | None = None, position_bias: Tensor | None = None
@@ -181,13 +191,34 @@ class WindowedAttention(NamedTuple):
             in_blocks(self.sequence_ids, 0, 0, -1)[:, :, None]
             == in_blocks(self.sequence_ids, block, after, -1)[:, None]
         )
-        attended = functional.scaled_dot_product_attention(
+        attended = dot_product_attention(
             in_blocks(query, 0, 0).mT,
             in_blocks(key, block, after).mT,
             in_blocks(value, block, after).mT,
             (is_near & is_own)[:, None],
+            self.cap,
         )
         return attended.transpose(1, 2).flatten(0, 1).flatten(1)[:rows]
+
+
+class PromptAttention(NamedTuple):
+    """A language model's self-attention. `inner` needs whole sequences, and a key and a value for each head."""
+
+    inner: Attention
+    shared: SharedPrefixes[Tensor] | None
+
+    def attend(
+        self, queries: Tensor, keys_and_values: Tensor | None = None, position_bias: Tensor | None = None
+    ) -> Tensor:
+        assert keys_and_values is not None
+        group = queries.shape[2] // keys_and_values.shape[2]
+        for_each_head = keys_and_values[:, :, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3)
+        parts = torch.cat([queries, for_each_head], dim=1)
+        if self.shared is None:
+            return self.inner.attend(parts)
+        # Unlike that of indexing, an embedding's gradient is summed in the same order every time.
+        whole = functional.embedding(self.shared.rows, parts.flatten(1)).unflatten(1, parts.shape[1:])
+        return functional.embedding(self.shared.tokens, self.inner.attend(whole))
 
 
 class AttentionPlan:
@@ -220,12 +251,12 @@ class AttentionPlan:
         sequences = Sequences(self._tokens(side).cu_seqlens, self._tokens(side).sequence_ids)
         return sequences.for_varlen(len(self._sizes)) if self._uses_varlen else sequences
 
-    def _attention(self, queries: str, keys: str, causal: bool = False) -> Attention:
-        window, is_self = self._config.window, queries == keys
+    def _attention(self, queries: str, keys: str, causal: bool = False, has_window: bool = True) -> Attention:
+        window, cap, is_self = has_window and self._config.window, self._config.attention_cap, queries == keys
         if window and is_self and window < self._lengths[queries].max() - 1:
-            return WindowedAttention(self._tokens(queries).sequence_ids, window, causal)
-        if not (self._uses_kernel or self._uses_varlen) or (self._config.has_position_bias and is_self):
-            return GroupedAttention(self._length_groups(queries), self._length_groups(keys), causal)
+            return WindowedAttention(self._tokens(queries).sequence_ids, window, causal, cap)
+        if not (self._uses_kernel or self._uses_varlen) or (self._config.has_position_bias and is_self) or cap:
+            return GroupedAttention(self._length_groups(queries), self._length_groups(keys), causal, cap)
         longest = torch.zeros(2, dtype=torch.int64, device="cpu")
         if self._uses_varlen:  # the padding, which is one more sequence, has at most ROW_MULTIPLE rows
             lengths = [self._lengths[side].max(initial=ROW_MULTIPLE) for side in (queries, keys)]
@@ -240,5 +271,12 @@ class AttentionPlan:
 
     @cached_property
     def for_decoder(self) -> BlockInputs:
+        if self._config.is_prompted:
+            sliding, full = (
+                PromptAttention(self._attention("target", "target", True, has_window), self._batch.shared)
+                for has_window in (True, False)
+            )
+            positions = self._batch.decoder_rows.positions
+            return BlockInputs(sliding, batch=self._batch, positions=positions, full_attention=full)
         cross = self._attention("target", "source") if self._config.encoder_layers else None
         return BlockInputs(self._attention("target", "target", causal=True), cross, batch=self._batch)

@@ -25,7 +25,7 @@ class RMSNorm(nn.RMSNorm):
 NORMS: dict[str, Callable[[int, float], nn.Module]] = {"layernorm": LayerNorm, "rmsnorm": RMSNorm}
 
 
-def norm_of(config: ModelConfig) -> nn.Module:
+def norm_of(config: ModelConfig, width: int = 0) -> nn.Module:
     if config.norm_type not in NORMS:
         raise PolymtError(f"model.norm_type: there is no '{config.norm_type}'; {suggest(config.norm_type, NORMS)}")
-    return NORMS[config.norm_type](config.width, config.norm_epsilon)
+    return NORMS[config.norm_type](width or config.width, config.norm_epsilon)

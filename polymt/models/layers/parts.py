@@ -1,4 +1,4 @@
-"""Linear layers with LoRA around them, token and position embeddings, and the relative position bias."""
+"""Linear layers with LoRA around them, token and position embeddings, and relative and rotary positions."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from polymt.models.batch import ROW_MULTIPLE
 from polymt.models.config import ModelConfig
-from polymt.models.kernels.matmul import linear, weight_gradient
+from polymt.models.kernels.matmul import linear, times_transposed, weight_gradient
 from polymt.models.layers.dropout import Dropout, dropped, masks
 from polymt.models.layers.norms import norm_of
 
@@ -36,8 +36,22 @@ class _LinearOnCopies(torch.autograd.Function):
         return gradient @ weight, to_weight, to_bias, None
 
 
+class _FrozenLinear(torch.autograd.Function):
+    """In float32, for a weight that is kept in bf16. Each pass widens it anew, so that no wide copy is held."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight)
+        return times_transposed(x, weight.float(), bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (weight,) = ctx.saved_tensors
+        return times_transposed(gradient, weight.float().T), None, None
+
+
 class Linear(nn.Module):
-    """It multiplies in `precision`. Weights and their gradients stay in float32."""
+    """It multiplies in `precision`. Weights that are trained, and their gradients, stay in float32."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
         super().__init__()
@@ -58,6 +72,8 @@ class Linear(nn.Module):
         x = x.to(self.precision)
         if self.copies is not None:
             return _LinearOnCopies.apply(x, self.weight, self.bias, self.copies)
+        if self.weight.dtype == torch.bfloat16 and self.precision == torch.float32:
+            return _FrozenLinear.apply(x, self.weight, self.bias)
         return linear(x, *(operand.to(self.precision) for operand in self.operands))
 
 
@@ -108,7 +124,7 @@ class Embedding(nn.Module):
 def padded_table(weight: Tensor, precision: torch.dtype) -> Tensor:
     """Half-precision matmuls leave their fast kernels unless every size is even enough, so rows are added."""
     if precision == torch.float32:
-        return weight.detach()
+        return weight.detach().float()
     return functional.pad(weight.detach().to(precision), (0, 0, 0, -len(weight) % ROW_MULTIPLE))
 
 
@@ -148,9 +164,8 @@ class Positions(nn.Module):
         if config.positions.startswith("learned"):
             self.table = nn.Parameter(torch.empty(config.max_length, config.width))
         else:
-            self.register_buffer(
-                "table", None if config.has_position_bias else fixed_positions(config), persistent=False
-            )
+            is_fixed = config.positions.startswith("sinusoidal")
+            self.register_buffer("table", fixed_positions(config) if is_fixed else None, persistent=False)
         self.norm = norm_of(config) if config.positions == "learned" else nn.Identity()
 
     def initial(self, name: str, size: torch.Size, seed: int) -> Tensor:
@@ -159,6 +174,23 @@ class Positions(nn.Module):
     def forward(self, x: Tensor, positions: Tensor, dropout: Dropout | None = None) -> Tensor:
         (mask,) = masks(dropout, 1, x)
         return dropped(self.norm(x if self.table is None else x + functional.embedding(positions, self.table)), mask)
+
+
+class RotaryPositions(nn.Module):
+    """RoPE (Su et al. 2021): entry n of a head and that in its second half turn by the position times frequency n."""
+
+    frequencies: Tensor
+
+    def __init__(self, frequencies: list[float], gain: float) -> None:
+        super().__init__()
+        self.register_buffer("frequencies", torch.tensor(frequencies), persistent=False)
+        self.gain = gain
+
+    def forward(self, heads: Tensor, positions: Tensor) -> Tensor:
+        """[rows, heads, head width]."""
+        angles = positions[:, None, None] * self.frequencies
+        cos, sin, (first, second) = angles.cos() * self.gain, angles.sin() * self.gain, heads.chunk(2, dim=2)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2).to(heads.dtype)
 
 
 def _bucket(distance: int, count: int, farthest: int) -> int:

@@ -8,22 +8,25 @@ from torch import Tensor, nn
 from polymt.models.base import CacheCapacity, ModelDecoder, StackName
 from polymt.models.kernels.options import has_kernels
 from polymt.models.model import Architecture, Model
-from polymt.models.transformer.blocks import Block
+from polymt.models.transformer.blocks import Block, LanguageModelBlock
 from polymt.models.transformer.fused import FusedLinear, FusedStack, suits_fusing
 from polymt.models.transformer.kv_cache import TransformerDecoder
+from polymt.models.transformer.prompt_cache import PromptDecoder
 
 
 class Transformer(Architecture):
     def blocks(self, stack: StackName) -> list[nn.Module]:
+        if self.config.is_prompted:
+            return [LanguageModelBlock(self.config, self.config.layer_type(n)) for n in range(self.depth(stack))]
         return [Block(self.config, stack) for _ in range(self.depth(stack))]
 
     def incremental_decoder(
         self, model: Model, capacity: CacheCapacity, predict: Callable[[Tensor], Tensor]
     ) -> ModelDecoder:
-        return TransformerDecoder(model, capacity, predict)
+        return (PromptDecoder if self.config.is_prompted else TransformerDecoder)(model, capacity, predict)
 
     def cache_elements(self) -> int:
-        return 2 * self.config.heads * self.config.head_width * self.config.decoder_layers
+        return 2 * (self.config.kv_heads or self.config.heads) * self.config.head_width * self.config.decoder_layers
 
     def prepare_for_search(self, model: Model) -> None:
         is_float32_on_cpu = model.device.type == "cpu" and model.precision == torch.float32

@@ -56,11 +56,19 @@ class KVCache(NamedTuple):
         return scores.masked_fill(~is_seen[:, None], -torch.inf).softmax(2).mean(1)
 
 
+def empty_caches(model: Model, slots: int) -> list[Tensor]:
+    """One for each of the decoder's blocks."""
+    config, device = model.config, model.device
+    size = slots, 2, config.kv_heads or config.heads, config.head_width
+    dtype = torch.float32 if device.type == "cpu" else model.precision  # the C kernel has only float32
+    return [torch.empty(size, dtype=dtype, device=device) for _ in model.decoder.blocks]
+
+
 class TransformerDecoder:
     is_normalised = False
 
     def __init__(self, model: Model, capacity: CacheCapacity, predict: Callable[[Tensor], Tensor]) -> None:
-        config, device = model.config, model.device
+        device = model.device
         self._model, self._capacity, self.predict = model, capacity, predict
         self._blocks = [block for block in model.decoder.blocks if isinstance(block, Block)]
         self._kernel = attend_to_slots if model.kernel_options.kernels else reference_attend_to_slots
@@ -68,13 +76,8 @@ class TransformerDecoder:
         self.before_blocks: Callable[[], None] = lambda: None
         self._is_fused = model.kernel_options.kernels and model.decoder.fused is not None
 
-        def caches(slots: int) -> list[Tensor]:
-            size = slots, 2, config.heads, config.head_width
-            dtype = torch.float32 if device.type == "cpu" else model.precision  # the C kernel has only float32
-            return [torch.empty(size, dtype=dtype, device=device) for _ in self._blocks]
-
-        self._self_caches = caches(capacity.rows * capacity.positions)
-        self._cross_caches = caches(capacity.source_tokens)
+        self._self_caches = empty_caches(model, capacity.rows * capacity.positions)
+        self._cross_caches = empty_caches(model, capacity.source_tokens)
         with device:
             self._rows = torch.arange(capacity.rows)
             self._slots_of_rows = torch.zeros(capacity.rows, capacity.positions, dtype=torch.int32)
@@ -122,8 +125,7 @@ class TransformerDecoder:
         self._slots_of_rows[rows, positions] = new_slots.int()
         past = SlotMapping(self._slots_of_rows.view(-1), rows * capacity.positions, positions + 1)
         if window := self._model.config.window:
-            too_far = (positions - window).clamp(min=0)
-            past = SlotMapping(past.slots, past.starts + too_far, past.lengths - too_far)
+            past = past.within(window)
         source = SlotMapping(self._source_slots, self._source_starts[sentences], self._source_lengths[sentences])
         positions = positions.contiguous()
 

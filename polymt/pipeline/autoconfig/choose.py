@@ -104,6 +104,7 @@ class TrainingTask:
     with_lora: bool
     is_test_named: bool  # then all of it is scored
     overrides: Sequence[str]
+    context: int = 0
 
     @property
     def trained(self) -> list[Direction]:
@@ -157,7 +158,7 @@ def _unpaired(corpora: Sequence[Corpus], directions: Sequence[Direction]) -> dic
         for language in corpus.languages:
             lacking = [(source, to) for source, to in directions if to == language and source not in corpus.languages]
             for direction in lacking:
-                lines[direction] += corpus.sentences // corpus.examples * corpus.examples // len(lacking)
+                lines[direction] += corpus.drawable_lines // len(lacking)
     return lines
 
 
@@ -194,6 +195,8 @@ def _configured(
     stages = training_stages(schedule, of_stage | extra | _filter(task.trained, text), batch_tokens)
     test = {"kind": "evaluate", "lines": schedule.test_lines} | _filter(task.tested, text)
     first: dict[str, Any] = {BEFORE: test} if init and init.config.translates else {}
+    if task.context and any("documents" in entry for entry in text.recipe["test"]):
+        test = test | {"context": task.context}
     if schedule.tries_phrases:
         first[PHRASES] = {"kind": "baseline", "method": "phrases"}
         if init:
@@ -223,10 +226,11 @@ def choose(task: TrainingTask, machine: Machine, deadline: float) -> Choice:
         "train": {"lora": {} if task.with_lora else None, "precision": "bf16" if machine.has_fast_bf16 else "auto"},
         "cluster": machine.cluster,
     }
+    base["train"] |= {"context": task.context} if task.context else {}
     configured = partial(_configured, task, base, size, machine.gpus)
 
     # A first guess, which is good enough to prepare the data and to time the model.
-    share_for_phrases = rules.share_for_phrases(text, init)
+    share_for_phrases = 0 if task.context else rules.share_for_phrases(text, init)  # phrases have no context
     may_try_phrases = share_for_phrases > 0
     config = configured(Schedule(int(10 * text.distinct_tokens), 10, False, "loss", 1, None, 0, 0, may_try_phrases), {})
     run_config(config, only=PREPARE)

@@ -16,7 +16,7 @@ from polymt.core.console import print_table, say
 from polymt.core.errors import PolymtError, redacted
 from polymt.core.files import CONFIG, STAGE_RECORD, TRAIN_RECORD, expanded, make_folder
 from polymt.data.prepare.held_out import MOST_SENTENCES_TO_SCAN
-from polymt.models.io.saved import find_model
+from polymt.models.io.find import find_model
 from polymt.pipeline.autoconfig.choose import Choice, Machine, TrainingTask, choose, trained_directions
 from polymt.pipeline.autoconfig.own_files import OwnFiles
 from polymt.pipeline.autoconfig.replay import OWN_TRANSLATIONS, REPLAY, Replay, replay
@@ -28,6 +28,7 @@ from polymt.pipeline.autoconfig.survey import (
     parallel_entries,
     survey,
     with_dictionaries,
+    with_documents,
 )
 from polymt.pipeline.evaluation.results import ScoreRow, saved_scores
 from polymt.pipeline.folder import checked_config, exclusive
@@ -109,6 +110,8 @@ class Wishes:
     lora: bool
     encoding: str
     device: str
+    context: int = 0
+    documents: str | None = None
 
 
 def train(wishes: Wishes, out: Path, dry_run: bool, began: float) -> None:
@@ -116,6 +119,8 @@ def train(wishes: Wishes, out: Path, dry_run: bool, began: float) -> None:
     run, overrides = expanded(str(out)).resolve(), list(filter(is_override, wishes.files))
     if wishes.lora and not wishes.init:
         raise PolymtError("--lora adapts a trained model: name one with --init")
+    if wishes.documents and not wishes.context:
+        raise PolymtError("--documents is for --context")
     if wishes.minutes is not None and not 0 < wishes.minutes <= _MOST_MINUTES:
         raise PolymtError(f"--minutes must be above 0, and at most {_MOST_MINUTES:,.0f}")
     if any(override.startswith("run_dir=") for override in overrides):
@@ -129,6 +134,7 @@ def train(wishes: Wishes, out: Path, dry_run: bool, began: float) -> None:
     if not named["files"]:
         raise PolymtError("name the files to train on, as in: polymt train en=a.en sw=a.sw --out RUN")
     asked = asdict(wishes) | {key: parallel_entries(files, wishes.encoding) for key, files in named.items()}
+    asked |= with_documents(asked, wishes.documents) if wishes.context else {}
     asked["mono"] = monolingual_entries(wishes.mono, wishes.encoding)
     is_taken = run.exists() and (not run.is_dir() or any(not path.name.startswith(".") for path in run.iterdir()))
     if is_taken and not (run / TRAIN_RECORD).exists():
@@ -160,7 +166,7 @@ def _paths(asked: dict[str, Any]) -> list[str]:
 def _without_paths(asked: dict[str, Any]) -> dict[str, Any]:
     """Files may have moved."""
     entries = {key: [languages_of(entry) for entry in asked.get(key, ())] for key in _OF_FILES}
-    return asked | entries
+    return {"context": 0} | asked | entries | {"documents": bool(asked.get("documents"))}
 
 
 def _goes_on(files: OwnFiles, asked: dict[str, Any], overrides: list[str]) -> bool:
@@ -193,7 +199,9 @@ def _begin(wishes: Wishes, asked: dict[str, Any], files: OwnFiles, overrides: li
             trained, seconds = trained_directions(text, init), _SHARE_FOR_REPLAY * 60 * minutes
             old = replay(init, its_data, text, trained, files, wishes.device, seconds)
         is_test_named = bool(wishes.test) or any(override.startswith(("data.test", "data=")) for override in overrides)
-        task = TrainingTask(files.run, text, wishes.init, init, old, wishes.lora, is_test_named, overrides)
+        task = TrainingTask(
+            files.run, text, wishes.init, init, old, wishes.lora, is_test_named, overrides, wishes.context
+        )
         choice = choose(task, machine, max(began + 60 * minutes, time.time() + 1))
         run_config(choice.config, only=PREPARE)
     except PolymtError:

@@ -101,6 +101,9 @@ def fine_tuning(init: SavedModel, with_lora: bool) -> dict[str, Any]:
 
     T5's weights are larger than others', and an adapter starts at zero.
     """
+    if init.config.original:  # a language model: the wider, the more delicate. It was trained without dropout
+        lr = max(0.5 / init.config.width, 0.0002) if with_lora else 0.1 / init.config.width
+        return {"dropout": 0, "label_smoothing": 0, "tasks": {"translate": 1}, "lr": float(f"{lr:.2g}"), "warmup": 0.1}
     if init.history.imported:
         lr = (0.0005 if init.config.has_position_bias else 0.0001) * (4 if with_lora else 1)
     else:

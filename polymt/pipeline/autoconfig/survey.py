@@ -105,6 +105,20 @@ def parallel_entries(arguments: Sequence[str], encoding: str) -> list[EntryValue
     return [entry | {"encoding": encoding} for entry in [*map(_entry, groups), *tables]]
 
 
+def with_documents(entries: dict[str, Any], ids: str | None) -> dict[str, list[EntryValues]]:
+    """For `files`, `valid` and `test`. `ids` names every table's column, or the file beside the one bitext."""
+
+    def documents(entry: EntryValues, split: str) -> str | dict[str, str]:
+        if ids and "file" in entry:
+            return {"column": ids}
+        return {"file": _file(ids)} if ids and split == "files" else "blank_lines"
+
+    if ids and sum("files" in entry for entry in entries["files"]) > 1:
+        raise PolymtError("--documents names the ids of one bitext. For several, use blank lines or a recipe.")
+    splits = ("files", "valid", "test")
+    return {split: [entry | {"documents": documents(entry, split)} for entry in entries[split]] for split in splits}
+
+
 def monolingual_entries(arguments: Sequence[str], encoding: str) -> list[EntryValues]:
     return [{"files": dict([_language_and_file(argument)]), "encoding": encoding} for argument in arguments]
 

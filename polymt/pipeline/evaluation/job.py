@@ -27,6 +27,7 @@ class Evaluation:
     folder: Path
     model: SavedModel
     device: str
+    encoding: str = "utf-8"  # of the search's examples
 
     @property
     def pivot(self) -> str | None:
@@ -92,13 +93,17 @@ def plan_work(
         pivot, known = history.best_pivot(), history.supervised
         routes = [r for r in routes if (r.source, r.target) in known or history.goes_through(pivot, r.source, r.target)]
     texts = [(test, code) for test in sets for code in test.languages if code in allowed and not is_text_to_text(code)]
+    has_learnt = not model_config.is_prompted or history.imported or "translate" in history.tasks
+    translation = routes if model_config.translates and has_learnt else []
+    is_language_model = "lm" in history.tasks or not (model_config.encoder_layers or model_config.translates)
+    is_elsewhere = not (model_config.has_weights or model_config.is_baseline)
     work = Work(
-        translation=routes if model_config.translates else [],
+        translation=translation,
         retrieval=[
             route for route in routes if model_config.encoder_layers and are_translations([route.source, route.target])
         ],
         perplexity=texts
-        if "lm" in history.tasks or not (model_config.encoder_layers or model_config.translates)
+        if is_language_model and not (is_elsewhere or (model_config.is_prompted and translation))
         else [],
     )
     if not any(vars(work).values()):

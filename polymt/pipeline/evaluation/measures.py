@@ -27,7 +27,10 @@ def _loss(searcher: Searcher, texts: Ragged, language: str) -> float:
     batch = Batch.of(Ragged.empty(len(texts)), texts, searcher.tokenizer.special_tokens(language, language))
 
     def measure() -> float:
-        model, batches = searcher.model, (pack(batch.take(rows)) for rows in searcher.batches(texts.lengths, 1))
+        model = searcher.model
+        batches = (
+            pack(batch.take(rows), is_prompted=model.config.is_prompted) for rows in searcher.batches(texts.lengths, 1)
+        )
         return sum(float(model(model.to_device(packed)).total) for packed in batches)
 
     return searcher.run(measure)

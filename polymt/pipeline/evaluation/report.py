@@ -51,7 +51,7 @@ def _example(job: Evaluation, chosen: tuple[str, Route, float, int]) -> Example:
     }
     if modality_of(route.source):
         texts["source"] = FileLine.of(texts["source"]).file_name
-    if job.model.config.is_baseline or modality_of(route.source):
+    if not job.model.config.is_encoder_decoder or modality_of(route.source):
         return Example(verdict, route, line + 1, chrf, texts, [], [])
     tokenizer, most = searcher.tokenizer, min(searcher.longest, _MOST_PIECES)
     source, output = (

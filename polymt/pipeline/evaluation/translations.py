@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -139,6 +139,7 @@ def _translate_and_score(job: Evaluation, leg: tuple[Route, bool]) -> tuple[Scor
         lines = list(read_lines(first_leg.path(job.folder))) if first_leg else test.lines(route.source)
         source = route.pivot or route.source
         options = TranslateOptions(source, route.target, job.stage.search, direct=True, key=(path.name,))
+        options = replace(options, context=job.stage.context, encoding=job.encoding)
         found = translate_held_out(shared_searcher(job.model, job.device), test, lines, options)
         write_lines(path, (translation.best for translation in found))
         warnings = count_problems(found)

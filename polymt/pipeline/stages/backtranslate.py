@@ -38,12 +38,11 @@ from polymt.data.text.pieces import EOS, UNK
 from polymt.data.text.tokenizer import Tokenizer
 from polymt.data.text.words import MIN_TELLING_SIZE, loops, text_size
 from polymt.inference.search.searcher import piece_counts
-from polymt.inference.teacher import Teacher
+from polymt.inference.teacher import CHUNK_LINES, Teacher
 from polymt.models.io.saved import History
 from polymt.pipeline.stages.base import Plan, StageResult, StageStart
 from polymt.pipeline.stages.teacher import TeacherStageKind
 
-CHUNK_LINES = 4000
 _FOREIGN_SHARE = 0.005
 
 FLAWS = ("copied", "looping", "length", "off_target")
@@ -77,7 +76,7 @@ def route(target: str, source: str, history: History, pivot: str | None, named: 
 
 
 def plan_chunks(
-    stage: BacktranslateStage, corpora: Sequence[Corpus], languages: Collection[str]
+    stage: BacktranslateStage, corpora: Sequence[Corpus], languages: Collection[str], size: int = CHUNK_LINES
 ) -> list[BacktranslateChunk]:
     """Monolingual text and each side of a bitext serve alike, but a line never gets a source that it already has."""
     if not (stage.languages or stage.directions):  # an imported model may know hundreds more
@@ -86,9 +85,7 @@ def plan_chunks(
         (source, target) for source, target in allowed_directions(stage, languages) if not is_text_to_text(target)
     }
     pools = [
-        BacktranslateChunk(
-            corpus, target, sources, 0, corpus.sentences // corpus.examples * corpus.examples
-        )  # a sentence a pass
+        BacktranslateChunk(corpus, target, sources, 0, corpus.drawable_lines)
         for corpus in allowed_corpora(stage, corpora)
         if corpus.kind != "synthetic"
         for target in corpus.languages
@@ -108,9 +105,9 @@ def plan_chunks(
         for pool, count in zip(
             of_target, divide(lines, {n: p.stop for n, p in enumerate(of_target)}).values(), strict=True
         ):
-            starts = range(0, count, CHUNK_LINES)
+            starts = range(0, count, size)
             chunks += [
-                BacktranslateChunk(pool.corpus, target, pool.sources, at, min(at + CHUNK_LINES, count)) for at in starts
+                BacktranslateChunk(pool.corpus, target, pool.sources, at, min(at + size, count)) for at in starts
             ]
     return chunks
 
@@ -255,7 +252,7 @@ def back_translate(
     pivot = known_language(stage.pivot, languages) if stage.pivot else history.best_pivot()
     if stage.search.vote:
         pivot = None  # the search itself goes both ways
-    chunks, key = plan_chunks(stage, corpora, languages), (seed, folder.name)
+    chunks, key = plan_chunks(stage, corpora, languages, teacher.chunk_lines), (seed, folder.name)
     unwritten = {code for chunk in chunks for code in chunk.sources if not history.has_written(code)}
     foreign = {
         code: foreign_ids(code, corpora, len(teacher.tokenizer)) for code in unwritten if teacher.shares_tokenizer

@@ -65,7 +65,7 @@ class BaselineKind(StageKind):
         return sorted(tables)
 
     def _described(self, tables: list[tuple[str, ...]], pieces: int) -> tuple[ModelConfig, History]:
-        model_config = ModelConfig(pieces, 0, 0, 0, 0, 0, "pre", max_length=1 << 14, architecture=self.stage.method)
+        model_config = ModelConfig.without_layers(self.stage.method, pieces)
         return model_config, History(frozenset((table[0], table[1]) for table in tables if len(table) == 2))
 
     def settings(self) -> dict[str, Any]:

@@ -16,8 +16,8 @@ from polymt.core.ragged import Ragged
 from polymt.data.loader.sampler import allowed_corpora, allowed_directions, divide
 from polymt.data.shards.manifest import Corpus
 from polymt.data.shards.synthetic import CHUNKS, Mapped, MappedChunks, expected_synthetic, load_corpora, map_corpus
-from polymt.inference.teacher import Teacher
-from polymt.pipeline.stages.backtranslate import CHUNK_LINES, DROP_RULES, flaws_of, gather_synthetic, real_lines
+from polymt.inference.teacher import CHUNK_LINES, Teacher
+from polymt.pipeline.stages.backtranslate import DROP_RULES, flaws_of, gather_synthetic, real_lines
 from polymt.pipeline.stages.base import Plan, StageResult, StageStart
 from polymt.pipeline.stages.teacher import TeacherStageKind
 
@@ -37,18 +37,20 @@ class DistillChunk:
         return f"{self.source}.{self.target}.{self.corpus.name}.{self.start}"
 
 
-def plan_distillation(stage: DistillStage, corpora: Sequence[Corpus], languages: Collection[str]) -> list[DistillChunk]:
+def plan_distillation(
+    stage: DistillStage, corpora: Sequence[Corpus], languages: Collection[str], size: int = CHUNK_LINES
+) -> list[DistillChunk]:
     """Monolingual text and each side of a bitext serve alike."""
     if not (stage.languages or stage.directions):  # an imported model may know hundreds more
         languages = {language for corpus in corpora for language in corpus.languages}
     real, lessons = [corpus for corpus in allowed_corpora(stage, corpora) if corpus.kind != "synthetic"], []
     for source, target in sorted(allowed_directions(stage, languages)):
         holding = [corpus for corpus in real if source in corpus.languages]
-        sizes = {at: corpus.sentences // corpus.examples * corpus.examples for at, corpus in enumerate(holding)}
+        sizes = {at: corpus.drawable_lines for at, corpus in enumerate(holding)}
         counts = divide(stage.lines, sizes) if stage.lines and stage.lines < sum(sizes.values()) else sizes
         for corpus, count in zip(holding, counts.values(), strict=True):
-            starts = range(0, count, CHUNK_LINES)
-            lessons += [DistillChunk(corpus, source, target, at, min(at + CHUNK_LINES, count)) for at in starts]
+            starts = range(0, count, size)
+            lessons += [DistillChunk(corpus, source, target, at, min(at + size, count)) for at in starts]
     if not lessons:
         raise PolymtError("there is nothing to translate: no corpus has the source language of one of its directions")
     return lessons
@@ -70,7 +72,10 @@ def _teach(stage: DistillStage, teacher: Teacher, key: tuple[int | str, ...], le
 def distill(
     stage: DistillStage, folder: Path, teacher: Teacher, corpora: Sequence[Corpus], seed: int, parallel_map: ParallelMap
 ) -> None:
-    lessons, key = plan_distillation(stage, corpora, teacher.tokenizer.languages), (seed, folder.name)
+    lessons, key = (
+        plan_distillation(stage, corpora, teacher.tokenizer.languages, teacher.chunk_lines),
+        (seed, folder.name),
+    )
     teacher = replace(teacher, lines=sum(lesson.stop - lesson.start for lesson in lessons))
     results = MappedChunks(folder / CHUNKS, DROP_RULES)
     map_corpus(lessons, partial(_teach, stage, teacher, key), results, parallel_map)

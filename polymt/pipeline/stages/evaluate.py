@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +15,11 @@ from polymt.core.files import checksum, fingerprint, write_bytes, write_lines
 from polymt.core.parallel import ParallelMap
 from polymt.data.prepare.report import warn_of_overlap
 from polymt.data.shards.manifest import HeldOutSet
+from polymt.data.text.lines import read_lines
 from polymt.distributed.workers import Workers
-from polymt.pipeline.evaluation.job import Evaluation, Work, plan_work
+from polymt.inference.examples import examples_for
+from polymt.inference.options import check_abilities, check_examples
+from polymt.pipeline.evaluation.job import Evaluation, Route, Work, plan_work
 from polymt.pipeline.evaluation.measures import perplexity_row, retrieval_rows
 from polymt.pipeline.evaluation.report import REPORT, pick_examples, render_report
 from polymt.pipeline.evaluation.results import Results, print_results
@@ -25,7 +29,9 @@ from polymt.training.logging.metrics import MetricsLog
 
 
 def _beginning(test: HeldOutSet, lines: int, folder: Path) -> HeldOutSet:
-    shorter = HeldOutSet(folder / "references" / test.name, test.languages)
+    shorter = HeldOutSet(folder / "references" / test.name, test.languages, test.has_documents)
+    if test.has_documents:
+        write_lines(shorter.documents_path, islice(read_lines(test.documents_path), lines))
     for language in test.languages:
         write_lines(shorter.path(language), test.lines(language)[:lines])
     if test.media_path in test.files:
@@ -51,6 +57,19 @@ def _without_blanks(work: Work) -> Work:
     return Work(translation, retrieval, work.perplexity)
 
 
+def _check_prompts(job: Evaluation, routes: Sequence[Route]) -> None:
+    search = job.stage.search
+    check_abilities(job.model, search, job.stage.context)
+    if job.stage.context and not any(route.test.has_documents for route in routes):
+        raise PolymtError("`context` needs a set whose entry in the recipe has `documents`")
+    for route in routes:
+        check_examples(search, route.source, route.target, job.encoding)
+        if examples := examples_for(search.examples, route.source, route.target, job.encoding):
+            sources = {source for source, _ in examples.pairs}
+            if seen := sum(line in sources for line in route.test.lines(route.source)):
+                warn(f"{seen:,} of the lines in {route.source} are among the examples, which flatters the scores")
+
+
 def evaluate(
     title: str,
     job: Evaluation,
@@ -69,6 +88,8 @@ def evaluate(
     sets = [_beginning(test, job.stage.lines, job.folder) for test in sets] if job.stage.lines else sets
     work = plan_work(job.stage, sets, languages, model.config, model.history)
     work = _without_blanks(work)
+    if work.translation:
+        _check_prompts(job, work.translation)
     if unwritten := sorted({route.target for route in work.translation if not model.can_write(route.target)}):
         warn(f"this model was never trained to translate into {', '.join(unwritten)}")
     scored = score_translations(job, work.translation, overlap, parallel_map) if work.translation else []

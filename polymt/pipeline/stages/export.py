@@ -4,6 +4,7 @@ from pathlib import Path
 
 from polymt.convert.card import model_card
 from polymt.convert.families import family_for, require_transformer
+from polymt.convert.peft import write_peft
 from polymt.convert.to_ctranslate2 import write_ctranslate2
 from polymt.convert.to_transformers import write_transformers
 from polymt.core.config.stages import ExportStage
@@ -17,7 +18,7 @@ from polymt.pipeline.evaluation.results import ScoreRow, saved_scores
 from polymt.pipeline.stages.base import STARTING_MODEL, Plan, StageKind, StageRecord, StageResult, StageStart
 from polymt.training.logging.metrics import MetricsLog
 
-PACKAGES = {"hf": "transformers", "ctranslate2": "ctranslate2"}
+PACKAGES = {"hf": ("transformers", "export"), "ctranslate2": ("ctranslate2", "export"), "peft": ("peft", "llm")}
 
 
 def _scores_of(model: SavedModel) -> list[ScoreRow]:
@@ -34,10 +35,10 @@ def _scores_of(model: SavedModel) -> list[ScoreRow]:
 
 def check_exportable(model_config: ModelConfig, format_: str) -> None:
     require_transformer(model_config)
-    require(PACKAGES[format_])
-    if format_ == "ctranslate2" and not model_config.translates:
+    require(*PACKAGES[format_])
+    if format_ == "ctranslate2" and not model_config.is_encoder_decoder:
         raise PolymtError(f"this model is {model_config.kind}, and so exports only as hf")
-    if format_ == "hf":
+    if format_ != "ctranslate2":
         family_for(model_config)
 
 
@@ -50,6 +51,8 @@ def export(model: SavedModel, folder: Path, format_: str, quantization: str) -> 
         temporary.mkdir()
         if format_ == "hf":
             write_transformers(model, temporary)
+        elif format_ == "peft":
+            write_peft(model, temporary)
         else:
             write_ctranslate2(model, temporary, quantization)
         write_bytes(temporary / "README.md", model_card(model, format_, quantization, _scores_of(model)).encode())
@@ -61,6 +64,8 @@ class Export(StageKind):
     is_needed_later = False
 
     def plan(self, before: Plan) -> Plan:
+        if "peft" in self.stage.formats and not any(mixture.stage.lora for mixture in before.mixtures.values()):
+            raise PolymtError("the format peft needs a train stage with `lora` before it")
         for format_ in self.stage.formats:
             check_exportable(before.model_config, format_)
         return before

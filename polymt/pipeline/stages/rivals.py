@@ -21,7 +21,8 @@ from polymt.inference.backend import numbered
 from polymt.inference.compose import corpus_backend, first_attempts
 from polymt.inference.options import TranslateOptions
 from polymt.inference.search.searcher import shared_searcher
-from polymt.models.io.saved import SavedModel, find_model
+from polymt.models.io.find import find_model
+from polymt.models.io.saved import SavedModel
 from polymt.pipeline.stages.base import StageResult
 from polymt.training.job import TrainJob
 

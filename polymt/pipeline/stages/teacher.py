@@ -17,6 +17,7 @@ from polymt.data.shards.manifest import MANIFEST, Corpus, CorpusReader
 from polymt.data.shards.synthetic import CHUNKS
 from polymt.data.shards.webdataset import Examples
 from polymt.distributed.workers import Workers
+from polymt.inference.options import check_abilities
 from polymt.inference.teacher import Teacher
 from polymt.models.config import ModelConfig
 from polymt.models.io.saved import SavedModel
@@ -111,6 +112,8 @@ class TeacherStageKind(StageKind):
         model, tokenizer = self._named_teacher or start.model or start.baseline, start.data.tokenizer
         assert model
         say(f"{self.name}: {self.activity}", style="bold")
+        if search := getattr(self.stage, "search", None):
+            check_abilities(model, search)
         longest = (start.model.config.max_length if start.model else self.config.model.max_length) or 0
         if not (self.folder / MANIFEST).exists():
             with workers.for_model() as parallel_map:

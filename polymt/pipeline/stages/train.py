@@ -50,7 +50,7 @@ def _new_languages(streams: list[Stream], tokenizer: Tokenizer, history: History
     """Those of the streams whose tags or pieces the model has yet to learn."""
     learnt = {language for direction in history.supervised | history.synthetic for language in direction}
     used = {language for stream in streams for language in (*stream.sources, stream.target)}
-    return sorted(used.intersection(tokenizer.template.related) - learnt)
+    return [] if tokenizer.template.chat else sorted(used.intersection(tokenizer.template.related) - learnt)
 
 
 class _SetUp(NamedTuple):
@@ -176,6 +176,10 @@ class Train(StageKind):
             raise PolymtError(f"this model can fill {most} pipeline stages, and not {wanted}")
         if "btmlm" in stage.tasks and len({stream.target for stream in streams}) < 2:
             raise PolymtError("btmlm needs text in at least two languages")
+        if stage.consistency and model_config.is_prompted:
+            raise PolymtError("`consistency` needs an encoder, and a language model has none")
+        if stage.context and "translate" in stage.tasks and not any(stream.corpus.has_context for stream in streams):
+            raise PolymtError("`context` needs a bitext whose entry in the recipe has `documents`")
         if stage.minimum_risk and stage.minimum_risk.metric == "simile" and not is_trained:
             raise PolymtError("simile needs trained embeddings: set model.init, or put a train stage before this one")
         frozen_parameters(model_config, stage.freeze, stage.lora)  # it refuses bad patterns

@@ -49,12 +49,15 @@ def loaded_module(
     job: TrainJob, device: torch.device, kernel_options: KernelOptions, layers: Sequence[Layer] | None = None
 ) -> TrainModule:
     """Of the whole model, or of a pipeline stage's `layers`."""
-    with torch.device("cpu") if layers else device:  # on the host, weights take no memory until they are written
+    with torch.device("cpu"):  # on the host, weights take no memory until they are written
         model = build_model(job.model_config, job.stage.lora)
     if layers:
         keep_only(model, layers)
+    if job.stage.lora:
+        model.load_for_lora(job.weights, job.trained_sizes, job.precision_on(device))
         model.to(device)
-    model.load(job.weights)
+    else:
+        model.to(device).load(job.weights)
     train_module = TrainModule(model, job, device, kernel_options)
     train_module.keep_cast_copies()
     if kernel_options.compiled:

@@ -16,7 +16,7 @@ import pytest
 import polymt as api
 from polymt.inference.server.scheduler import ContinuousSearcher
 from polymt.inference.server.service import Question, Service
-from polymt.models.io.saved import find_model
+from polymt.models.io.find import find_model
 from tests.inference.server.test_server import ASKED, ask
 from tests.support import ROOT, small_job, wait_for
 

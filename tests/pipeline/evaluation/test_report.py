@@ -15,7 +15,7 @@ import sacrebleu
 from polymt.core.config.load import load_config
 from polymt.core.config.stages import EvaluateStage
 from polymt.core.errors import PolymtError
-from polymt.models.io.saved import find_model
+from polymt.models.io.find import find_model
 from polymt.pipeline.evaluate import evaluate_files
 from polymt.pipeline.evaluation.compare import compare
 from polymt.pipeline.evaluation.job import Evaluation

@@ -15,7 +15,8 @@ from polymt.data.shards.synthetic import load_corpora
 from polymt.data.text.identify import off_target_percent
 from polymt.data.text.pieces import EOS
 from polymt.inference.teacher import Teacher
-from polymt.models.io.saved import History, find_model
+from polymt.models.io.find import find_model
+from polymt.models.io.saved import History
 from polymt.pipeline.stages.backtranslate import (
     back_translate,
     flaw_of,
