@@ -141,7 +141,7 @@ class Model(nn.Module):
         for module in self.modules():
             if isinstance(module, Linear | Embedding | Head):
                 module.precision = precision
-            if isinstance(module, Head):
+            if hasattr(module, "kernel_options"):
                 module.kernel_options = kernel_options
         # Compiled blocks widen their input as they read it. Separate operators would need a pass for that.
         is_half = kernel_options.compiled and precision == torch.bfloat16
@@ -179,6 +179,7 @@ class Model(nn.Module):
                 setattr(module, name, loaded[id(weight)])
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, buffer.to(device))
+        loaded.clear()  # so that a weight which is replaced below is freed
         self.head.weight_copy = self.head.cast_weight()
         self.head.weight.data = self.head.weight_copy[: self.config.vocab_size]
         self.architecture.prepare_for_search(self)

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from polymt.models.head import Head
 from polymt.models.kernels import cpu
+from polymt.models.layers.parts import Linear
 from polymt.models.model import Model
+from polymt.models.transformer.fused import PanelLinear
 
 LARGEST_WEIGHT = 63  # with 127, sums of two products overflow on CPUs without VNNI, which cost a small model 1 BLEU
 _ZERO = 128  # inputs are unsigned
@@ -70,6 +72,7 @@ class _Int8Head(nn.Module):
 def quantize(model: Model) -> Model:
     """A copy that multiplies in int8, and shares its other weights with `model`."""
     replaced: dict[int, object] = {id(weight): weight for weight in model.parameters()}
-    replaced |= {id(module): Int8Linear(module.weight, module.bias) for module in model.linears()}
+    linears = [module for module in model.modules() if isinstance(module, Linear | PanelLinear)]
+    replaced |= {id(module): Int8Linear(module.weight, module.bias) for module in linears}
     replaced |= {id(stack.fused): None for stack in (model.encoder, model.decoder)}
     return deepcopy(model, replaced | {id(model.head): _Int8Head(model.head)})

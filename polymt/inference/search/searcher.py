@@ -3,6 +3,7 @@
 import gc
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TypeVar
@@ -67,12 +68,23 @@ _SHARE_FOR_A_TEXT = 8  # of a language model's positions. The rest is for the ou
 Result = TypeVar("Result")
 
 
+@contextmanager
+def _with_few_blocks(model: Model) -> Iterator[None]:
+    """A language model's blocks all use the same kernels, and the reference would take long over them."""
+    blocks = model.decoder.blocks
+    model.decoder.blocks = torch.nn.ModuleList(blocks[:2]) if model.config.is_prompted else blocks
+    try:
+        yield
+    finally:
+        model.decoder.blocks = blocks
+
+
 def check_kernels(model: Model, kernel_options: KernelOptions) -> None:
     count = _TOKENS_ON_CPU if model.device.type == "cpu" else _SOURCE_TOKENS
     count = min(count if model.config.architecture == "transformer" else _TOKENS_ONE_BY_ONE, model.config.max_length)
     ids, results = np.linspace(EOS, model.config.vocab_size - 1, count).astype(int)[::-1].tolist(), []
     for options, ranking in ((kernel_options, best_tokens), (REFERENCE, reference_best_tokens)):
-        with configured_as(model, options):
+        with configured_as(model, options), _with_few_blocks(model):
             if model.config.decoder_layers:
                 output = ids if model.config.is_joinable else ids[:_TOKENS_ONE_BY_ONE]
                 logits = ForcedDecoder(model, Request.of_one(ids, [EOS], len(output) - 1)).logits(output)
@@ -244,7 +256,7 @@ class Searcher:
         frames = [
             self.tokenizer.special_tokens(source, language) for language in [to, *self._rivals(source, to, search)]
         ]
-        nothing, shown, limits = Ragged.empty(len(texts)), texts, self._limits(texts.lengths, source, to)
+        nothing, shown, limits = Ragged.empty(len(texts)), texts, self.limits(texts.lengths, source, to)
         if pairs:
             rooms = self.longest - texts.lengths
             if self.tokenizer.template.chat:
@@ -271,7 +283,7 @@ class Searcher:
             self._shortlists[to] = shortlist_of(to, self.saved)
         return self.search(request, texts.lengths, constraints, self._shortlists.get(to) if search.shortlist else None)
 
-    def _limits(self, lengths: np.ndarray, source: str | None, to: str) -> np.ndarray:
+    def limits(self, lengths: np.ndarray, source: str | None, to: str) -> np.ndarray:
         if source and not language_in(source):  # the length of a source in no language says nothing of its text's
             lengths = np.full(len(lengths), self.longest)
         if not self.tokenizer.template.chat:

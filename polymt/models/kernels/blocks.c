@@ -14,7 +14,8 @@
 #define LOGITS_AT_ONCE 512
 
 enum { GELU, GELU_TANH, RELU, SWISH, AS_IT_IS, ADDED };  // what becomes of a product
-typedef struct { const float *weight, *bias; int64_t inputs, outputs; } Linear;  // weight: [panels][inputs][PANEL]
+// weight: [panels][inputs][PANEL]. In bf16, each word has an entry of one vector and that of the next.
+typedef struct { const float *weight, *bias; int64_t inputs, outputs, is_bf16; } Linear;
 typedef struct { const float *gain, *shift; } Norm;  // null where there is none
 typedef struct { Norm norm; Linear first, last, key_value; } Branch;
 typedef struct { Branch self_attention, feed_forward, cross_attention; } Block;
@@ -26,6 +27,7 @@ void attend_to_slots(const float *queries, int query_stride, const float *table,
                      float *output, int threads);
 
 int panel_width(void) { return PANEL; }
+int lanes(void) { return LANES; }
 
 INLINED Floats sigmoid(Floats x) {
     Floats small = exponential(-larger(x, -x));
@@ -49,13 +51,18 @@ INLINED Floats activated(Floats x, int activation) {
     }
 }
 
-INLINED void multiply_rows(float *out, int stride, const float *x, const float *panel, const float *bias, int inputs, int rows) {
+INLINED void multiply_rows(float *out, int stride, const float *x, const float *panel, const float *bias, int inputs, int rows,
+                           int is_bf16) {
     Floats sums[ROWS][VECTORS];
     EACH(row, rows) EACH(v, VECTORS) sums[row][v] = VECTOR(bias + v * LANES);
     for (int64_t k = 0; k < inputs; k++) {
         Floats weights[VECTORS];
-        EACH(v, VECTORS) weights[v] = VECTOR(panel + k * PANEL + v * LANES);
-        __builtin_prefetch(panel + (k + AHEAD) * PANEL);
+        if (is_bf16) EACH(v, VECTORS / 2) {
+            Bits both = (Bits)VECTOR(panel + k * (PANEL / 2) + v * LANES);
+            weights[2 * v] = (Floats)(both << 16), weights[2 * v + 1] = (Floats)(both & 0xffff0000);
+        }
+        else EACH(v, VECTORS) weights[v] = VECTOR(panel + k * PANEL + v * LANES);
+        __builtin_prefetch(panel + k * (PANEL >> is_bf16) + AHEAD * PANEL);
         EACH(row, rows) EACH(v, VECTORS) sums[row][v] += x[(int64_t)row * inputs + k] * weights[v];
     }
     EACH(row, rows) EACH(v, VECTORS) VECTOR(out + row * stride + v * LANES) = sums[row][v];
@@ -63,7 +70,9 @@ INLINED void multiply_rows(float *out, int stride, const float *x, const float *
 
 // Up to ROWS rows of `x`, by the panel that begins at that column. Each count has its own code, with sums in registers.
 INLINED void multiply_tile(float *out, int stride, const Linear *layer, int64_t column, const float *x, int rows) {
-#define WITH(rows) multiply_rows(out, stride, x, layer->weight + column * layer->inputs, layer->bias + column, layer->inputs, rows)
+    const float *panel = layer->weight + (column * layer->inputs >> layer->is_bf16), *bias = layer->bias + column;
+#define WITH(rows) (layer->is_bf16 ? multiply_rows(out, stride, x, panel, bias, layer->inputs, rows, 1) \
+                                   : multiply_rows(out, stride, x, panel, bias, layer->inputs, rows, 0))
     rows > 4 ? (rows == 5 ? WITH(5) : WITH(6)) : rows > 2 ? (rows == 3 ? WITH(3) : WITH(4)) : rows == 1 ? WITH(1) : WITH(2);
 }
 

@@ -1,15 +1,17 @@
 """How the Transformer's blocks, KV cache and fused search plug into the model."""
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from polymt.models.base import CacheCapacity, ModelDecoder, StackName
 from polymt.models.kernels.options import has_kernels
+from polymt.models.layers.parts import Linear
 from polymt.models.model import Architecture, Model
 from polymt.models.transformer.blocks import Block, LanguageModelBlock
-from polymt.models.transformer.fused import FusedLinear, FusedStack, suits_fusing
+from polymt.models.transformer.fused import FusedLinear, FusedStack, PanelLinear, suits_fusing
 from polymt.models.transformer.kv_cache import TransformerDecoder
 from polymt.models.transformer.prompt_cache import PromptDecoder
 
@@ -30,9 +32,14 @@ class Transformer(Architecture):
 
     def prepare_for_search(self, model: Model) -> None:
         is_float32_on_cpu = model.device.type == "cpu" and model.precision == torch.float32
-        if not (is_float32_on_cpu and suits_fusing(self.config) and has_kernels(model.device)):
+        is_fused = suits_fusing(self.config)
+        if not (is_float32_on_cpu and (is_fused or self.config.is_prompted) and has_kernels(model.device)):
             return super().prepare_for_search(model)
         model.head.fast_predictor = FusedLinear(model.head.weight, model.head.bias)
+        if not is_fused:
+            for path in [path for path, module in model.named_modules() if isinstance(module, Linear)]:
+                model.set_submodule(path, PanelLinear(cast(Linear, model.get_submodule(path))))
+            return None
         for stack in (model.encoder, model.decoder):
             if stack.blocks:
                 stack.fused = FusedStack(model.embedding, stack, self.config)

@@ -1,6 +1,7 @@
 """A narrow Transformer's search on a CPU, where calling torch's operators would take as long as their arithmetic.
 
 `kernels/blocks.c` runs a whole stack in one call, on its own copy of the weights. `blocks.py` is the reference.
+A language model uses only its matmul, which is several times faster than torch's on few rows.
 """
 
 from collections.abc import Sequence
@@ -15,10 +16,12 @@ from torch.nn import functional
 from polymt.core.ragged import Ragged
 from polymt.data.text.pieces import EOS
 from polymt.models.config import ModelConfig
+from polymt.models.io.tensors import in_bf16_if_exact
 from polymt.models.kernels import cpu
+from polymt.models.kernels.options import REFERENCE
 from polymt.models.kernels.search import SlotMapping
 from polymt.models.layers.norms import LayerNorm
-from polymt.models.layers.parts import Embedding
+from polymt.models.layers.parts import Embedding, Linear
 from polymt.models.transformer.blocks import Block
 
 _WIDEST = 512  # beyond, the calls cost little, and the copy much
@@ -49,9 +52,17 @@ class FusedLinear:
         library, (self._outputs, inputs) = cpu.library(), weight.shape
         assert library
         spare = -self._outputs % (panel := library.panel_width())
-        self._weight = functional.pad(weight, (0, 0, 0, spare)).view(-1, panel, inputs).mT.contiguous()
+        self._panels = functional.pad(in_bf16_if_exact(weight), (0, 0, 0, spare)).view(-1, panel, inputs).mT
+        if is_bf16 := self._panels.dtype == torch.bfloat16:
+            self._panels = self._panels.unflatten(2, (-1, 2, library.lanes())).mT
+        self._panels = self._panels.contiguous()
         self._bias = functional.pad(torch.zeros(self._outputs) if bias is None else bias, (0, spare))
-        self.fields = torch.tensor([self._weight.data_ptr(), self._bias.data_ptr(), inputs, self._outputs])
+        self.fields = torch.tensor([self._panels.data_ptr(), self._bias.data_ptr(), inputs, self._outputs, is_bf16])
+
+    @property
+    def weight(self) -> Tensor:
+        panels = self._panels.mT.flatten(2) if self._panels.dtype == torch.bfloat16 else self._panels
+        return panels.mT.flatten(0, 1)[: self._outputs].float()
 
     def __call__(self, x: Tensor) -> Tensor:
         self.into(out := x.new_empty(x.shape[0], self._outputs), None, x)
@@ -70,6 +81,21 @@ class FusedLinear:
 
     def into(self, out: Tensor, rows: Tensor | None, x: Tensor) -> None:
         cpu.call("linear", self.fields, x.contiguous(), x.shape[0], out, rows, _AS_IT_IS)
+
+
+class PanelLinear(nn.Module):
+    """For search, in place of a `Linear`. It has the only copy of the weight."""
+
+    def __init__(self, linear: Linear) -> None:
+        super().__init__()
+        self._fused, self.bias, self.kernel_options = FusedLinear(linear.weight, linear.bias), linear.bias, REFERENCE
+
+    @property
+    def weight(self) -> Tensor:
+        return self._fused.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._fused(x) if self.kernel_options.kernels else functional.linear(x, self.weight, self.bias)
 
 
 def _fields_of_norm(norm: nn.Module) -> Tensor:
@@ -98,7 +124,7 @@ class FusedStack:
         ]
         if cross:
             branches.append((cross.norm, cross.query.operands, cross.out.operands, cross.key_value.operands))
-        fields = torch.zeros(3, 14, dtype=torch.int64)  # three branches, each a norm and up to three linear layers
+        fields = torch.zeros(3, 17, dtype=torch.int64)  # three branches, each a norm and up to three linear layers
         for branch, (norm, *layers) in zip(fields, branches, strict=False):
             linears = [FusedLinear(*operands) for operands in layers]
             self._linears += linears
