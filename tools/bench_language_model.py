@@ -201,7 +201,7 @@ def translate(given):
                 (ours, our_seconds), (made, seconds) = results["polymt"], results[name]
                 same = sum(a == b for a, b in zip(ours, made, strict=True))
                 print(
-                    f"{kind}, {name}: {seconds:.0f} s, {seconds / our_seconds:.2f} times polymt's; {same} lines the same",
+                    f"{kind}, {name}: {seconds:.0f} s, {seconds / our_seconds:.2f} times polymt's; {same} lines agree",
                     flush=True,
                 )
     finally:
@@ -284,7 +284,7 @@ if __name__ == "__main__":
     parser.add_argument("out", type=lambda name: Path(name).resolve())
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--lines", type=int, default=200)
-    parser.add_argument("--steps", type=int, default=120)
+    parser.add_argument("--steps", type=int, default=80)
     parser.add_argument("--prompts", nargs="+", choices=["random", "similar"], default=["random", "similar"])
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)

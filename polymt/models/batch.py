@@ -258,7 +258,7 @@ def pack(
     if batch.attachments is not None:
         attachments = _placed(batch.source, batch.attachments, batch.groups, batch.target_tokens)
     vectors = [
-        *_tokens(source, source_size, attachments, batch.positions),
+        *_tokens(source if source_size else Ragged.of([]), source_size, attachments, batch.positions),
         *_tokens(target, target_size),
         *shared,
         *labels,
