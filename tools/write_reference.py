@@ -50,6 +50,7 @@ SECTIONS = {
     "`wandb`": schema.Wandb,
     "A recipe": recipe.Recipe,
     "Any entry": recipe.Entry,
+    "`documents`": recipe.DocumentIds,
     "An entry of `corpora`": recipe.CorpusEntry,
     "`clean`": recipe.Cleaning,
     "`tokenizer`": recipe.TokenizerSpec,
