@@ -8,10 +8,11 @@ from typing import Any
 
 from polymt.core.errors import PolymtError
 
-__all__ = ["PolymtError", "Translator", "run"]
+__all__ = ["PolymtError", "Translator", "compare", "evaluate", "export", "run", "score", "train"]
 
 # Imported on first use, so that `polymt --help` does not wait for torch.
 _HOMES = {"Translator": "polymt.inference.translator", "run": "polymt.pipeline.run"}
+_HOMES |= dict.fromkeys(["compare", "evaluate", "export", "score", "train"], "polymt.pipeline.api")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,5 @@
 """The `polymt` command. Commands import what they need when called, so that `--help` answers at once."""
 
-import errno
 import os
 import sys
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ import typer
 from polymt.cli import inference, models, runs
 from polymt.cli.options import PlainCommand
 from polymt.core.console import say
-from polymt.core.errors import PolymtError, is_out_of_memory
+from polymt.core.errors import PolymtError, described, is_out_of_memory
 from polymt.core.stopping import stop_at_once
 
 app = typer.Typer(
@@ -53,11 +52,7 @@ def errors_as_messages() -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails again
         sys.exit(1)
     except OSError as error:
-        advice = (
-            ". Free some space and run it again to continue." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
-        )
-        reason = error.strerror or " ".join(map(str, error.args)) or type(error).__name__
-        say(f"error: {error.filename or 'input or output failed'}: {reason}{advice}", style="red")
+        say(f"error: {described(error)}", style="red")
         sys.exit(1)
     except PolymtError as error:
         say(f"error: {error}", style="red")

@@ -151,11 +151,11 @@ def rate(
     device: Device = "auto",
 ) -> None:
     """Print a number for each pair of aligned lines; higher is better."""
-    from polymt.models.io.find import find_ensemble
+    from polymt.convert.from_transformers import named_model
     from polymt.pipeline.pairs import print_ratings
 
     texts, reading = [language_and_file("rate", given) for given in files], reading_of("rate", format_, encoding)
-    print_ratings(find_ensemble([model, *(partners or ())]), texts, reading, device)
+    print_ratings(named_model(model).together_with(list(map(named_model, partners or ()))), texts, reading, device)
 
 
 def mine(
@@ -172,12 +172,12 @@ def mine(
 
     It prints each pair's margin and texts, divided by tabs, best first.
     """
+    from polymt.convert.from_transformers import named_model
     from polymt.core.config.stages import MINING_THRESHOLD
-    from polymt.models.io.find import find_model
     from polymt.pipeline.pairs import print_mined
 
     texts, reading = [language_and_file("mine", given) for given in files], reading_of("mine", format_, encoding)
-    print_mined(find_model(model), texts, reading, device, MINING_THRESHOLD if threshold is None else threshold)
+    print_mined(named_model(model), texts, reading, device, MINING_THRESHOLD if threshold is None else threshold)
 
 
 def align(files: TwoFiles, format_: FormatOption = None, encoding: EncodingOption = "utf-8") -> None:
@@ -195,6 +195,7 @@ def serve(
         str | None, typer.Option(metavar="KEY", envvar="POLYMT_API_KEY", help="Requests must have it.")
     ] = None,
     beam: Beam = 4,
+    glossary: GlossaryFile = None,
     examples: Examples = None,
     shots: Shots = None,
     context: ContextOption = 0,
@@ -206,6 +207,7 @@ def serve(
     from polymt.core.errors import require
 
     require("aiohttp", "serve")
+    require("prometheus_client", "serve")
     from polymt.inference.server.http import serve
     from polymt.inference.server.scheduler import ContinuousSearcher
     from polymt.inference.server.service import Service
@@ -213,7 +215,10 @@ def serve(
 
     with closing(ContinuousSearcher(find_ensemble([model, *(partners or ())]), device)) as searcher:
         serve(
-            Service(searcher, {"beam": beam, "int8": int8} | prompting(examples, shots), context), host, port, api_key
+            Service(searcher, {"beam": beam, "int8": int8} | prompting(examples, shots), context, glossary),
+            host,
+            port,
+            api_key,
         )
 
 

@@ -60,7 +60,7 @@ def evaluate(
     shortlist: Shortlist = False,
     pivot: Annotated[str | None, typer.Option(metavar="LANG", help="For directions without bitext.")] = None,
     spbleu: Annotated[Path | None, typer.Option(metavar="FILE", help="A SentencePiece model, for spBLEU.")] = None,
-    comet: Annotated[Path | None, typer.Option(metavar="FILE", help="A COMET checkpoint.")] = None,
+    comet: Annotated[str | None, typer.Option(metavar="NAME", help="A COMET model's hub name or checkpoint.")] = None,
     vote: Vote = False,
     partners: With = None,
     workers: WorkersOption = 1,
@@ -72,7 +72,7 @@ def evaluate(
 
     A language model gets its perplexity on each.
     """
-    from polymt.core.config.load import keeping_name
+    from polymt.core.config.load import anchored_comet, keeping_name
     from polymt.pipeline.evaluate import evaluate_files, evaluate_outputs
 
     files = [language_and_file("--test", given) for given in [*test, *(more_tests or ())]]
@@ -92,7 +92,7 @@ def evaluate(
     search = {"beam": beam, "mbr": mbr, "contrast": contrast, "int8": int8, "shortlist": shortlist, "vote": vote}
     settings: dict[str, Any] = {"search": search | prompting(examples, shots), "pivot": pivot, "directions": directions}
     settings |= {"context": context}
-    settings |= {key: keeping_name(path) for key, path in (("spbleu", spbleu), ("comet", comet)) if path}
+    settings |= {"spbleu": spbleu and keeping_name(spbleu), "comet": comet and anchored_comet(comet, Path())}
     evaluate_files(
         [model, *(partners or ())], files, out, settings, {"workers": workers, "device": device}, reading, documents
     )
@@ -150,21 +150,14 @@ def average(
 
 def export(
     model: ModelArgument,
-    out: Path,
+    out: str,
     format_: Annotated[str, typer.Option("--format", metavar="hf|ctranslate2|peft")] = "hf",
     quantization: Annotated[str, typer.Option(metavar="float32|int8", help="For ctranslate2.")] = "float32",
 ) -> None:
     """Write a model for transformers or CTranslate2, or its adapter for PEFT."""
-    from polymt.core.config.load import check_values
-    from polymt.core.config.stages import ExportStage
-    from polymt.core.files import require_free
+    from polymt.pipeline.api import export
 
-    check_values(ExportStage, "export", {"kind": "export", "formats": [format_], "quantization": quantization})
-    require_free(out)
-    from polymt.models.io.find import find_model
-    from polymt.pipeline.stages.export import export
-
-    export(find_model(model), out.resolve(), format_, quantization)
+    export(model, out, format=format_, quantization=quantization)
 
 
 def import_(

@@ -53,6 +53,7 @@ EXAMPLES = {
     "fetch": ["polymt fetch configs/multi30k.yaml"],
     "prepare": ["polymt prepare data_recipes/multi30k.yaml data/multi30k --workers 4"],
     "run": ["polymt run configs/multi30k.yaml cluster.workers=2 cluster.zero=1"],
+    "sweep": ["polymt sweep configs/multi30k.yaml train.lr=0.002,0.005 seed=1,2 --out sweeps/rate"],
     "submit": ["polymt submit configs/multi30k.yaml --site slurm/gpu.yaml --dry-run"],
     "status": ["polymt status runs/mine"],
     "translate": [

@@ -1,5 +1,6 @@
 """Commands that take a config, a recipe or a run folder."""
 
+import os
 import shutil
 import time
 from collections.abc import Iterator
@@ -43,7 +44,7 @@ def train(
             help="Files that are aligned by line, or one TMX file or table. KEY=VALUE overrides a choice.",
         ),
     ],
-    out: Annotated[Path, typer.Option(metavar="RUN", help="The run folder.")],
+    out: Annotated[str, typer.Option(metavar="RUN", help="The run folder, or its URL.")],
     init: Annotated[str | None, typer.Option(metavar="MODEL", help="A model to start from, or its hub name.")] = None,
     minutes: Annotated[float | None, typer.Option(metavar="N", help="The time that it all may take.")] = None,
     valid: Annotated[list[str] | None, typer.Option(metavar="LANG=FILE", help="Your own validation set.")] = None,
@@ -155,9 +156,9 @@ def fetch(config: Path, overrides: Overrides = None) -> None:
         if modalities:
             MULTIMODAL["fetch_encoders"](modalities, checked.model)
         for checkpoint in {getattr(stage, "comet", None) for stage in checked.stages.values()} - {None}:
-            from polymt.pipeline.evaluation.comet import fetch_tokenizer
+            from polymt.pipeline.evaluation.comet import checkpoint_of, fetch_tokenizer
 
-            fetch_tokenizer(str(checkpoint))
+            fetch_tokenizer(checkpoint_of(str(checkpoint)))
     say("Everything that the config needs is here.")
 
 
@@ -203,9 +204,32 @@ def submit(
     submit(checked, site, dry_run)
 
 
-def status(run: Path) -> None:
-    """Show a run's stages, progress, jobs and latest scores."""
-    from polymt.pipeline.submit import print_status
+def sweep(
+    config: Path,
+    grid: Annotated[list[str], typer.Argument(metavar="KEY=VALUE,VALUE...", help="Every combination is a trial.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For the trials' runs, the table and the plot.")],
+    workers: Annotated[int, typer.Option(min=1, metavar="N", help="Trials at a time, on Ray.")] = 1,
+    stop_early: Annotated[bool, typer.Option("--stop-early", help="End trials that fall behind the median.")] = False,
+    site: Annotated[Path | None, typer.Option(metavar="FILE", help="Queue the trials as a SLURM array.")] = None,
+) -> None:
+    """Try a grid of settings, and rank them on validation."""
+    from polymt.pipeline.folder import exclusive
+    from polymt.pipeline.submit import refuse_queued, submit_sweep
+    from polymt.pipeline.sweep import plan_sweep, run_sweep
+    from polymt.pipeline.sweep_report import report_sweep
+
+    with _resumable(), exclusive(out):
+        refuse_queued(out)
+        planned = plan_sweep(config, grid, out.resolve(), stop_early)
+        if site:
+            return submit_sweep(planned, site)
+        run_sweep(planned, workers)
+        report_sweep(planned)
+
+
+def status(run: str) -> None:
+    """Show a run's stages, checkpoints and scores, or a sweep's."""
+    from polymt.pipeline.status import print_status
 
     print_status(run)
 
@@ -217,15 +241,21 @@ def slurm_task(
     only: Only = None,
     interface: str | None = None,
 ) -> None:
-    """What a batch script runs on each of its nodes."""
+    """What a batch script runs on each of its nodes. `config` may be a sweep's folder."""
     from polymt.distributed.slurm.allocation import run_task
 
     def work(address: str) -> None:
         from polymt.pipeline.run import run_config
+        from polymt.pipeline.sweep import Sweep
+        from polymt.pipeline.sweep_report import report_sweep
 
-        run_config(_config(config, [*(overrides or ()), f"cluster.address={address}"]), only)
+        on_cluster = [*(overrides or ()), f"cluster.address={address}"]
+        if not config.is_dir():
+            return run_config(_config(config, on_cluster), only)
+        Sweep.open(config).run_trial(int(os.environ["SLURM_ARRAY_TASK_ID"]), on_cluster)
+        report_sweep(Sweep.open(config))
 
     run_task(meeting, interface, work)
 
 
-COMMANDS = (train, demo, init, check, fetch, prepare, run, submit, status)
+COMMANDS = (train, demo, init, check, fetch, prepare, run, sweep, submit, status)

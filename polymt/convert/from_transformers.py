@@ -25,10 +25,11 @@ from polymt.core.errors import PolymtError, require
 from polymt.core.files import atomic_write, cache_folder, read_versioned, remove
 from polymt.core.migrations import upgrade_history
 from polymt.data.download import remote_errors
+from polymt.data.shards.remote import is_url
 from polymt.data.text.tokenizer import ORIGINAL, PromptTemplate, Tokenizer
 from polymt.models.config import ModelConfig
 from polymt.models.io.edit import BY_PIECE
-from polymt.models.io.find import CTRANSLATE2_WEIGHTS, RECORD, RECORD_FORMAT, find_model, is_address
+from polymt.models.io.find import CTRANSLATE2_WEIGHTS, ENCODER_MODULES, RECORD, RECORD_FORMAT, find_model
 from polymt.models.io.saved import DESCRIPTION, OWN_TOKENIZER, History, SavedModel
 from polymt.models.io.tensors import in_bf16_if_exact, write_tensors
 from polymt.models.weights import parameter_sizes
@@ -137,13 +138,13 @@ def _vocabulary(name: str, family: Family, theirs: Any, hf_config: Any, folder: 
     return write_vocabulary(table, absent, family.first_pieces(theirs), languages, theirs, folder), history
 
 
-def _is_adapter(name: str) -> bool:
+def _has_file(name: str, file: str) -> bool:
     import huggingface_hub
 
     if Path(name).exists():
-        return (Path(name) / _ADAPTER).is_file()
+        return (Path(name) / file).is_file()
     with suppress(huggingface_hub.errors.EntryNotFoundError, huggingface_hub.errors.HfHubHTTPError):
-        return bool(huggingface_hub.hf_hub_download(name, _ADAPTER))
+        return bool(huggingface_hub.hf_hub_download(name, file))
     return False
 
 
@@ -165,7 +166,7 @@ def _load_with_adapter(transformers: Any, name: str, base: str | None) -> tuple[
 
 def _convert(transformers: Any, name: str, base: str | None, folder: Path) -> None:
     with remote_errors("read it"):
-        is_adapter = _is_adapter(name)
+        is_adapter = _has_file(name, _ADAPTER)
     if base and not is_adapter:
         raise PolymtError(f"--base is for an adapter, and it has no {_ADAPTER}")
     loaded = _load_with_adapter(transformers, name, base) if is_adapter else _load(transformers, name)
@@ -208,7 +209,9 @@ def import_folder(name: str) -> Path | None:
     if is_hub_name(name):
         return cache_folder(f"hub:{name}:{_IMPORTER}") / "model"
     is_theirs = any((Path(name) / file).is_file() for file in ("config.json", _ADAPTER))
-    if is_theirs and not any((Path(name) / file).exists() for file in (DESCRIPTION, CTRANSLATE2_WEIGHTS)):
+    if is_theirs and not any(
+        (Path(name) / file).exists() for file in (DESCRIPTION, CTRANSLATE2_WEIGHTS, ENCODER_MODULES)
+    ):
         stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(Path(name).glob("*.*"))]
         return cache_folder(f"{name}:{stamps}:{_IMPORTER}") / "model"
     return None
@@ -216,7 +219,22 @@ def import_folder(name: str) -> Path | None:
 
 def is_at_hand(name: str) -> bool:
     folder = import_folder(name)
-    return is_address(name) or Path(name).exists() or (folder is not None and folder.exists())
+    return is_url(name) or Path(name).exists() or (folder is not None and folder.exists())
+
+
+def _downloaded_encoder(name: str, folder: Path) -> bool:
+    """Whether it is a sentence encoder, which is then kept as it is."""
+    require("transformers")
+    with remote_errors(f"read {name}"):
+        if not (is_hub_name(name) and _has_file(name, ENCODER_MODULES)):
+            return False
+    require("sentence_transformers", "encoder")
+    from sentence_transformers import SentenceTransformer
+
+    say(f"Downloading {name}")
+    with quiet_transformers(), remote_errors(f"download {name}"), atomic_write(folder) as temporary:
+        SentenceTransformer(name, device="cpu").save(str(temporary), create_model_card=False)
+    return True
 
 
 def named_model(name: str) -> SavedModel:
@@ -225,4 +243,6 @@ def named_model(name: str) -> SavedModel:
         return find_model(name)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder.parent / ".lock"):
-        return SavedModel.open(folder) if folder.exists() else import_model(name, folder)
+        if not (folder.exists() or _downloaded_encoder(name, folder)):
+            import_model(name, folder)
+        return find_model(folder)

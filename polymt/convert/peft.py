@@ -65,7 +65,7 @@ def write_peft(saved: SavedModel, folder: Path) -> None:
             else "CAUSAL_LM",
             base_model_name_or_path=saved.history.imported,
             r=saved.adapter.rank,
-            lora_alpha=saved.adapter.scale * saved.adapter.rank,  # type: ignore[arg-type]
+            lora_alpha=saved.adapter.scale * saved.adapter.rank,
             target_modules=sorted({name.removeprefix("base_model.model.").partition(".lora_")[0] for name in tensors}),
             fan_in_fan_out=is_transposed,
             inference_mode=True,

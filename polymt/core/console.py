@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
+from importlib.util import find_spec
 
 from rich import box
 from rich.console import Console
@@ -16,6 +17,7 @@ from polymt.core.errors import redacted
 
 _SECONDS_BETWEEN_LOG_LINES = 30
 _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
+_recorded: ContextVar[list[str] | None] = ContextVar("recorded", default=None)
 _messages = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
@@ -24,6 +26,8 @@ def say(message: str, style: str | None = None) -> None:
 
 
 def warn(message: str) -> None:
+    if (recorded := _recorded.get()) is not None:
+        recorded.append(redacted(message))
     if (collected := _collected.get()) is not None:
         collected.append(message)
     else:
@@ -40,6 +44,16 @@ def collected_warnings() -> Iterator[list[str]]:
         _collected.reset(token)
 
 
+@contextmanager
+def recorded_warnings() -> Iterator[list[str]]:
+    """This thread's warnings are shown as ever, and also go into the list."""
+    token = _recorded.set(messages := list[str]())
+    try:
+        yield messages
+    finally:
+        _recorded.reset(token)
+
+
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> None:
     """The first `text_columns` columns are set left; the rest hold numbers, and are set right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
@@ -54,7 +68,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
 
 @contextmanager
 def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yield `advance(count=1, note="")`. A terminal gets a bar; a log gets a line now and then."""
+    """Yield `advance(count=1, note="")`. A terminal or a notebook with widgets gets a bar, and a log some lines."""
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -62,7 +76,7 @@ def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[
         TimeRemainingColumn(elapsed_when_finished=True),
         TextColumn("{task.fields[note]}", markup=False),
     )
-    hidden = not _messages.is_terminal
+    hidden = not (find_spec("ipywidgets") if _messages.is_jupyter else _messages.is_terminal)
     with Progress(*columns, console=_messages, disable=hidden, transient=not total, refresh_per_second=2) as bar:
         task = bar.add_task(title, total=total, completed=done, note="")
         last_line = time.monotonic()

@@ -1,6 +1,7 @@
 """The errors that users see, without the passwords and tokens that their URLs may hold."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any
@@ -91,6 +92,12 @@ def is_out_of_memory(error: Exception) -> bool:
     )
     is_named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     return is_named or (isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs))
+
+
+def described(error: OSError) -> str:
+    advice = ". Free some space and run it again to continue." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+    reason = error.strerror or " ".join(map(str, error.args)) or type(error).__name__
+    return f"{error.filename or 'input or output failed'}: {reason}{advice}"
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -5,8 +5,9 @@ import os
 import shutil
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import xxhash
 from polymt.core.errors import Damaged, PolymtError
 
 _ASIDE = ".partial-"
+_commit_listener: ContextVar[Callable[[], None] | None] = ContextVar("commit_listener", default=None)
 
 RUN_FORMAT = 1
 CONFIG, MIXTURE = "config.yaml", "mixture.json"
@@ -101,6 +103,21 @@ def atomic_write(path: Path) -> Iterator[Path]:
             raise
         finally:
             remove(temporary)
+
+
+@contextmanager
+def on_commit(listener: Callable[[], None]) -> Iterator[None]:
+    token = _commit_listener.set(listener)
+    try:
+        yield
+    finally:
+        _commit_listener.reset(token)
+
+
+def committed() -> None:
+    """Says that a run's folder now holds more work from which it could continue."""
+    if listener := _commit_listener.get():
+        listener()
 
 
 def sweep(folder: Path) -> None:

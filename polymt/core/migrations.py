@@ -15,7 +15,7 @@ Saved = dict[str, Any]
 # without it. A run that began without the key gets this value, whatever the default has become.
 ADDED_KEYS: dict[str, Saved] = {
     "TokenizerSpec": {"upper_case": 0.0, "picture_size": 16},
-    "Cleaning": {"placeholders": False},
+    "Cleaning": {"placeholders": False, "function": None},
     "ModelSpec": {
         "architecture": "transformer",
         "attention": "luong",
@@ -131,11 +131,11 @@ def upgrade_tokenizer_settings(saved: Saved) -> Saved:
 
 
 def upgrade_set_settings(saved: Saved, now: Saved) -> Saved:
-    """Those of a prepared corpus. Its shards stand as they are, so rules of cleaning added since count as `now`."""
+    """Those of a prepared corpus. Its shards stand as they are, so a rule that became a default counts as `now`."""
     saved = {"documents": "lines"} | saved
     if "clean" not in saved or "clean" not in now:
         return saved
-    return saved | {"clean": {rule: now["clean"][rule] for rule in ADDED_KEYS["Cleaning"]} | saved["clean"]}
+    return saved | {"clean": ADDED_KEYS["Cleaning"] | {"placeholders": now["clean"]["placeholders"]} | saved["clean"]}
 
 
 def upgrade_evaluation(saved: Saved, text: str, holds_that_text: bool) -> Saved:

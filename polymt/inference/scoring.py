@@ -22,7 +22,7 @@ _ROWS_EACH = 8  # to keep batches small, since all of a sentence's tokens go thr
 
 
 def encoded(searcher: Searcher, lines: Sequence[str], language: str | None) -> Ragged:
-    if not searcher.exported:
+    if not (searcher.exported or searcher.saved.config.is_sentence_encoder):
         searcher.saved.require_weights()
     texts = Ragged.of(
         searcher.tokenizer.encode((searcher.tokenizer.with_known_punctuation(line.strip()) for line in lines), language)

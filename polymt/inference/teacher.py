@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from polymt.inference.compose import corpus_backend
 from polymt.inference.options import TranslateOptions
 from polymt.inference.scoring import ratings, sentence_vectors
 from polymt.inference.search.searcher import Searcher, shared_searcher
+from polymt.inference.sentence_encoder import encode_sentences, similarities
 from polymt.models.io.saved import SavedModel
 
 _LINES_WORTH_COMPILING = 2_000_000
@@ -90,8 +92,13 @@ class Teacher:
         return texts
 
     def rate(self, sources: Ragged, targets: Ragged, source: str, to: str) -> np.ndarray:
+        if self.model.config.is_sentence_encoder:
+            first, second = (self.tokenizer.decode_all(side.tolist()) for side in (sources, targets))
+            return similarities(Path(self.model.address), first, second, self.device)
         sides = self._in_own_ids(sources, source), self._in_own_ids(targets, to)
         return ratings(self._searcher, *sides, self.code_of(source), self.code_of(to))
 
     def embed(self, texts: Ragged, language: str) -> np.ndarray:
+        if self.model.config.is_sentence_encoder:
+            return encode_sentences(Path(self.model.address), self.tokenizer.decode_all(texts.tolist()), self.device)
         return sentence_vectors(self._searcher, self._in_own_ids(texts, language), self.code_of(language))

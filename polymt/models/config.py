@@ -16,7 +16,8 @@ PositionType = Literal["learned", "learned_without_norm", "sinusoidal", "sinusoi
 FULL, SLIDING, UNROTATED = "full_attention", "sliding_attention", "unrotated"  # the types of layer
 ROTARY_BASE = 10_000.0
 # Models that another program runs. As a baseline's method does, each stands in place of an architecture.
-SERVER, CTRANSLATE2 = "server", "ctranslate2"
+SERVER, CTRANSLATE2, SENTENCE_ENCODER = "server", "ctranslate2", "sentence encoder"
+_RUN_ELSEWHERE = {SERVER: "a server", CTRANSLATE2: "an export to CTranslate2", SENTENCE_ENCODER: "a sentence encoder"}
 _TASKS_WITHOUT_ENCODER = ("translate", "lm", "prefix_lm")
 
 
@@ -134,7 +135,11 @@ class ModelConfig:
     @property
     def is_baseline(self) -> bool:
         """It has tables in place of layers, and `architecture` is its method."""
-        return not self.has_weights and self.architecture not in (SERVER, CTRANSLATE2)
+        return not self.has_weights and self.architecture not in _RUN_ELSEWHERE
+
+    @property
+    def is_sentence_encoder(self) -> bool:
+        return self.architecture == SENTENCE_ENCODER
 
     @property
     def is_encoder_decoder(self) -> bool:
@@ -142,13 +147,24 @@ class ModelConfig:
 
     @property
     def translates(self) -> bool:
-        return self.is_encoder_decoder or self.is_prompted if self.has_weights else self.architecture != "ngram"
+        return (
+            self.is_encoder_decoder or self.is_prompted
+            if self.has_weights
+            else self.architecture not in ("ngram", SENTENCE_ENCODER)
+        )
+
+    @property
+    def rates_pairs(self) -> bool:
+        return self.is_sentence_encoder or self.architecture == CTRANSLATE2 or (self.has_weights and self.translates)
+
+    @property
+    def embeds(self) -> bool:
+        return self.is_sentence_encoder or self.encoder_layers > 0
 
     @property
     def kind(self) -> str:
         if not self.has_weights:
-            elsewhere = {SERVER: "a server", CTRANSLATE2: "an export to CTranslate2"}
-            return elsewhere.get(self.architecture, f"a baseline ({self.architecture})")
+            return _RUN_ELSEWHERE.get(self.architecture, f"a baseline ({self.architecture})")
         if self.is_encoder_decoder:
             return "encoder-decoder"
         return "encoder-only" if self.encoder_layers else "decoder-only"

@@ -142,7 +142,7 @@ class Model(nn.Module):
             if isinstance(module, Linear | Embedding | Head):
                 module.precision = precision
             if hasattr(module, "kernel_options"):
-                module.kernel_options = kernel_options
+                module.kernel_options = kernel_options  # type: ignore[assignment]
         # Compiled blocks widen their input as they read it. Separate operators would need a pass for that.
         is_half = kernel_options.compiled and precision == torch.bfloat16
         self.encoder.residual_dtype = self.decoder.residual_dtype = torch.bfloat16 if is_half else torch.float32

@@ -15,7 +15,7 @@ from polymt.core.config.recipe import Reading
 from polymt.core.config.schema import Cluster
 from polymt.core.config.section import differences
 from polymt.core.config.stages import EvaluateStage
-from polymt.core.console import warn
+from polymt.core.console import recorded_warnings, warn
 from polymt.core.errors import PolymtError, suggest
 from polymt.core.files import (
     EVALUATION_RECORD,
@@ -138,16 +138,11 @@ def evaluate_files(
                 raise PolymtError(f"{out} holds another evaluation: {'; '.join(changes)}. Use another --out.")
         _claim(out, identity)
         runs = [Run(list(map(str, paths.values())), 1, given)]
-        test = save_held_out(out / "references" / "test", list(paths), runs, has_documents=bool(stage.context))
-        with workers.for_model() as parallel_map:
+        with workers.for_model() as parallel_map, recorded_warnings() as warnings:
+            test = save_held_out(out / "references" / "test", list(paths), runs, has_documents=bool(stage.context))
             overlap = {test.name: _overlap(model, test, parallel_map)}
-            evaluate(
-                " + ".join(map(str, model_paths)),
-                Evaluation(stage, out, model, workers.device, reading.encoding),
-                [test],
-                overlap,
-                parallel_map,
-            )
+            job = Evaluation(stage, out, model, workers.device, reading.encoding)
+            evaluate(" + ".join(map(str, model_paths)), job, [test], overlap, parallel_map, warnings)
 
 
 def evaluate_outputs(

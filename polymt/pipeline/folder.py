@@ -21,20 +21,35 @@ from polymt.core.files import (
     RUN_FORMAT,
     RUN_RECORD,
     TRAIN_RECORD,
+    expanded,
     folder_made,
     read_versioned,
     sweep,
     write_bytes,
     write_json,
 )
+from polymt.data.shards.remote import is_url
+from polymt.data.store import StoredFolder
 from polymt.pipeline.stages import stage_named
 from polymt.pipeline.stages.base import Fingerprints, StageKind, StageRecord
 
 _LOCK = ".lock"
 
 
+def local_folder(place: str) -> Path:
+    """Where a run works. For one in an object store, that is a copy in the cache."""
+    if not is_url(place):
+        return expanded(place).resolve()
+    stored = StoredFolder.at(place)
+    with exclusive(stored.folder):
+        stored.fetch()
+    return stored.folder
+
+
 def checked_config(settings: Settings) -> Config:
-    """A run that has begun keeps the defaults that it began with."""
+    """A run that has begun keeps the defaults that it began with. One in an object store is first fetched."""
+    if is_url(place := str(settings.values.get("run_dir"))):
+        settings.values["run_dir"] = str(local_folder(place))
     record = Path(str(settings.values.get("run_dir"))) / RUN_RECORD
     return settings.check(Config, read_versioned(record, RUN_FORMAT)["defaults"] if record.exists() else None)
 

@@ -16,6 +16,7 @@ from polymt.data.prepare.cleaning import normalized
 from polymt.data.text.words import UNIT
 from polymt.inference.scoring import encoded, ratings
 from polymt.inference.search.searcher import Searcher, shared_searcher
+from polymt.inference.sentence_encoder import similarities
 from polymt.inference.teacher import Teacher
 from polymt.models.io.saved import SavedModel
 from polymt.pipeline.stages.mine import MOST_LINES, Embedded, best_pairs, in_one_space
@@ -35,13 +36,16 @@ def _in_its_languages(model: SavedModel, files: Files) -> Files:
 
 def print_ratings(model: SavedModel, files: Files, reading: Reading, device: str) -> None:
     files, searcher = _in_its_languages(model, files), Searcher(model, device)
-    if not model.config.translates or model.config.is_baseline or model.address:
+    if not model.config.rates_pairs:
         raise PolymtError(f"{model} is {model.config.kind}, and cannot rate a translation")
     (source, _), (to, _) = files
     rows = rows_side_by_side(files, reading)
     while part := list(islice(rows, _LINES_AT_ONCE)):
         sources, targets = zip(*part, strict=True)
-        rated = ratings(searcher, encoded(searcher, sources, source), encoded(searcher, targets, to), source, to)
+        if model.config.is_sentence_encoder:
+            rated = similarities(Path(model.address), sources, targets, device)
+        else:
+            rated = ratings(searcher, encoded(searcher, sources, source), encoded(searcher, targets, to), source, to)
         _print(f"{rating:.4f}" for rating in rated)
 
 
@@ -59,7 +63,7 @@ def _distinct_lines(language: str, path: Path, reading: Reading) -> list[str]:
 
 def print_mined(model: SavedModel, files: Files, reading: Reading, device: str, threshold: float) -> None:
     require("faiss", "mine")
-    if not model.config.encoder_layers:
+    if not model.config.embeds:
         raise PolymtError(f"this needs a model with an encoder, and {model} is {model.config.kind}")
     files, both = _in_its_languages(model, files), []
     first, second = texts = [_distinct_lines(language, path, reading) for language, path in files]

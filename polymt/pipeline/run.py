@@ -1,7 +1,7 @@
 """Prepare the data if needed, plan every stage so that a bad one is found early, and run or resume them."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -12,12 +12,13 @@ from polymt.core.config.recipe import Recipe
 from polymt.core.config.schema import Cluster, Config
 from polymt.core.console import say
 from polymt.core.errors import Diverged, PolymtError, suggest
-from polymt.core.files import cache_folder, expanded, remove
+from polymt.core.files import cache_folder, committed, expanded, remove
 from polymt.core.stopping import stop_at_once
 from polymt.data.prepare.folder import existing_data, is_complete, prepare
 from polymt.data.prepare.report import print_report
 from polymt.data.shards.manifest import Corpus, HeldOutSet, PreparedData
 from polymt.data.shards.remote import copy_from_store, is_url, open_prepared, upload_prepared
+from polymt.data.store import StoredFolder, saving_commits
 from polymt.data.text.tokenizer import Tokenizer
 from polymt.distributed.workers import Workers, workers_for
 from polymt.models.config import ModelConfig
@@ -26,7 +27,7 @@ from polymt.pipeline.folder import RunFolder, checked_config, exclusive
 from polymt.pipeline.initial import fitted_copy, starting_model, tokenizer_source
 from polymt.pipeline.stages import stage_named
 from polymt.pipeline.stages.base import Mixture, Plan, StageKind, StageResult, StageStart
-from polymt.training.logging.metrics import MetricsLog, tensorboard_mirror
+from polymt.training.logging.metrics import MetricsLog, MetricsRow, tensorboard_mirror
 from polymt.training.logging.wandb import wandb_mirror
 
 PREPARE = "data"  # what `only` calls the work before the first stage
@@ -58,8 +59,15 @@ def data_of_run(config: Config, workers: Workers, model: Path | None = None) -> 
     if not isinstance(config.data, Recipe):
         return open_prepared(config.data)
     recipe, folder = config.data.adapting(model), config.run_dir / "data"
-    data = existing_data(recipe, folder)
-    return data if data and is_complete(recipe, data) else _prepare(recipe, folder, workers)
+    stored = StoredFolder.behind(config.run_dir)
+    data, shards_at = existing_data(recipe, folder), None
+    if stored and data and not all(Path(c.folder, shard.file).exists() for c in data.corpora for shard in c.shards):
+        shards_at = f"{stored.url}/data"
+    if not (data and is_complete(recipe, data)):
+        _prepare(recipe, folder, workers, shards_at)
+        if stored and shards_at:
+            stored.save(stored.snapshot())
+    return PreparedData.load(folder, shards_at)
 
 
 def preview(
@@ -101,10 +109,20 @@ def run(
     return checked.run_dir
 
 
-def run_config(config: Config, only: str | None = None, deadline: float = math.inf) -> None:
+def run_config(
+    config: Config,
+    only: str | None = None,
+    deadline: float = math.inf,
+    watchers: Sequence[Callable[[MetricsRow], None]] = (),
+) -> None:
     if only not in (None, PREPARE, *config.stages):
         raise PolymtError(f"there is no stage '{only}'; {suggest(str(only), [PREPARE, *config.stages])}")
-    with stop_at_once(), exclusive(config.run_dir), workers_for(config.cluster) as workers:
+    with (
+        stop_at_once(),
+        exclusive(config.run_dir),
+        saving_commits(config.run_dir),
+        workers_for(config.cluster) as workers,
+    ):
         folder = RunFolder(config)
         model = starting_model(config)
         data = data_of_run(config, workers, tokenizer_source(config, model))
@@ -120,9 +138,10 @@ def run_config(config: Config, only: str | None = None, deadline: float = math.i
         first = stage_named(next(iter(config.stages)), config)
         folder.refuse_other_inputs(first, first.inputs(start))  # before the saved config is replaced
         folder.save_config(data.folder)
+        committed()
         if only != PREPARE:
             with wandb_mirror(config, folder.id) as to_wandb, tensorboard_mirror(config) as to_tensorboard:
-                _run_stages(folder, start, only, workers, MetricsLog(folder.path, to_wandb, to_tensorboard))
+                _run_stages(folder, start, only, workers, MetricsLog(folder.path, to_wandb, to_tensorboard, *watchers))
 
 
 def _run_stage(stage: StageKind, start: StageStart, workers: Workers, log: MetricsLog) -> StageResult:
@@ -149,6 +168,7 @@ def _run_stages(folder: RunFolder, start: StageStart, only: str | None, workers:
                 replace(record, diverged=True).write(stage.folder)
                 raise
             record.write(stage.folder)
+            committed()
         elif stage.is_needed_later:
             raise PolymtError(f"the stage '{only}' cannot run before '{name}' has finished")
         if name == only:

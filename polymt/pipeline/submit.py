@@ -1,14 +1,12 @@
-"""A run as a chain of SLURM jobs, one for each stage; and a run's stages, jobs and latest scores."""
+"""A run as a chain of SLURM jobs, one for each stage; and a sweep as an array."""
 
-from datetime import timedelta
 from pathlib import Path
 
-from polymt.core.config.load import config_from_values, load_config, load_site, save_config
+from polymt.core.config.load import config_from_values, load_site, save_config
 from polymt.core.config.recipe import Recipe
 from polymt.core.config.schema import Config
 from polymt.core.config.site import Resources, Site
-from polymt.core.config.stages import Stage, TrainStage
-from polymt.core.console import print_table, say
+from polymt.core.console import say, warn
 from polymt.core.errors import PolymtError, suggest
 from polymt.core.files import CONFIG, RUN_FORMAT, read_versioned, write_bytes, write_json
 from polymt.data.download import missing_downloads
@@ -16,76 +14,19 @@ from polymt.data.prepare.folder import existing_data, is_complete
 from polymt.data.shards.manifest import MANIFEST
 from polymt.distributed.slurm import jobs as slurm
 from polymt.pipeline.check import outlook_of
-from polymt.pipeline.evaluation.results import Results, print_results, saved_scores
-from polymt.pipeline.folder import exclusive, is_busy, refuse_changes, unfinished_stages
+from polymt.pipeline.folder import exclusive, refuse_changes, unfinished_stages
 from polymt.pipeline.initial import models_to_download, starting_model, tokenizer_source
 from polymt.pipeline.run import PREPARE
 from polymt.pipeline.stages import KINDS
-from polymt.pipeline.stages.base import StageRecord
-from polymt.training.logging.metrics import MetricsRow, read_metrics
+from polymt.pipeline.sweep import Sweep
 
-JOBS = "jobs.json"
+JOBS, TRIALS = "jobs.json", "trials"
 
 
 def submitted_jobs(run: Path) -> dict[str, str]:
     """The last submission's job for each stage."""
     path = run / "slurm" / JOBS
     return read_versioned(path, RUN_FORMAT)["jobs"] if path.exists() else {}
-
-
-def _progress(stage: Stage, rows: list[MetricsRow], running: bool) -> str:
-    trained = [row for row in rows if row.get("loss") is not None]
-    if not isinstance(stage, TrainStage) or not trained:
-        return ""
-    last = trained[-1]
-    budget = f"{stage.epochs:g} epochs" if stage.epochs else f"{stage.total_steps:,}"
-    parts = [f"step {last['step']:,} of {budget}", f"loss {last['loss']:.3f}"]
-    parts += [f"validation {row['valid_loss']:.3f}" for row in rows if row.get("valid_loss") is not None][-1:]
-    if running and last["tokens_per_s"] and stage.total_steps:
-        left = (stage.total_steps - last["step"]) * stage.batch_tokens / last["tokens_per_s"]
-        parts.append(f"{timedelta(seconds=round(left))} left")
-    return ", ".join(parts)
-
-
-def _last_error(log: Path) -> str | None:
-    """The log's last error, unless a later attempt has written much since."""
-    lines = log.read_text(errors="replace").splitlines()[-20:] if log.exists() else []
-    return next((line for line in reversed(lines) if line.startswith("error:")), None)
-
-
-def print_status(run: Path) -> None:
-    saved = next((path for path in (run / CONFIG, run / "slurm" / CONFIG) if path.exists()), None)
-    if saved is None and not (run / "data").exists():
-        raise PolymtError(f"{run} is not a run folder")
-    stages = load_config(saved).stages if saved else {}
-    jobs, metrics, busy = submitted_jobs(run), read_metrics(run), is_busy(run)
-    states = slurm.job_states(list(jobs.values()))
-
-    rows, errors = [], []
-    for name in ("data", *stages):
-        if name == "data":
-            begun, finished = (run / name).exists(), (run / name / MANIFEST).exists()
-        else:
-            record = StageRecord.read(run / name)
-            begun, finished = record is not None, record is not None and record.result is not None
-        state = "finished" if finished else "waiting" if not begun else "running" if busy else "stopped"
-        state = "diverged" if name in stages and record and record.diverged else state
-        own_rows = [row for row in metrics if row["stage"] == name]
-        progress = _progress(stages[name], own_rows, state == "running") if name in stages else ""
-        job_state = states.get(jobs.get(name, ""), "ended")
-        rows.append(
-            [name, state, progress, *([f"{jobs[name]} {job_state.lower()}" if name in jobs else ""] if jobs else [])]
-        )
-        log = slurm.log_path(run / "slurm", name)
-        if not finished and job_state in ("FAILED", "ended") and (error := _last_error(log)):
-            errors.append(f"{log}: {error}")
-    print_table(str(run), ["stage", "state", "progress", *(["job"] if jobs else [])], rows, text_columns=4)
-    for error in errors:
-        print(error)
-    for name in reversed(stages):
-        if scores := saved_scores(run / name):
-            print_results(name, Results(scores), each_direction=False)
-            break
 
 
 def _layout(config: Config, name: str, kind: str, resources: Resources) -> list[str]:
@@ -109,17 +50,36 @@ def _layout(config: Config, name: str, kind: str, resources: Resources) -> list[
     return overrides
 
 
+def _needs_preparing(config: Config) -> bool:
+    if not isinstance(config.data, Recipe) or not (config.run_dir / PREPARE / MANIFEST).exists():
+        return isinstance(config.data, Recipe)
+    recipe = config.data.adapting(tokenizer_source(config, starting_model(config)))
+    return not is_complete(recipe, existing_data(recipe, config.run_dir / PREPARE))
+
+
+def _check(config: Config, dry_run: bool = False) -> None:
+    """A dry run downloads nothing, so it checks a config against a model only if that is at hand."""
+    missing = models_to_download(config)
+    if not missing:
+        outlook_of(config)
+    if isinstance(config.data, Recipe) and _needs_preparing(config) and (files := missing_downloads(config.data)):
+        missing.append(f"{len(files)} files")
+    if missing:
+        message = f"compute nodes cannot download {' and '.join(missing)}. Run `polymt fetch` first."
+        if not dry_run:
+            raise PolymtError(message)
+        warn(message)
+
+
+def refuse_queued(folder: Path) -> None:
+    states = slurm.job_states(list(submitted_jobs(folder).values()))
+    if active := [job for job, state in states.items() if state not in slurm.ENDED]:
+        raise PolymtError(f"{folder} already has jobs in the queue. To replace them: scancel {' '.join(active)}")
+
+
 def _scripts(config: Config, site: Site, folder: Path) -> dict[str, str]:
     kinds: dict[str, str] = {name: config.stages[name].kind for name in unfinished_stages(config)}
-    recipe = config.data
-    if isinstance(recipe, Recipe):
-        recipe = recipe.adapting(tokenizer_source(config, starting_model(config)))
-    if isinstance(recipe, Recipe) and not is_complete(recipe, existing_data(recipe, config.run_dir / "data")):
-        if missing := missing_downloads(recipe):
-            raise PolymtError(
-                f"{len(missing)} files are missing, and compute nodes download nothing. Run `polymt fetch` first."
-            )
-        kinds = {PREPARE: PREPARE} | kinds
+    kinds = ({PREPARE: PREPARE} if _needs_preparing(config) else {}) | kinds
     scripts = {}
     for name, kind in kinds.items():
         resources = site.resources(name, kind)
@@ -133,15 +93,9 @@ def submit(config: Config, site_file: Path, dry_run: bool) -> None:
     known = {PREPARE, *KINDS, *config.stages}
     for name in site.stages.keys() - known:
         raise PolymtError(f"{site_file}: stages.{name} is no stage or kind of stage; {suggest(name, known)}")
-    states = slurm.job_states(list(submitted_jobs(config.run_dir).values()))
-    if active := [job for job, state in states.items() if state not in slurm.ENDED]:
-        raise PolymtError(
-            f"{config.run_dir} already has jobs in the queue. To replace them: scancel {' '.join(active)}"
-        )
+    refuse_queued(config.run_dir)
     refuse_changes(config)
-    if missing := models_to_download(config):
-        raise PolymtError(f"compute nodes cannot download {missing[0]}. Run `polymt fetch` first.")
-    outlook_of(config)
+    _check(config, dry_run)
     scripts = _scripts(config, site, folder)
 
     with exclusive(config.run_dir):
@@ -157,6 +111,21 @@ def submit(config: Config, site_file: Path, dry_run: bool) -> None:
             print(f"==> {folder / name}.sbatch <==\n{script}")
     else:
         _queue_all(folder, list(scripts))
+
+
+def submit_sweep(sweep: Sweep, site_file: Path) -> None:
+    """A trial is one job, with what the site gives a train stage."""
+    site, folder = load_site(site_file), sweep.folder / "slurm"
+    resources = site.resources(sweep.trials[0].judged_stage, "train")
+    layouts = {tuple(_layout(trial.config, TRIALS, "train", resources)) for trial in sweep.trials}
+    if len(layouts) > 1:
+        raise PolymtError("the trials of an array have one number of workers, which the site file sets")
+    for trial in sweep.trials:
+        _check(trial.config)
+    script = slurm.batch_script(site, resources, TRIALS, folder, [str(sweep.folder), *layouts.pop()], len(sweep.trials))
+    write_bytes(folder / slurm.ENVIRONMENT, slurm.environment_script(site).encode(), is_private=True)
+    write_bytes(folder / f"{TRIALS}.sbatch", script.encode())
+    _queue_all(folder, [TRIALS])
 
 
 def _queue_all(folder: Path, names: list[str]) -> None:

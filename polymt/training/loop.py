@@ -15,7 +15,7 @@ import numpy as np
 
 from polymt.core import console
 from polymt.core.errors import Diverged, PolymtError
-from polymt.core.files import atomic_write, checkpoint_folder
+from polymt.core.files import atomic_write, checkpoint_folder, committed
 from polymt.core.stopping import stop_when_ready
 from polymt.data.loader import windows
 from polymt.models.io.saved import Adapter, SavedModel
@@ -185,6 +185,7 @@ class _Loop:
             self._pending.commit(self._log)
             self._pending = None
             checkpoint.prune(self._folder, self._job.stage.keep_checkpoints)
+            committed()
 
     def validate(self, saved: Checkpoint) -> None:
         try:
@@ -196,6 +197,7 @@ class _Loop:
         self._log.flush_to_disk()
         replace(saved, progress=self._progress, valid_loss=cost, awaits_validation=False).save_metadata()
         checkpoint.prune(self._folder, self._job.stage.keep_checkpoints)
+        committed()
 
 
 def _check_resumable(job: TrainJob, saved: Checkpoint) -> None:

@@ -174,3 +174,20 @@ def test_submit_refuses_until_the_data_is_fetched(tmp_path, monkeypatch):
     assert "polymt fetch" in refusal(
         "submit", ROOT / "configs/multi30k.yaml", "--site", ROOT / "slurm/cpu.yaml", cwd=tmp_path
     )
+    for name in ("multi30k", "nllb_new_language"):
+        config = ROOT / f"configs/{name}.yaml"
+        done = polymt("submit", config, "--site", ROOT / "slurm/gpu.yaml", "--dry-run", cwd=tmp_path)
+        assert "polymt fetch" in done.stderr and "--gres" not in done.stdout.split("==>")[1]
+    assert [path.name for path in tmp_path.iterdir()] == ["runs"]
+
+
+@slow
+def test_a_sweep_runs_as_an_array(slurm, toy_folder, tmp_path):
+    config, out = saved_as(tmp_path / "job.yaml", small_job(toy_folder, tmp_path / "alone")), tmp_path / "sweep"
+    site = saved_as(tmp_path / "site.yaml", SITE | {"nodes": 1})
+    slurm(*POLYMT, "sweep", config, "train.lr=0.002,0.01", "--out", out, "--site", site)
+    assert "already has jobs" in slurm(*POLYMT, "sweep", config, "train.lr=0.002,0.01", "--out", out, check=False)
+    wait_for(lambda: not slurm("squeue", "--noheader").strip(), pause=1)
+    assert "not yet" not in (out / "results.csv").read_text()
+    polymt("run", config)
+    assert_same_training(out / "lr-0.002", tmp_path / "alone", 1e-5)

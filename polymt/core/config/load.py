@@ -161,6 +161,12 @@ def keeping_name(path: Path) -> str:
     return str(path.parent.resolve() / path.name)
 
 
+def anchored_comet(name: str, base: Path) -> str:
+    """A name that is no checkpoint's may be one on the Hugging Face hub."""
+    path = base / expanded(name)
+    return keeping_name(path) if name.endswith(".ckpt") or path.exists() else name
+
+
 def _anchored_model(name: Any, base: Path) -> Any:
     """A name that is no folder may be one on the Hugging Face hub."""
     if isinstance(name, list):
@@ -229,9 +235,7 @@ def _anchor_config(settings: Settings, config: dict[str, Any], base: Path) -> No
                 search["examples"] = {code: _absolute(str(file), base) for code, file in examples.items()}
             for key in ("spbleu", "comet"):
                 if isinstance(stage, dict) and isinstance(stage.get(key), str):
-                    stage[key] = (
-                        keeping_name(base / expanded(stage[key])) if key == "comet" else _absolute(stage[key], base)
-                    )
+                    stage[key] = anchored_comet(stage[key], base) if key == "comet" else _absolute(stage[key], base)
     if isinstance(config.get("data"), str) and "://" not in config["data"]:
         path = Path(_absolute(config["data"], base))
         if path.suffix.lower() in (".yaml", ".yml") or path.is_file():

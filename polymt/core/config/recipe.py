@@ -47,6 +47,8 @@ class Cleaning(Section, stored_as="Cleaning"):
     """Drops text in another language or script. Close relatives, such as Bosnian and Croatian, are kept."""
     malformed: bool = False
     """Drops rows that cannot be decoded or parsed, which are otherwise an error with file and line."""
+    function: Annotated[str, Field(pattern=r"^\w+(\.\w+)*:\w+$")] | None = None
+    """Your own filter, as `MODULE:NAME`. It gets each example as `{language: text}`, and returns whether to keep it."""
 
 
 NO_CLEANING: dict[str, bool | None] = {"max_characters": None, "max_ratio": None}

@@ -255,7 +255,7 @@ class EvaluateStage(DataFilter, stored_as="EvaluateStage"):
     spbleu: str | None = None
     """A SentencePiece model, for spBLEU."""
     comet: str | None = None
-    """A COMET checkpoint."""
+    """A COMET model's hub name, such as `Unbabel/wmt22-comet-da`, or its checkpoint."""
 
 
 class ExportStage(Section, stored_as="ExportStage"):

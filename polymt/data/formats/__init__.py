@@ -1,15 +1,16 @@
 """Readers that turn one file, of any format, into rows of text."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 import regex
 
+from polymt.core.config.recipe import Column
 from polymt.core.errors import PolymtError
 from polymt.data.formats import base, gettext, records, tables, xml
-from polymt.data.formats.base import HEADER, Row, TextFile
+from polymt.data.formats.base import HEADER, LabelsLacking, Row, TextFile
 from polymt.data.text.lines import DAMAGE, open_bytes, side_by_side
 
 _OF_ONE_LANGUAGE: dict[str | None, Callable[[IO[bytes], TextFile], Iterator[str]]] = {
@@ -65,6 +66,16 @@ def rows_of_stream(stream: IO[bytes], file: TextFile) -> Iterator[Row]:
 def _rows(file: TextFile) -> Iterator[Row]:
     with open_bytes(file.path) as stream:
         yield from rows_of_stream(stream, file)
+
+
+def labels_in(path: Path, format_: str | None, encoding: str) -> Sequence[str]:
+    """Asked for a language that no file has, a reader tells which labels there are."""
+    try:
+        for _ in read_rows([TextFile(path, str(path), format_, [Column("qtz", "qtz", "", "\0")] * 2, encoding)]):
+            pass
+    except LabelsLacking as lacking:
+        return lacking.labels
+    return []
 
 
 def read_rows(files: list[TextFile]) -> Iterator[Row]:

@@ -1,7 +1,8 @@
 """The rules that drop an example, and the count of what each dropped."""
 
+import pkgutil
 from collections import Counter, defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
@@ -14,6 +15,7 @@ import regex
 
 from polymt.core.config.languages import are_translations
 from polymt.core.config.recipe import Cleaning
+from polymt.core.errors import PolymtError
 from polymt.data.formats.base import MARK, Row, reason_and_text
 from polymt.data.text.identify import other_language, other_script
 from polymt.data.text.lines import normalize
@@ -96,7 +98,32 @@ def broken_rule(
             sizes = list(map(text_size, sides))
             if max(sizes) + _RATIO_SLACK > rules.max_ratio * (min(sizes) + _RATIO_SLACK):
                 return "length_ratio"
-    return next(filter(None, map(_language_rule, sides, languages)), None) if rules.language else None
+    if rules.language and (rule := next(filter(None, map(_language_rule, sides, languages)), None)):
+        return rule
+    return (
+        "function"
+        if rules.function and not _is_kept_by(rules.function, dict(zip(languages, sides, strict=True)))
+        else None
+    )
+
+
+@cache
+def users_filter(name: str) -> Callable[[dict[str, str]], object]:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        raise PolymtError(f"cannot load the filter '{name}': {error}. Is its folder in PYTHONPATH?") from None
+
+
+def _is_kept_by(name: str, example: dict[str, str]) -> bool:
+    function = users_filter(name)
+    try:
+        answer = function(example)
+    except Exception as error:
+        raise PolymtError(f"the filter '{name}' failed on {str(example)[:300]}: {error!r}") from None
+    if not isinstance(answer, bool | np.bool_):
+        raise PolymtError(f"the filter '{name}' must return True or False, and not {str(answer)[:60]}")
+    return bool(answer)
 
 
 def _language_rule(text: str, language: str) -> str | None:

@@ -4,7 +4,7 @@ import io
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -40,6 +40,7 @@ def save_held_out(
     """`origin` is needed where the first column names files."""
     title = f"the held-out set '{folder.name}'"
     every, opens, unusable = list[Row](), list[bool](), Counter[str]()
+    numbers: list[int] = []
     for run in runs:
         given = list(islice(run.rows, MAX_LINES + 1))
         rows, opens = list(map(normalized, given)), opens + openings(given)
@@ -49,21 +50,25 @@ def save_held_out(
             warn(message)
         unusable.update(filter(None, (reason_and_text(side)[0] for row in rows for side in row)))
         every += map(blank_if_unusable, rows)
+        numbers += range(run.first_line, run.first_line + len(rows))
     for reason, count in unusable.items():
         warn(f"{title}: {count:,} texts count as blank: {reason}")
     for side in sorted(placeholders_in(every, languages))[:5]:
         warn(f"{title}: {side[:60]!r} stands against many different lines. If it is a placeholder, leave it blank.")
-    held_out = HeldOutSet(folder, languages, has_documents)
+    held_out, blank = HeldOutSet(folder, languages, has_documents), sum(not any(row) for row in every)
     if origin and origin.modality:
         every = _with_media_saved(every, origin, held_out.media_path, title)
+    numbers = list(compress(numbers, map(any, every)))
     kept = [row for row in every if any(row)]
     if not kept:
         raise PolymtError(f"{title} is empty")
     if has_documents:
         of_kept = np.cumsum(opens)[[any(row) for row in every]]
         write_lines(held_out.documents_path, map(str, of_kept))
-    elif len(kept) < len(every):
-        warn(f"{title}: left out {len(every) - len(kept):,} lines that are blank in every language")
+    elif blank:
+        warn(f"{title}: left out {blank:,} lines that are blank in every language")
+    if numbers != list(range(1, len(kept) + 1)):
+        write_lines(held_out.numbers_path, map(str, numbers))
     for language, lines in zip(languages, zip(*kept, strict=True), strict=True):
         write_lines(held_out.path(language), lines)
     return held_out
@@ -80,6 +85,7 @@ def _with_media_saved(rows: list[Row], origin: TextSet, path: Path, title: str) 
             kept.append([name, *texts])
         except UnusableFile as problem:
             problems.append(problem)
+            kept.append([""] * (1 + len(texts)))
     if problems:
         named = "; ".join(map(str, problems[:_MOST_FILES_NAMED])) + (
             "; ..." if len(problems) > _MOST_FILES_NAMED else ""

@@ -164,6 +164,14 @@ class HeldOutSet:
         """It has each line's document, by number."""
         return self.folder / "documents.txt"
 
+    @property
+    def numbers_path(self) -> Path:
+        """It has each line's number in the user's file, if they are not 1, 2, 3..."""
+        return self.folder / "numbers.txt"
+
+    def line_number(self, index: int) -> int:
+        return int(list(read_lines(self.numbers_path))[index]) if self.numbers_path.exists() else index + 1
+
     def document_starts(self) -> frozenset[int]:
         """The indices of the lines that begin one. Without documents, all do."""
         if not self.has_documents:

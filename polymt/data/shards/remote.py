@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from polymt.core.console import progress
@@ -25,6 +26,10 @@ def _small_files(data: PreparedData) -> Iterator[Path]:
     yield from (path for held_out in data.valid + data.test for path in held_out.files)
 
 
+def _optional_files(data: PreparedData) -> list[Path]:
+    return [held_out.numbers_path for held_out in data.valid + data.test]
+
+
 def copy_from_store(url: str, folder: Path | None = None) -> PreparedData | None:
     """None if nothing has been prepared there."""
     with remote_errors(f"read {url}"):
@@ -40,6 +45,9 @@ def copy_from_store(url: str, folder: Path | None = None) -> PreparedData | None
             if not path.resolve().is_relative_to(folder.resolve()):
                 raise PolymtError(f"{url}/{MANIFEST} names a file outside its folder")
             if not path.exists():
+                write_bytes(path, system.cat_file(f"{root}/{path.relative_to(folder)}"))
+        for path in _optional_files(data):
+            with suppress(FileNotFoundError):
                 write_bytes(path, system.cat_file(f"{root}/{path.relative_to(folder)}"))
     return data
 
@@ -63,7 +71,8 @@ def find_tokenizer(place: str) -> Tokenizer:
 
 def upload_prepared(data: PreparedData, url: str) -> None:
     """The manifest goes last, so that readers see all of the new data or none."""
-    paths = [*sorted((data.folder / "corpora").glob("*/*")), *_small_files(data), data.folder / MANIFEST]
+    paths = [*sorted((data.folder / "corpora").glob("*/*")), *_small_files(data)]
+    paths += [*filter(Path.exists, _optional_files(data)), data.folder / MANIFEST]
     with remote_errors(f"write to {url}", "Run it again to continue."), progress("uploading", len(paths)) as advance:
         system, root = file_system(url)
         for path in paths:

@@ -10,7 +10,7 @@ from typing import Literal, Protocol, TypeVar
 import numpy as np
 
 from polymt.core.console import progress
-from polymt.core.files import atomic_write, flush_to_disk, read_versioned, write_json
+from polymt.core.files import atomic_write, committed, flush_to_disk, read_versioned, write_json
 from polymt.core.migrations import upgrade_synthetic_corpus
 from polymt.core.parallel import ParallelMap
 from polymt.core.seeds import generator
@@ -116,6 +116,7 @@ def _do_missing(
     with progress(folder.parent.name, len(chunks), len(chunks) - len(waiting)) as advance:
         for _ in parallel_map(work, waiting):
             advance()
+            committed()
 
 
 def map_corpus(

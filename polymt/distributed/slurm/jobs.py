@@ -36,8 +36,10 @@ def log_path(folder: Path, stage: str) -> Path:
     return folder / f"{stage}.log"
 
 
-def batch_script(site: Site, resources: Resources, stage: str, folder: Path, arguments: Sequence[str]) -> str:
-    """`folder` is the run's `slurm/`. `arguments` are those of `polymt slurm-task`."""
+def batch_script(
+    site: Site, resources: Resources, stage: str, folder: Path, arguments: Sequence[str], array: int = 0
+) -> str:
+    """`folder` is the run's `slurm/`. `arguments` are those of `polymt slurm-task`. An `array` has so many jobs."""
     log = str(log_path(folder, stage))
     if set(log) & set('\n\r"\\'):
         raise PolymtError(f"SLURM cannot log to {log!r}: use a run_dir without quotes, backslashes or line breaks")
@@ -53,7 +55,8 @@ def batch_script(site: Site, resources: Resources, stage: str, folder: Path, arg
         "mem": resources.memory,
         "time": resources.time,
         "signal": f"B:USR1@{resources.grace}",  # B: to the script alone, because USR1 would kill Ray
-        "output": f'"{log.replace("%", "%%")}"',
+        "output": f'"{log.replace("%", "%%")}{".%a" if array else ""}"',
+        "array": f"0-{array - 1}" if array else None,
         "open-mode": "append",  # or a requeue empties the log
     }
     directives = [f"--{name}={value}" for name, value in options.items() if value is not None]
@@ -96,5 +99,6 @@ def job_states(jobs: Sequence[str]) -> dict[str, str]:
     """For the jobs that SLURM still remembers. `sacct` is not used, because many sites have no accounting."""
     if not jobs or not shutil.which("squeue"):
         return {}
-    listing = _call("squeue", "--noheader", "--states=all", f"--user={getpass.getuser()}", "--format=%i %T")
-    return {job: state for job, state in map(str.split, listing.splitlines()) if job in jobs}
+    listing = _call("squeue", "--noheader", "--states=all", f"--user={getpass.getuser()}", "--format=%F %T")
+    states = sorted(map(str.split, listing.splitlines()), key=lambda found: found[1] not in ENDED)
+    return {job: state for job, state in states if job in jobs}  # an array has not ended while any of its jobs has not

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 from polymt.core.config.recipe import Column
 from polymt.core.console import warn
 from polymt.core.errors import PolymtError
-from polymt.data.formats import format_of, read_rows
+from polymt.data.formats import format_of, labels_in, read_rows
 from polymt.data.formats.base import Row, TextFile, blank_if_unusable, language_of_label
 from polymt.data.prepare.cleaning import normalized
 from polymt.data.text.lines import normalize
@@ -77,6 +77,11 @@ class Glossary:
         if not glossary:
             raise PolymtError(f"{path} has no terms")
         return glossary
+
+
+def languages_of_header(path: Path) -> list[str]:
+    labels = labels_in(path, format_of(str(path), path) or "tsv", "utf-8")
+    return list(dict.fromkeys(filter(None, map(language_of_label, labels))))
 
 
 def _rows(file: TextFile, sources: Sequence[str], to: str) -> Iterator[Row]:

@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_address
@@ -17,6 +18,8 @@ import regex
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.aiohttp import make_aiohttp_handler
 
 from polymt.core.console import say, warn
 from polymt.core.errors import GpuFailed, OutOfMemory, PolymtError
@@ -31,6 +34,7 @@ _NO_TEXT = regex.compile(r"[\0\p{Surrogate}]")
 _FROM_ANY_SITE = {"Access-Control-Allow-Origin": "*", "Access-Control-Allow-Headers": "Authorization, Content-Type"}
 
 _SECONDS_TO_FINISH = 600
+_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)  # seconds
 
 
 class Full(Exception):
@@ -120,10 +124,35 @@ def _detected(guess: tuple[str, float]) -> dict[str, Any]:
     return {"confidence": round(100 * guess[1], 1), "language": guess[0]}
 
 
+class Metrics:
+    """For Prometheus. No label has anything that a client chose freely."""
+
+    def __init__(self, admission: Admission) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._requests = Counter("polymt_requests", "Answered requests", ["route", "status"], registry=registry)
+        self._seconds = Histogram(
+            "polymt_request_seconds", "The time to answer", ["route"], registry=registry, buckets=_BUCKETS
+        )
+        self.characters = Counter("polymt_characters", "Translated characters", ["source", "target"], registry=registry)
+        Gauge("polymt_waiting_requests", "Accepted and not answered", registry=registry).set_function(
+            lambda: admission.waiting
+        )
+
+    @web.middleware
+    async def count(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        began, response = time.monotonic(), await handler(request)
+        route = resource.canonical if (resource := request.match_info.route.resource) else "other"
+        self._requests.labels(route, response.status).inc()
+        self._seconds.labels(route).observe(time.monotonic() - began)
+        return response
+
+
 class Api:
     def __init__(self, service: Service, api_key: str | None) -> None:
         self._service, self._admission, self._api_key = service, Admission(service.answer), api_key
         self._uploads: set[asyncio.Task[Any]] = set()
+        self._metrics = Metrics(self._admission)
 
     async def _fields(self, request: web.Request) -> dict[str, Any]:
         """From JSON, a form or the address."""
@@ -160,6 +189,8 @@ class Api:
             warn(f"a translation failed: {error!r}")
             raise Refusal(500, "Cannot translate this text") from None
         found = answer.translations
+        for text, (detected, _) in zip(texts, answer.sources, strict=True):
+            self._metrics.characters.labels(detected, target).inc(len(text))
         results: dict[str, list[Any]] = {"translatedText": [best for best, *_ in found]}
         if language is None:
             results["detectedLanguage"] = list(map(_detected, answer.sources))
@@ -190,7 +221,12 @@ class Api:
 
     async def settings(self, _: web.Request) -> web.Response:
         has_key = bool(self._api_key)
-        features = {"suggestions": False, "filesTranslation": False, "supportedFilesFormat": []}
+        features = {
+            "suggestions": False,
+            "filesTranslation": False,
+            "supportedFilesFormat": [],
+            "model": self._service.name,
+        }
         return web.json_response({"charLimit": MOST_CHARACTERS, "apiKeys": has_key, "keyRequired": has_key, **features})
 
     async def page(self, _: web.Request) -> web.Response:
@@ -199,7 +235,7 @@ class Api:
     def application(self) -> web.Application:
         # Without a key, any page that the user opens could otherwise read from the model.
         middlewares = [_for_any_site, _errors_as_json] if self._api_key else [_errors_as_json]
-        application = web.Application(middlewares=middlewares, client_max_size=MOST_BYTES)
+        application = web.Application(middlewares=[self._metrics.count, *middlewares], client_max_size=MOST_BYTES)
         application.add_routes(
             [
                 web.post("/translate", self.translate),
@@ -208,6 +244,7 @@ class Api:
                 web.post("/languages", self.languages),  # as older clients ask
                 web.get("/frontend/settings", self.settings),
                 web.get("/health", self.health),
+                web.get("/metrics", make_aiohttp_handler(self._metrics.registry)),
                 web.get("/", self.page),
             ]
         )

@@ -3,22 +3,26 @@
 import threading
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import permutations
+from pathlib import Path
 from typing import Any
 
 import regex
 
-from polymt.core.config.languages import english_name, is_text_to_text, known_language, known_source
+from polymt.core.config.languages import Direction, english_name, is_text_to_text, known_language, known_source
 from polymt.core.config.load import check_values
 from polymt.core.config.stages import Search
-from polymt.core.console import collected_warnings
+from polymt.core.console import collected_warnings, warn
 from polymt.core.errors import GpuFailed, PolymtError
+from polymt.core.files import run_holding
 from polymt.inference.backend import count_problems
 from polymt.inference.compose import translate_segments, translate_text
 from polymt.inference.detect import Guess, detect, detect_sources
 from polymt.inference.documents import html
 from polymt.inference.documents.base import Job
+from polymt.inference.markup.glossary import Glossary, languages_of_header
 from polymt.inference.markup.segments import Segment
 from polymt.inference.options import TranslateOptions, check_abilities, checked_options, require_translator
 from polymt.inference.search.beam import LogitConstraints
@@ -50,15 +54,43 @@ class Answer:
 
 
 class Service:
-    def __init__(self, searcher: ContinuousSearcher, search: dict[str, Any], context: int = 0) -> None:
+    def __init__(
+        self, searcher: ContinuousSearcher, search: dict[str, Any], context: int = 0, glossary: Path | None = None
+    ) -> None:
         require_translator(searcher.saved)
         self._searcher, self._search, self._context = searcher, search, context
         self._options = lru_cache(maxsize=1024)(self._checked_options)
+        self._glossaries = self._glossaries_in(glossary) if glossary else {}
         searcher.run(searcher.load)
         check_abilities(searcher.saved, check_values(Search, "serve", search), context)
         if searcher.saved.config.is_joinable:
             self._warm_up()
         self.detect("so that the identifier is loaded before the first request")
+
+    def _glossaries_in(self, path: Path) -> dict[Direction, Glossary]:
+        """By direction. Unless the model has only one, the file's header must say which its terms are for."""
+        languages = [code for code in languages_of_header(path) if code in self._targets]
+        every = [(source, to) for source, targets in self._targets.items() for to in targets if to != source]
+        directions = [(source, to) for source, to in permutations(languages, 2) if to in self._targets[source]]
+        if not (directions or len(every) == 1):
+            raise PolymtError(f"{path}:1: its header must name two or more of the model's languages, as in en,de")
+        found = {}
+        for source, to in directions or every:
+            try:
+                found[source, to] = Glossary.read(path, [source], to)
+            except PolymtError as error:  # two terms may share a translation, which makes the way back ambiguous
+                if not found:
+                    raise
+                warn(f"{source}-{to} has no glossary: {error}")
+        return found
+
+    @property
+    def name(self) -> str:
+        """Without the folders above it, which are no client's business."""
+        model = self._searcher.saved
+        return (
+            str(model.history.imported) if model.address else (run_holding(model.folder) or model.folder.resolve()).name
+        )
 
     def _warm_up(self) -> None:
         tokenizer, source = self._searcher.tokenizer, next(iter(self._targets))
@@ -105,9 +137,10 @@ class Service:
         search, model = self._search, self._searcher.saved
         if not {source, target} <= Search(**search).examples.keys():  # they are for another direction
             search = search | {"examples": {}, "shots": None}
-        return checked_options(
+        options = checked_options(
             model, target, None if model.address else n_best, source, context=self._context, **search
         )
+        return replace(options, glossary=self._glossaries.get((source, target), options.glossary))
 
     def _sources(self, question: Question) -> list[Guess]:
         texts, target = question.texts, question.target

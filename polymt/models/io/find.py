@@ -1,4 +1,4 @@
-"""What a MODEL argument means: a folder of polymt's, an export to CTranslate2, or a server's address."""
+"""What a MODEL argument means: a folder of polymt's, an export to CTranslate2, a sentence encoder or a server."""
 
 from collections.abc import Sequence
 from os import PathLike
@@ -17,18 +17,22 @@ from polymt.core.files import (
     STAGE_RECORD,
     cache_folder,
     checkpoint_folders,
+    checksum,
+    fingerprint,
     read_versioned,
 )
 from polymt.core.migrations import upgrade_history
+from polymt.data.shards.remote import is_url
+from polymt.data.store import StoredFolder
 from polymt.data.text.pieces import Pieces
 from polymt.data.text.tokenizer import PromptTemplate, Tokenizer
-from polymt.models.config import CTRANSLATE2, SERVER, ModelConfig
+from polymt.models.config import CTRANSLATE2, SENTENCE_ENCODER, SERVER, ModelConfig
 from polymt.models.io.saved import DESCRIPTION, OWN_TOKENIZER, History, SavedModel, model_of, with_baseline
 from polymt.models.io.tensors import TensorFile
 
 RECORD, RECORD_FORMAT = "polymt.json", 3  # in an export: what using it again needs
 CTRANSLATE2_WEIGHTS = "model.bin"
-_BYTES_FOR_A_SERVER = 16384
+ENCODER_MODULES = "modules.json"  # which every model of sentence-transformers has
 
 
 def is_address(name: object) -> bool:
@@ -36,7 +40,7 @@ def is_address(name: object) -> bool:
 
 
 def _write_byte_tokenizer(folder: Path) -> None:
-    """A server has its own tokenizer. This one only names the languages, and measures a text."""
+    """For a model that another program tokenizes for. This one only names the languages, and measures a text."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     whole = tokenizers.Tokenizer(tokenizers.models.BPE({sign: id_ for id_, sign in enumerate(alphabet)}, []))
     whole.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -60,13 +64,25 @@ def _server(address: str) -> SavedModel:
         )
     if parts.username or parts.query:
         raise PolymtError(f"{redacted(address)} has a login or parameters. Give the key in OPENAI_API_KEY instead.")
-    folder = cache_folder(f"server:{named_languages()}")
+    return _taking_text(SERVER, History(imported=parts.fragment), address)
+
+
+def _taking_text(architecture: str, history: History, address: str) -> SavedModel:
+    folder = cache_folder(f"bytes:{named_languages()}")
     folder.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder / ".lock"):
         if not (folder / "tokenizer").exists():
             _write_byte_tokenizer(folder / "tokenizer")
-    config = ModelConfig.without_layers(SERVER, len(Tokenizer(folder / "tokenizer")), _BYTES_FOR_A_SERVER)
-    return SavedModel(folder, config, History(imported=parts.fragment), {}, address=address)
+    config = ModelConfig.without_layers(architecture, len(Tokenizer(folder / "tokenizer")))
+    return SavedModel(folder, config, history, {}, address=address)
+
+
+def _sentence_encoder(folder: Path) -> SavedModel:
+    """It is known by its weights, so it may move."""
+    weights = sorted(path for pattern in ("*.safetensors", "*.bin") for path in folder.rglob(pattern))
+    return _taking_text(
+        SENTENCE_ENCODER, History(imported=fingerprint(list(map(checksum, weights)))), str(folder.resolve())
+    )
 
 
 def _ctranslate2(folder: Path) -> SavedModel:
@@ -78,6 +94,15 @@ def _ctranslate2(folder: Path) -> SavedModel:
     config = ModelConfig.without_layers(CTRANSLATE2, len(Tokenizer(folder / OWN_TOKENIZER)), record["max_length"])
     files = {CTRANSLATE2_WEIGHTS: TensorFile(record["checksum"], [])}
     return SavedModel(folder, config, History.from_json(upgrade_history(record["trained_on"])), files)
+
+
+def _fetched(url: str) -> Path:
+    """A run in an object store, without what only training needs."""
+    stored = StoredFolder.at(url, "model")
+    stored.folder.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(stored.folder / ".lock"):
+        stored.fetch(lambda name: not (Path(name).name.startswith("optimizer-") or name.endswith(".tar")))
+    return stored.folder
 
 
 def _model_of_stage(folder: Path, is_for_run: bool) -> SavedModel | None:
@@ -94,11 +119,13 @@ def find_model(name: str | PathLike[str]) -> SavedModel:
     """A stage stands for its result, or else its newest checkpoint; and a run for its latest such stage."""
     if is_address(name):
         return _server(str(name))
-    path = Path(name)
+    path = _fetched(str(name)) if is_url(str(name)) else Path(name)
     if (path / DESCRIPTION).is_file():
         return SavedModel.open(path)
     if (path / CTRANSLATE2_WEIGHTS).is_file():
         return _ctranslate2(path)
+    if (path / ENCODER_MODULES).is_file():
+        return _sentence_encoder(path)
     if (path / RUN_RECORD).is_file():
         stages = [path / name for name in read_versioned(path / RUN_RECORD, RUN_FORMAT)["stages"]]
     elif (path / STAGE_RECORD).is_file():

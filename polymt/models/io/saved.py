@@ -208,7 +208,7 @@ class SavedModel:
     baseline: "SavedModel | None" = None  # a baseline that did better on validation, in these directions:
     baseline_directions: frozenset[Direction] = frozenset()
     reranked: frozenset[Direction] = frozenset()  # those of them in which the network chooses among its translations
-    address: str = ""  # of a server. Its folder has only a tokenizer
+    address: str = ""  # a server's, or a sentence encoder's folder. Then `folder` has only a tokenizer
 
     def __str__(self) -> str:
         return self.address or str(self.folder)
@@ -292,7 +292,7 @@ class SavedModel:
 
     @property
     def fingerprint(self) -> str:
-        if self.address:  # a server may move
+        if self.address:  # it may move
             return fingerprint(self.history.imported)
         base = [self.adapter.base_fingerprint] if self.adapter else []
         partners = [partner.fingerprint for partner in self.partners]

@@ -3,7 +3,7 @@
 import math
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,14 @@ from polymt.core.console import print_table, say
 from polymt.core.errors import PolymtError, redacted
 from polymt.core.files import CONFIG, STAGE_RECORD, TRAIN_RECORD, expanded, make_folder
 from polymt.data.prepare.held_out import MOST_SENTENCES_TO_SCAN
+from polymt.data.shards.remote import is_url
 from polymt.models.io.find import find_model
 from polymt.pipeline.autoconfig.choose import Choice, Machine, TrainingTask, choose, trained_directions
 from polymt.pipeline.autoconfig.own_files import OwnFiles
 from polymt.pipeline.autoconfig.replay import OWN_TRANSLATIONS, REPLAY, Replay, replay
 from polymt.pipeline.autoconfig.schedule import AFTER, BEFORE, MAIN, PHRASES
 from polymt.pipeline.autoconfig.survey import (
+    EntryValues,
     is_override,
     languages_of,
     monolingual_entries,
@@ -31,13 +33,14 @@ from polymt.pipeline.autoconfig.survey import (
     with_documents,
 )
 from polymt.pipeline.evaluation.results import ScoreRow, saved_scores
-from polymt.pipeline.folder import checked_config, exclusive
+from polymt.pipeline.folder import checked_config, exclusive, local_folder
 from polymt.pipeline.initial import data_behind
 from polymt.pipeline.run import PREPARE, run_config
 
 _LEAST_USEFUL_CHRF, _LEAST_LEAD = 25, 1
 _PRETRAINED = "facebook/nllb-200-distilled-600M (200 languages, not for commercial use) or facebook/m2m100_418M (100)"
 
+GIVEN = "given"  # in the run folder: the text that Python passed in lists
 _OF_FILES = ("files", "valid", "test", "dictionary", "mono")
 _SHARE_FOR_REPLAY = 0.15  # of the time, for a starting model's own translations
 _MINUTES_ON_CPUS, _MINUTES_ON_GPUS, _MOST_MINUTES = 60, 8 * 60, 1e6
@@ -100,11 +103,13 @@ def print_verdict(run: Path, record: dict[str, Any], has_init: bool) -> None:
 
 @dataclass(frozen=True)
 class Wishes:
-    files: list[str]  # and overrides
-    valid: list[str]
-    test: list[str]
-    dictionary: list[str]
-    mono: list[str]
+    """Files are named as on the command line, or are a recipe's entries already."""
+
+    files: Sequence[str | EntryValues]  # and overrides
+    valid: Sequence[str | EntryValues]
+    test: Sequence[str | EntryValues]
+    dictionary: Sequence[str | EntryValues]
+    mono: Sequence[str | EntryValues]
     init: str | None
     minutes: float | None
     lora: bool
@@ -114,9 +119,16 @@ class Wishes:
     documents: str | None = None
 
 
-def train(wishes: Wishes, out: Path, dry_run: bool, began: float) -> None:
+def require_own_folder(run: Path) -> None:
+    names = [path.name for path in run.iterdir()] if run.is_dir() else []
+    is_taken = run.is_file() or any(not name.startswith(".") and name != GIVEN for name in names)
+    if is_taken and TRAIN_RECORD not in names:
+        raise PolymtError(f"{run} exists, and `polymt train` did not make it. Name another folder in --out.")
+
+
+def train(wishes: Wishes, out: str, dry_run: bool, began: float) -> None:
     """The minutes count from `began`, by `time.time`."""
-    run, overrides = expanded(str(out)).resolve(), list(filter(is_override, wishes.files))
+    run, overrides = local_folder(out), list(map(str, filter(is_override, wishes.files)))
     if wishes.lora and not wishes.init:
         raise PolymtError("--lora adapts a trained model: name one with --init")
     if wishes.documents and not wishes.context:
@@ -136,9 +148,7 @@ def train(wishes: Wishes, out: Path, dry_run: bool, began: float) -> None:
     asked = asdict(wishes) | {key: parallel_entries(files, wishes.encoding) for key, files in named.items()}
     asked |= with_documents(asked, wishes.documents) if wishes.context else {}
     asked["mono"] = monolingual_entries(wishes.mono, wishes.encoding)
-    is_taken = run.exists() and (not run.is_dir() or any(not path.name.startswith(".") for path in run.iterdir()))
-    if is_taken and not (run / TRAIN_RECORD).exists():
-        raise PolymtError(f"{run} exists, and `polymt train` did not make it. Name another folder in --out.")
+    require_own_folder(run)
 
     make_folder(run)
     with exclusive(run):
@@ -146,7 +156,7 @@ def train(wishes: Wishes, out: Path, dry_run: bool, began: float) -> None:
         if not _goes_on(files, asked, overrides):
             deadline = _begin(wishes, asked, files, overrides, began)
         if dry_run:
-            return say(f"To start it: polymt run {shlex.quote(str(out / CONFIG))}")
+            return say(f"To start it: polymt run {shlex.quote(str((run if is_url(out) else Path(out)) / CONFIG))}")
         settings = read_config(run / CONFIG, overrides)
         for before, now in zip(_paths(files.record["asked"]), _paths(asked), strict=True):
             settings.values = moved(settings.values, before, now)  # the data checks that their content is the same

@@ -12,12 +12,12 @@ import numpy as np
 
 from polymt.core.config.languages import canonical, without_region
 from polymt.core.config.load import check_values
-from polymt.core.config.recipe import Cleaning, Column, CorpusEntry
+from polymt.core.config.recipe import Cleaning, CorpusEntry
 from polymt.core.config.schema import Config
 from polymt.core.errors import PolymtError
 from polymt.core.files import expanded
-from polymt.data.formats import OF_SEVERAL, format_of, read_rows
-from polymt.data.formats.base import MARK, LabelsLacking, Row, TextFile, language_of_label
+from polymt.data.formats import OF_SEVERAL, format_of, labels_in
+from polymt.data.formats.base import MARK, Row, language_of_label
 from polymt.data.prepare.cleaning import broken_rule, normalized, placeholders_in
 from polymt.data.prepare.held_out import MOST_SENTENCES_TO_SCAN, key_of, keys_in, keys_of
 from polymt.data.prepare.rows import Reader
@@ -38,8 +38,8 @@ _LETTERS_PER_TOKEN = 4
 _WHOLE_ROWS = 0.9  # with fewer, each pair of languages is a corpus, since a row with an empty side is dropped
 
 
-def is_override(argument: str) -> bool:
-    key, equals, _ = argument.partition("=")
+def is_override(argument: str | EntryValues) -> bool:
+    key, equals, _ = argument.partition("=") if isinstance(argument, str) else ("", "", "")
     return bool(equals) and key.partition(".")[0] in Config.model_fields
 
 
@@ -50,15 +50,9 @@ def _file(name: str) -> str:
 
 
 def _languages_in(path: Path, encoding: str) -> list[str]:
-    """Asked for a language that no file has, a reader tells which labels there are."""
     if (kind := format_of(path.name, path)) not in OF_SEVERAL:
         raise PolymtError(f"{path} is read as one language's text. Name its language, as in en={path.name}.")
-    labels: Sequence[str] = []
-    try:
-        for _ in read_rows([TextFile(path, str(path), kind, [Column("qtz", "qtz", "", "\0")] * 2, encoding)]):
-            pass
-    except LabelsLacking as lacking:
-        labels = lacking.labels
+    labels = labels_in(path, kind, encoding)
     exact = list(dict.fromkeys(filter(None, map(language_of_label, labels))))
     merged = list(dict.fromkeys(map(without_region, exact)))
     if len(exact) < 2:
@@ -90,10 +84,13 @@ def _language_and_file(argument: str) -> tuple[str, str]:
     return canonical(code), _file(name)
 
 
-def parallel_entries(arguments: Sequence[str], encoding: str) -> list[EntryValues]:
+def parallel_entries(arguments: Sequence[str | EntryValues], encoding: str) -> list[EntryValues]:
     """A language that comes again begins another set of aligned files."""
     groups, tables = list[dict[str, str]](), []
     for argument in arguments:
+        if not isinstance(argument, str):
+            tables.append(argument)
+            continue
         if "=" not in argument or Path(argument).is_file():
             path = _file(argument)
             tables.append({"file": path, "languages": _languages_in(Path(path), encoding)})
@@ -102,7 +99,7 @@ def parallel_entries(arguments: Sequence[str], encoding: str) -> list[EntryValue
         if not groups or language in groups[-1]:
             groups += [{}]
         groups[-1][language] = path
-    return [entry | {"encoding": encoding} for entry in [*map(_entry, groups), *tables]]
+    return [entry | {"encoding": entry.get("encoding", encoding)} for entry in [*map(_entry, groups), *tables]]
 
 
 def with_documents(entries: dict[str, Any], ids: str | None) -> dict[str, list[EntryValues]]:
@@ -119,8 +116,11 @@ def with_documents(entries: dict[str, Any], ids: str | None) -> dict[str, list[E
     return {split: [entry | {"documents": documents(entry, split)} for entry in entries[split]] for split in splits}
 
 
-def monolingual_entries(arguments: Sequence[str], encoding: str) -> list[EntryValues]:
-    return [{"files": dict([_language_and_file(argument)]), "encoding": encoding} for argument in arguments]
+def monolingual_entries(arguments: Sequence[str | EntryValues], encoding: str) -> list[EntryValues]:
+    return [
+        {"files": dict([_language_and_file(one)]), "encoding": encoding} if isinstance(one, str) else one
+        for one in arguments
+    ]
 
 
 @dataclass(frozen=True)

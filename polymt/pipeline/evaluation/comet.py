@@ -12,12 +12,27 @@ from statistics import fmean
 import torch
 
 from polymt.core.config.load import Settings
-from polymt.core.errors import PolymtError
+from polymt.core.errors import PolymtError, require
 from polymt.data.download import remote_errors
 
 COMMAND = "comet-score"
 INSTALL = "pipx install unbabel-comet && pipx inject unbabel-comet 'setuptools<81'"
+_CHECKPOINT = "checkpoints/model.ckpt"
 _HARMLESS = {"pytorch_lightning.utilities.parsing.AttributeDict", "lightning_fabric.utilities.data.AttributeDict"}
+
+
+def checkpoint_of(name: str) -> str:
+    """A hub name's is downloaded once, with its settings."""
+    if name.endswith(".ckpt") or Path(name).exists():
+        return name
+    require("huggingface_hub")
+    from huggingface_hub import snapshot_download
+
+    with remote_errors(f"download the COMET model {name}"):
+        folder = Path(snapshot_download(name, allow_patterns=["hparams.yaml", _CHECKPOINT]))
+    if not (folder / _CHECKPOINT).is_file():
+        raise PolymtError(f"{name} is no COMET model: it has no {_CHECKPOINT}")
+    return str(folder / _CHECKPOINT)
 
 
 def require_plain_checkpoint(checkpoint: str) -> None:

@@ -151,20 +151,22 @@ def _mean_of(seeds: Sequence[Results], places: Sequence[list[int]], metric: str)
     return _Mean(by_seed, np.mean(resamples, axis=0) if resamples and is_enough else None)
 
 
-def _cells(mean: _Mean, first: _Mean, is_first: bool, seeds: int) -> dict[str, str]:
-    cells = {"": "", "±": ""} | ({"sd": ""} if seeds > 1 else {}) | ({} if is_first else {"p": ""})
+def _cells(mean: _Mean, first: _Mean, is_first: bool, seeds: int) -> dict[str, float | None]:
+    cells: dict[str, float | None] = dict.fromkeys(
+        ["", "±", *(["sd"] if seeds > 1 else []), *([] if is_first else ["p"])]
+    )
     if mean.by_seed:
-        cells[""] = f"{fmean(mean.by_seed):.1f}"
+        cells[""] = fmean(mean.by_seed)
     if len(mean.by_seed) > 1:
-        cells["sd"] = f"{stdev(mean.by_seed):.2f}"
+        cells["sd"] = stdev(mean.by_seed)
     if mean.resamples is not None and first.resamples is not None:
-        cells["±"] = f"{half_width(mean.resamples):.1f}"
+        cells["±"] = float(half_width(mean.resamples))
         if not is_first:
-            cells["p"] = f"{p_value(fmean(mean.by_seed) - fmean(first.by_seed), mean.resamples - first.resamples):.3f}"
+            cells["p"] = float(p_value(fmean(mean.by_seed) - fmean(first.by_seed), mean.resamples - first.resamples))
     return cells
 
 
-def _table(systems: dict[str, list[Results]], each_direction: bool) -> list[dict[str, str]]:
+def _table(systems: dict[str, list[Results]], each_direction: bool) -> list[dict[str, Any]]:
     runs, table = [run for seeds in systems.values() for run in seeds], []
     for test in tests_of(runs[0].rows):
         names = {id(run): _own_name(run, runs[0], test) or "" for run in runs}
@@ -190,7 +192,7 @@ def _table(systems: dict[str, list[Results]], each_direction: bool) -> list[dict
                     _mean_of(seeds, [[places[id(run), method][pair] for pair in members] for run in seeds], metric)
                     for seeds in systems.values()
                 ]
-                line = {
+                line: dict[str, Any] = {
                     "set": test,
                     "directions": label + (", by pivot" if method == "pivot" else ""),
                     "metric": NAMES[metric],
@@ -200,14 +202,14 @@ def _table(systems: dict[str, list[Results]], each_direction: bool) -> list[dict
                     title = name if len(seeds) == 1 else f"{name} (mean of {len(seeds)} seeds)"
                     line |= {f"{name} {part}" if part else title: cell for part, cell in cells.items()}
                 copies = (mean([r.rows[places[id(r), "direct"][p]] for p in members], f"copy_{metric}") for r in runs)
-                line["copying the source"] = next(filter(None, copies), "")
+                line["copying the source"] = next(map(float, filter(None, copies)), None)
                 table.append(line)
     if not table:
         raise PolymtError("the runs have no test set and direction in common")
     return table
 
 
-def _as_text(cell: str, format_: str) -> str:
+def as_text(cell: str, format_: str) -> str:
     if format_ == "csv":
         return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not _is_number(cell) else cell
     cell = " ".join(cell.split())
@@ -227,13 +229,24 @@ def _say_what_differs(systems: dict[str, ComparedSystem]) -> None:
         say(f"and {len(rows) - _MOST_SETTINGS_SHOWN:,} more\n" if len(rows) > _MOST_SETTINGS_SHOWN else "")
 
 
-def compare(arguments: Sequence[str], format_: str, each_direction: bool) -> str:
-    if format_ not in FORMATS:
-        raise PolymtError(f"unknown format '{format_}'; {suggest(format_, FORMATS)}")
+def comparison(arguments: Sequence[str], each_direction: bool) -> list[dict[str, Any]]:
     systems = systems_of(arguments)
     table = _table({name: system.seeds for name, system in systems.items()}, each_direction)
     _say_what_differs(systems)
-    header, *rows = ([_as_text(cell, format_) for cell in line] for line in [table[0], *map(dict.values, table)])
+    return table
+
+
+def _rounded(row: dict[str, Any]) -> Iterator[str]:
+    for column, cell in row.items():
+        digits = {"sd": 2, "p": 3}.get(column.rpartition(" ")[2], 1) if " " in column else 1
+        yield f"{cell:.{digits}f}" if isinstance(cell, float) else cell or ""
+
+
+def compare(arguments: Sequence[str], format_: str, each_direction: bool) -> str:
+    if format_ not in FORMATS:
+        raise PolymtError(f"unknown format '{format_}'; {suggest(format_, FORMATS)}")
+    table = comparison(arguments, each_direction)
+    header, *rows = ([as_text(cell, format_) for cell in line] for line in [table[0], *map(_rounded, table)])
     if format_ == "csv":
         csv.writer(text := io.StringIO(), lineterminator="\n").writerows([header, *rows])
         return text.getvalue()

@@ -18,7 +18,7 @@ from polymt.data.text.lines import read_lines
 from polymt.inference.options import require_plain_search
 from polymt.models.config import ModelConfig
 from polymt.models.io.saved import History, SavedModel
-from polymt.pipeline.evaluation.comet import COMMAND, INSTALL, require_plain_checkpoint
+from polymt.pipeline.evaluation.comet import COMMAND, INSTALL, checkpoint_of, require_plain_checkpoint
 
 
 @dataclass(frozen=True)
@@ -73,12 +73,13 @@ def plan_work(
     history: History,
 ) -> Work:
     """Whatever the model can do. Here `corpora` names test sets."""
-    for path in filter(None, (stage.spbleu, stage.comet)):
+    comet = stage.comet and checkpoint_of(stage.comet)
+    for path in filter(None, (stage.spbleu, comet)):
         if not Path(path).is_file():
             raise PolymtError(f"{path} is not a file")
-    if stage.comet:
-        require_plain_checkpoint(stage.comet)
-    if stage.comet and not (stage.comet.endswith(".ckpt") and shutil.which(COMMAND)):
+    if comet:
+        require_plain_checkpoint(comet)
+    if comet and not (comet.endswith(".ckpt") and shutil.which(COMMAND)):
         raise PolymtError(f"`comet` needs a .ckpt file, and {COMMAND} in PATH: {INSTALL}")
     if stage.corpora:
         names = [test.name for test in sets]

@@ -1,10 +1,13 @@
 """One page about an evaluation, with its best and worst lines. It has no script, and loads nothing."""
 
 import math
+from base64 import b64encode
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from hashlib import sha256
+from itertools import chain, zip_longest
 from pathlib import Path
 
 import jinja2
@@ -18,17 +21,18 @@ from polymt.data.shards.manifest import FileLine
 from polymt.data.text.lines import read_lines
 from polymt.inference.scoring import attention_of
 from polymt.inference.search.searcher import shared_searcher
+from polymt.pipeline.evaluation.chart import Series, line_chart
 from polymt.pipeline.evaluation.job import Evaluation, Route
-from polymt.pipeline.evaluation.results import MOST_DIRECTIONS_LISTED, Results, other_tables, score_table, tests_of
+from polymt.pipeline.evaluation.results import Results, other_tables, score_table, tests_of
 from polymt.pipeline.evaluation.translations import Scored
 from polymt.training.logging.metrics import MetricsRow, read_metrics
 
-_EACH = 3
+_EACH = 4
 _MOST_PIECES = 48
 
 REPORT = "report.html"
 _MOST_POINTS, _MOST_SHARES = 300, 24
-_DARKEST_CHRF, _DARKEST_GAIN = 80, 10  # fixed, so that a shade means the same in every report
+_DARKEST_CHRF, _DARKEST_GAIN = 100, 10  # fixed, so that a shade means the same in every report
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ def _example(job: Evaluation, chosen: tuple[str, Route, float, int]) -> Example:
     if modality_of(route.source):
         texts["source"] = FileLine.of(texts["source"]).file_name
     if not job.model.config.is_encoder_decoder or modality_of(route.source):
-        return Example(verdict, route, line + 1, chrf, texts, [], [])
+        return Example(verdict, route, route.test.line_number(line), chrf, texts, [], [])
     tokenizer, most = searcher.tokenizer, min(searcher.longest, _MOST_PIECES)
     source, output = (
         tokenizer.encode([texts[x]], code)[0][:most] for x, code in (("source", route.source), ("output", route.target))
@@ -61,15 +65,26 @@ def _example(job: Evaluation, chosen: tuple[str, Route, float, int]) -> Example:
     wrapped = [*special.before_source, *source, *special.after_source]
     (weights,) = attention_of(searcher, Ragged.of([source]), Ragged.of([output]), route.source, route.target)
     rows = [(tokenizer.pieces()[token], of_token.tolist()) for token, of_token in zip(output, weights, strict=True)]
-    return Example(verdict, route, line + 1, chrf, texts, [tokenizer.pieces()[token] for token in wrapped], rows)
+    return Example(
+        verdict,
+        route,
+        route.test.line_number(line),
+        chrf,
+        texts,
+        [tokenizer.pieces()[token] for token in wrapped],
+        rows,
+    )
 
 
 def pick_examples(job: Evaluation, scored: Sequence[Scored], parallel_map: ParallelMap) -> list[Example]:
-    """Each from another direction. Those without bitext come first, since they are what is in doubt."""
+    """Each from another direction. Those with bitext and those without take turns."""
     direct = [result for result in scored if not result.route.pivot]
-    direct = [result for result in direct if result.row["kind"] != "supervised"] or direct
-    best = sorted(direct, key=lambda result: -result.extremes[1][0])[:_EACH]
-    worst = sorted(direct, key=lambda result: result.extremes[0][0])[:_EACH]
+    kinds = [[one for one in direct if (one.row["kind"] == "supervised") == is_trained] for is_trained in (True, False)]
+
+    def first_few(key: Callable[[Scored], float]) -> list[Scored]:
+        return list(filter(None, chain(*zip_longest(*(sorted(of_kind, key=key) for of_kind in kinds)))))[:_EACH]
+
+    best, worst = first_few(lambda result: -result.extremes[1][0]), first_few(lambda result: result.extremes[0][0])
     chosen = [("best", result.route, *result.extremes[1]) for result in best]
     chosen += [("worst", result.route, *result.extremes[0]) for result in worst]
     return list(parallel_map(partial(_example, job), chosen))
@@ -88,6 +103,7 @@ class HeatMap:
     title: str
     caption: str
     cells: Mapping[tuple[str, str], Cell]  # by row and column
+    key: Sequence[tuple[str, float]]  # some values, and their strengths
 
     @property
     def axes(self) -> list[list[str]]:
@@ -97,8 +113,13 @@ class HeatMap:
 @dataclass(frozen=True)
 class TrainingCurves:
     stage: str
-    curves: dict[str, list[tuple[float, float]]]  # step and loss
+    chart: str  # SVG
     shares: list[tuple[str, float]]
+
+
+def _strength_of_share(share: float, is_right: bool) -> float:
+    """A few lines in the wrong language must show."""
+    return share**4 if is_right else -(share**0.4)
 
 
 def _heat_maps(results: Results, found: Sequence[Counter[str]], test: str, pivot: str | None) -> list[HeatMap]:
@@ -121,19 +142,30 @@ def _heat_maps(results: Results, found: Sequence[Counter[str]], test: str, pivot
     for (_, target), at in places.items():
         outputs.setdefault(target, Counter()).update(found[at])
     mixed_up = {
-        (target, label): Cell(100 * share, share if label == target else -(share**0.4), f"{count:,} lines")
+        (target, label): Cell(100 * share, _strength_of_share(share, label == target), f"{count:,} lines")
         for target, counts in outputs.items()
         for label, count in counts.items()
         for share in [count / counts.total()]
     }
     maps = [
-        HeatMap("chrF++", "From the row's language into the column's. Outlined directions had real bitext.", scores),
+        HeatMap(
+            "chrF++",
+            "From the row's language into the column's. Outlined directions had real bitext.",
+            scores,
+            [(str(score), score / _DARKEST_CHRF) for score in range(0, 101, 20)],
+        ),
         HeatMap(
             "Direct against pivot",
             f"chrF++ of the direct route, less that through {pivot}. Blue is a win for the direct route.",
             {pair: Cell(gain, max(-1, min(gain / _DARKEST_GAIN, 1))) for pair, gain in gains.items()},
+            [(f"{gain:+d}", gain / _DARKEST_GAIN) for gain in (-10, -5, 0, 5, 10)],
         ),
-        HeatMap("Which language came out", "The row was asked for; % of lines identified as the column.", mixed_up),
+        HeatMap(
+            "Which language came out",
+            "The row was asked for; % of lines identified as the column. Red is the wrong one.",
+            mixed_up,
+            [(str(n), _strength_of_share(n / 100, n > 50)) for n in (1, 10, 50, 75, 90, 100)],
+        ),
     ]
     return [heat_map for heat_map in maps if heat_map.cells]
 
@@ -164,9 +196,13 @@ def _training(model: Path) -> list[TrainingCurves]:
     metrics, trained = read_metrics(run), []
     for stage in stages[: stages.index(last) + 1]:
         rows = [row for row in metrics if row["stage"] == stage]
-        curves = {"training": _curve(rows, "loss"), "validation": _curve(rows, "valid_loss")}
-        if curves["training"]:
-            trained.append(TrainingCurves(stage, curves, _shares(run / stage / MIXTURE)))
+        curves = [
+            Series("training", _curve(rows, "loss")),
+            Series("validation, without smoothing", _curve(rows, "valid_loss"), True),
+        ]
+        if curves[0].points:
+            chart = line_chart([series for series in curves if series.points], "loss")
+            trained.append(TrainingCurves(stage, chart, _shares(run / stage / MIXTURE)))
     return trained
 
 
@@ -176,15 +212,21 @@ def _with_runs_name(title: str, model: Path) -> str:
 
 
 def render_report(
-    title: str, job: Evaluation, results: Results, found: Sequence[Counter[str]], examples: Sequence[Example]
+    title: str,
+    job: Evaluation,
+    results: Results,
+    found: Sequence[Counter[str]],
+    examples: Sequence[Example],
+    warnings: Sequence[str] = (),
 ) -> str:
     """`found` has the output's languages, for each row."""
-    pivot, listed = job.pivot, len(results.rows) <= MOST_DIRECTIONS_LISTED
+    pivot, script = job.pivot, Path(__file__).with_suffix(".js").read_text("utf-8")
     sets = [
         (
             score_table(results, test, pivot, each_direction=False),
             _heat_maps(results, found, test, pivot),
-            score_table(results, test, pivot, each_direction=True) if listed else None,
+            score_table(results, test, pivot, each_direction=True, means=False),
+            sorted((results.rows[at] for at in results.places(test, "direct").values()), key=lambda row: -row["chrf"]),
         )
         for test in tests_of(results.rows)
     ]
@@ -199,4 +241,7 @@ def render_report(
         tables=other_tables(results),
         training=_training(job.model.folder),
         examples=examples,
+        warnings=list(dict.fromkeys(warnings)),
+        script=script,
+        script_hash=b64encode(sha256(script.encode()).digest()).decode(),
     )

@@ -98,17 +98,21 @@ def groups_of(direct: Sequence[ScoreRow], pivot: str | None) -> dict[str, list[t
     return groups
 
 
-def score_table(results: Results, test: str, pivot: str | None, each_direction: bool) -> ResultTable:
+def score_table(
+    results: Results, test: str, pivot: str | None, each_direction: bool, means: bool = True
+) -> ResultTable:
     direct, pivoted = results.places(test, "direct"), results.places(test, "pivot")
     rows = sorted((results.rows[at] for at in direct.values()), key=lambda row: KINDS.index(row["kind"]))
     groups = {f"{row['source']}-{row['target']}": [(row["source"], row["target"])] for row in rows if each_direction}
-    groups |= {f"{label} ({len(members)})": members for label, members in groups_of(rows, pivot).items()}
+    groups |= {f"{label} ({len(members)})": members for label, members in groups_of(rows, pivot).items() if means}
     keys = [key for key in NAMES if any(key in row for row in rows)]
     pivot_keys = METRICS if pivoted else ()
     lines = []
     for label, members in groups.items():
         of_group = [direct[member] for member in members]
-        beside = [pivoted[member] for member in members] if pivoted.keys() >= set(members) else []  # or no fair mean
+        beside = (
+            [pivoted[member] for member in members] if all(map(pivoted.__contains__, members)) else []
+        )  # or no fair mean
         kinds = ", ".join(dict.fromkeys(results.rows[at]["kind"] for at in of_group))
         scores = [results.shown(of_group, key) for key in keys] + [results.shown(beside, key) for key in pivot_keys]
         lines.append([label, kinds, *scores])

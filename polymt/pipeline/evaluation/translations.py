@@ -25,7 +25,7 @@ from polymt.inference.compose import translate_held_out
 from polymt.inference.options import TranslateOptions
 from polymt.inference.search.searcher import shared_searcher
 from polymt.pipeline.evaluation import bootstrap
-from polymt.pipeline.evaluation.comet import comet_scores
+from polymt.pipeline.evaluation.comet import checkpoint_of, comet_scores
 from polymt.pipeline.evaluation.job import Evaluation, Route
 from polymt.pipeline.evaluation.results import ScoreRow
 
@@ -183,7 +183,7 @@ def score_translations(
     for warning, count in warnings.items():
         warn(f"{count:,} of the scored lines {warning}")
     if job.stage.comet:
-        _add_comet(job, job.stage.comet, results, parallel_map)
+        _add_comet(job, checkpoint_of(job.stage.comet), results, parallel_map)
     for result in results:
         result.row["overlap"] = overlap[result.row["test"]]
     return sorted(results, key=lambda result: [result.row[key] for key in ("test", "source", "target", "method")])

@@ -9,7 +9,7 @@ import numpy as np
 
 from polymt.core.config.languages import known_language, modality_of
 from polymt.core.config.stages import EvaluateStage
-from polymt.core.console import say, warn
+from polymt.core.console import recorded_warnings, say, warn
 from polymt.core.errors import Damaged, PolymtError
 from polymt.core.files import checksum, fingerprint, write_bytes, write_lines
 from polymt.core.parallel import ParallelMap
@@ -30,8 +30,8 @@ from polymt.training.logging.metrics import MetricsLog
 
 def _beginning(test: HeldOutSet, lines: int, folder: Path) -> HeldOutSet:
     shorter = HeldOutSet(folder / "references" / test.name, test.languages, test.has_documents)
-    if test.has_documents:
-        write_lines(shorter.documents_path, islice(read_lines(test.documents_path), lines))
+    for path in filter(Path.exists, (test.documents_path, test.numbers_path)):
+        write_lines(shorter.folder / path.name, islice(read_lines(path), lines))
     for language in test.languages:
         write_lines(shorter.path(language), test.lines(language)[:lines])
     if test.media_path in test.files:
@@ -76,8 +76,12 @@ def evaluate(
     sets: Sequence[HeldOutSet],
     overlap: Mapping[str, int | None],
     parallel_map: ParallelMap,
+    warnings: Sequence[str],
 ) -> None:
-    """`overlap` has each set's lines that occur in the training data, or None where that is not known."""
+    """`overlap` has each set's lines that occur in the training data, or None where that is not known.
+
+    `warnings` are being recorded, and go into the report.
+    """
     model, languages = job.model, job.model.tokenizer.languages
     for test in sets:
         if unknown := sorted(
@@ -100,7 +104,7 @@ def evaluate(
         list(parallel_map(partial(perplexity_row, job), work.perplexity)),
     )
     page = render_report(
-        title, job, results, [result.found for result in scored], pick_examples(job, scored, parallel_map)
+        title, job, results, [result.found for result in scored], pick_examples(job, scored, parallel_map), warnings
     )
     write_bytes(job.folder / REPORT, page.encode())
     results.save(job.folder)
@@ -141,13 +145,13 @@ class Evaluate(StageKind):
         assert model
         say(f"{self.name}: evaluating", style="bold")
         sets = getattr(start.data, self.stage.split)
-        for held_out in sets:
-            warn_of_overlap(start.data, held_out)
         none_found = None if self.config.model.init else 0  # a starting model's own data is not searched
         overlap = {
             held_out.name: max(start.data.overlap(held_out).values(), default=0) or none_found for held_out in sets
         }
-        with workers.for_model() as parallel_map:
+        with workers.for_model() as parallel_map, recorded_warnings() as warnings:
+            for held_out in sets:
+                warn_of_overlap(start.data, held_out)
             job = Evaluation(self.stage, self.folder, model, workers.device)
-            evaluate(self.name, job, sets, overlap, parallel_map)
+            evaluate(self.name, job, sets, overlap, parallel_map, warnings)
         return {}

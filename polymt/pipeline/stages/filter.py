@@ -90,8 +90,11 @@ class Filter(TeacherStageKind):
 
     def plan(self, before: Plan) -> Plan:
         bitexts = bitexts_to_filter(self.stage, before.corpora, before.languages)
-        self.require_translator(before, {code for _, pairs in bitexts for pair in pairs for code in pair})
-        self.require_encoder(before, ())
+        judge = self.teacher_shape(before, {code for _, pairs in bitexts for pair in pairs for code in pair})
+        if judge and not judge.is_sentence_encoder:
+            self.require_translator(before, ())
+        if judge and not judge.rates_pairs:
+            raise PolymtError(f"filtering needs a model that can rate a pair, and this one is {judge.kind}")
         return before
 
     def make_corpora(self, start: StageStart, teacher: Teacher, parallel_map: ParallelMap) -> None:

@@ -97,7 +97,7 @@ class TeacherStageKind(StageKind):
             raise PolymtError(f"{self.activity} needs a model that was trained to translate, or to denoise")
 
     def require_encoder(self, before: Plan, languages: Collection[str]) -> None:
-        if (model_config := self.teacher_shape(before, languages)) and not model_config.encoder_layers:
+        if (model_config := self.teacher_shape(before, languages)) and not model_config.embeds:
             raise PolymtError(f"{self.activity} needs a model with an encoder, and this one is {model_config.kind}")
 
     def require_free_name(self, before: Plan) -> None:

@@ -180,3 +180,22 @@ def test_a_later_test_set_and_an_uncleaned_corpus_are_searched_for_overlap(tmp_p
     assert later.corpora[0].shards == before.corpora[0].shards
     print_report(later)
     assert "test set 'late' occur in the training data" in capsys.readouterr().err
+
+
+def has_no_digit(example):
+    return not any(map(str.isdigit, example["de"]))
+
+
+def test_a_recipe_can_name_the_users_own_filter(tmp_path):
+    files = {"en": ["one dog", "2 cats", "a bird"], "de": ["ein Hund", "2 Katzen", "ein Vogel"]}
+
+    def prepared(folder, function):
+        entry = {"files": {"en": "en", "de": "de"}, "clean": {"function": function}}
+        return prepare_files(tmp_path / folder, files, corpora=[entry]).corpora[0].report
+
+    assert prepared("a", f"{__name__}:has_no_digit")["dropped"] == {"function": 1}
+    for at, (function, message) in enumerate(
+        [("nowhere:f", "PYTHONPATH"), ("os:getcwd", "failed on"), ("builtins:len", "True or")]
+    ):
+        with pytest.raises(PolymtError, match=message):
+            prepared(str(at), function)

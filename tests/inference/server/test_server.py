@@ -3,20 +3,20 @@
 import http.client
 import json
 import re
-import shutil
 import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from urllib.request import urlopen
 
 import pytest
 from libretranslatepy import LibreTranslateAPI
-from playwright.sync_api import expect, sync_playwright
+from prometheus_client.parser import text_string_to_metric_families
 
 import polymt as api
 from polymt.inference.server.http import MOST_BYTES, MOST_CHARACTERS
-from tests.support import POLYMT, refusal, slow, small_job, wait_for
+from tests.support import POLYMT, refusal, small_job, wait_for
 
 KEY = "sésame"
 ASKED = {"q": "March 3, 2021", "source": "en", "target": "de", "api_key": KEY}
@@ -123,21 +123,24 @@ def test_a_port_that_is_taken_is_named(port, trained_run):
     assert f"port {port}: Address already in use" in refusal("serve", trained_run, "--port", port)
 
 
-@slow
-def test_the_page_translates_in_a_browser(port):
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not installed")
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page()
-        page.goto(f"http://127.0.0.1:{port}")
-        page.get_by_label("Text to translate").fill("in <b>12</b> days")
-        page.get_by_label("Into").select_option("German")
-        page.get_by_role("button").click()
-        expect(page.get_by_role("status")).to_have_text("This server needs an API key")
-        page.get_by_label("API key").fill(KEY)
-        page.get_by_label("From").select_option("English")
-        page.get_by_role("button").click()
-        expect(page.get_by_label("Translation", exact=True)).to_have_value("in <b>12</b> Tagen")
+def test_a_glossary_holds_in_its_directions_and_prometheus_can_count(trained_run, tmp_path):
+    (tmp_path / "terms.csv").write_text("Deutsch,en\nLenzmond,March\n")
+    with serving(trained_run, "--glossary", tmp_path / "terms.csv") as process:
+        assert "Lenzmond" in ask(process.port, "/translate", ASKED)[1]["translatedText"]
+        assert "Lenzmond" not in ask(process.port, "/translate", ASKED | {"target": "fr"})[1]["translatedText"]
+        assert ask(process.port, "/anything-at-all")[0] == 404
+        with urlopen(f"http://127.0.0.1:{process.port}/metrics") as response:
+            families = text_string_to_metric_families(response.read().decode())
+    samples = {(one.name, *one.labels.values()): one.value for family in families for one in family.samples}
+    assert (
+        samples["polymt_requests_total", "/translate", "200"]
+        == 2
+        == samples["polymt_request_seconds_count", "/translate"]
+    )
+    assert samples["polymt_requests_total", "other", "404"] == 1
+    assert samples["polymt_characters_total", "en", "de"] == len(ASKED["q"])
+    (tmp_path / "terms.csv").write_text("March,Lenzmond\n")
+    assert "its header must name" in refusal("serve", trained_run, "--glossary", tmp_path / "terms.csv")
 
 
 def test_each_text_of_a_list_has_its_own_language(port):

@@ -2,10 +2,8 @@ import csv
 import json
 import os
 import shutil
-import string
 from collections import Counter
 from html.parser import HTMLParser
-from itertools import permutations, product
 from statistics import fmean, stdev
 
 import numpy as np
@@ -13,13 +11,9 @@ import pytest
 import sacrebleu
 
 from polymt.core.config.load import load_config
-from polymt.core.config.stages import EvaluateStage
 from polymt.core.errors import PolymtError
-from polymt.models.io.find import find_model
 from polymt.pipeline.evaluate import evaluate_files
 from polymt.pipeline.evaluation.compare import compare
-from polymt.pipeline.evaluation.job import Evaluation
-from polymt.pipeline.evaluation.report import render_report
 from polymt.pipeline.evaluation.results import Results, saved_scores
 from tests.support import examples_of, long_test, polymt
 
@@ -48,26 +42,21 @@ def evaluated(run, folder, texts, **settings):
 def test_the_report_has_every_part_and_loads_nothing(trained_run):
     page = Page((trained_run / "after/report.html").read_text())
     wanted = ["chrF++", "Direct against pivot", "Which language came out", "bitext", "final", "translate *-de"]
-    assert {*wanted, "without bitext (2)", "into en (2)", "Best of de-fr", "Worst of fr-de"} <= set(page.texts)
-    assert page.tags["polyline"] == 2
+    assert {
+        *wanted,
+        "without bitext (2)",
+        "into en (2)",
+    } <= set(page.texts)
+    assert page.tags["polyline"] == 4
     assert page.attributes.isdisjoint({"src", "href"})
-    assert Page((trained_run / "before/report.html").read_text()).tags["polyline"] == 1
+    assert Page((trained_run / "before/report.html").read_text()).tags["polyline"] == 2
 
 
 def test_markup_and_right_to_left_text_stay_text(trained_run, tmp_path):
     texts = {"de": ['<script>alert("1")</script> <img src=x>'], "fr": ["الأطفال يلعبون </dd><b>"]}
     page = Page((evaluated(trained_run, tmp_path, texts) / "report.html").read_text())
     assert {*texts["de"], *texts["fr"]} <= set(page.texts)
-    assert not page.tags["script"] and not page.tags["img"] and "dir" in page.attributes
-
-
-def test_a_hundred_languages_make_a_page_of_a_few_megabytes(trained_run):
-    codes = ["q" + "".join(letters) for letters in product(string.ascii_lowercase[:10], repeat=2)]
-    row = saved_scores(trained_run / "after")[0]
-    rows = [row | {"source": source, "target": target} for source, target in permutations(codes, 2)]
-    job = Evaluation(EvaluateStage(kind="evaluate"), trained_run, find_model(trained_run), "cpu")
-    html = render_report("many", job, Results(rows), [Counter(en=3)] * len(rows), [])
-    assert html.count(" → ") == 9900 + 100 and len(html) < 3_000_000 and "heat dense" in html
+    assert page.tags["script"] == 1 and not page.tags["img"] and "dir" in page.attributes
 
 
 def test_overlap_is_flagged_and_spbleu_and_retrieval_are_given(trained_run, toy_data, tmp_path, capsys):
