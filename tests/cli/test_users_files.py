@@ -124,9 +124,9 @@ def test_preparing_bad_text_leaves_no_file(toy_recipe, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_url_is_no_place_for_a_run_or_a_result(trained_run, toy_folder, tmp_path):
-    config = saved_as(tmp_path / "job.yaml", small_job(toy_folder, "s3://bucket/run"))
-    assert "not the URL s3://bucket/run" in refusal("run", config, cwd=tmp_path)
+def test_a_url_that_cannot_be_written_to_is_refused(trained_run, toy_folder, tmp_path):
+    config = saved_as(tmp_path / "job.yaml", small_job(toy_folder, "http://127.0.0.1:9/run"))
+    assert "HTTP is only for reading" in refusal("run", config, cwd=tmp_path)
     for command in (["translate", trained_run, "--to", "de"], ["average", trained_run, trained_run]):
         assert "s3://bucket" in refusal(*command, "--out", "s3://bucket/made", cwd=tmp_path)
     assert files_in(tmp_path) == {"job.yaml"}

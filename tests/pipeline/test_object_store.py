@@ -38,7 +38,7 @@ class Seaweed:
             "-volume.max=100",
         ]
         self.command += [f"{name}={port}" for name, port in zip(names, ports, strict=True)]
-        self.command += ["-master.volumeSizeLimitMB=64", "-master.raftHashicorp"]
+        self.command += ["-master.volumeSizeLimitMB=64", "-master.raftHashicorp", "-s3.port.iceberg=0"]
         self.environment = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports[0]}",
             "AWS_ACCESS_KEY_ID": "tester",

@@ -316,8 +316,6 @@ def _overridden(settings: Settings, overrides: Sequence[str]) -> Settings:
         settings.override(override)
         _anchor_config(settings, settings.values, Path.cwd())
     if isinstance(settings.values.get("run_dir"), str):
-        if "://" in settings.values["run_dir"]:
-            raise PolymtError(f"run_dir must be a local folder, and not the URL {settings.values['run_dir']}")
         settings.values["run_dir"] = _absolute(settings.values["run_dir"], Path.cwd())
     return settings
 
