@@ -51,6 +51,10 @@ class Search(Section, stored_as="Search"):
     shots: Annotated[int, Field(ge=0, le=100)] | None = None
     """How many of the `examples` go into each prompt: the most similar. By default, 5."""
 
+    def __hash__(self) -> int:
+        """pydantic's own fails on the dict of `examples`."""
+        return hash(tuple(value for name, value in self if name != "examples"))
+
     @property
     def shot_count(self) -> int:
         return _USUAL_SHOTS if self.shots is None else self.shots

@@ -80,7 +80,7 @@ def test_the_page_offers_only_what_works_and_says_what_went_wrong(pages, toy_fol
             translate(page, "May")
             expect_message(page, "The server is not available (status 502)")
             warned = {"translatedText": "Mai", "warnings": ["1 lines lost a number"]}
-            page.route("**/translate", lambda route, warned=warned: route.fulfill(json=warned), times=1)
+            page.route("**/translate", lambda route, _, warned=warned: route.fulfill(json=warned), times=1)
             translate(page)
             expect_message(page, "Warning: 1 lines lost a number")
 
