@@ -88,4 +88,4 @@ def test_a_good_network_improves_the_phrase_systems_choice(run, trained_run, toy
 @pytest.mark.parametrize("kind", ["filter", "mine"])
 def test_a_baseline_cannot_rate_or_embed(kind, toy_folder, tmp_path):
     job = small_job(toy_folder, tmp_path / "run") | {"stages": {"words": {"kind": "baseline"}, "next": {"kind": kind}}}
-    assert "needs a model with an encoder" in refusal("check", saved_as(tmp_path / "job.yaml", job))
+    assert "and this one is a baseline" in refusal("check", saved_as(tmp_path / "job.yaml", job))
