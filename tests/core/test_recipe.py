@@ -28,7 +28,7 @@ def test_one_entry_stands_for_many_sets_and_files_keep_the_codes_as_written(tmp_
         ("{file: a, each_pair: [english-de]}", "not a pair of language codes"),
         ("{files: {en: a}, encoding: base64}", "no text encoding"),
         ("{files: {en: a}, columns: {de: x}}", "none of this entry's languages"),
-        ("{files: {en: a, de: b}, documents: blank_lines}", "one language"),
+        ("{files: {en: a, de: b}, documents: {column: doc}}", "a `column` beside one `file`"),
     ],
 )
 def test_a_wrong_entry_is_named_with_its_line_also_in_an_included_recipe(tmp_path, entry, message):

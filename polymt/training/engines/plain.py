@@ -49,7 +49,8 @@ def loaded_module(
     job: TrainJob, device: torch.device, kernel_options: KernelOptions, layers: Sequence[Layer] | None = None
 ) -> TrainModule:
     """Of the whole model, or of a pipeline stage's `layers`."""
-    with torch.device("cpu"):  # on the host, weights take no memory until they are written
+    # On the host, weights take no memory until they are written, so those that are dropped or narrowed cost none.
+    with torch.device("cpu") if layers or job.stage.lora else device:
         model = build_model(job.model_config, job.stage.lora)
     if layers:
         keep_only(model, layers)
