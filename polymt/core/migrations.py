@@ -16,6 +16,7 @@ Saved = dict[str, Any]
 ADDED_KEYS: dict[str, Saved] = {
     "TokenizerSpec": {"upper_case": 0.0, "picture_size": 16},
     "Cleaning": {"placeholders": False, "function": None},
+    "Entry": {"documents": "lines"},
     "ModelSpec": {
         "architecture": "transformer",
         "attention": "luong",
@@ -132,7 +133,7 @@ def upgrade_tokenizer_settings(saved: Saved) -> Saved:
 
 def upgrade_set_settings(saved: Saved, now: Saved) -> Saved:
     """Those of a prepared corpus. Its shards stand as they are, so a rule that became a default counts as `now`."""
-    saved = {"documents": "lines"} | saved
+    saved = ADDED_KEYS["Entry"] | saved
     if "clean" not in saved or "clean" not in now:
         return saved
     return saved | {"clean": ADDED_KEYS["Cleaning"] | {"placeholders": now["clean"]["placeholders"]} | saved["clean"]}

@@ -176,7 +176,7 @@ def _paths(asked: dict[str, Any]) -> list[str]:
 def _without_paths(asked: dict[str, Any]) -> dict[str, Any]:
     """Files may have moved."""
     entries = {key: [languages_of(entry) for entry in asked.get(key, ())] for key in _OF_FILES}
-    return {"context": 0} | asked | entries | {"documents": bool(asked.get("documents"))}
+    return asked | entries | {"documents": bool(asked.get("documents"))}
 
 
 def _goes_on(files: OwnFiles, asked: dict[str, Any], overrides: list[str]) -> bool:

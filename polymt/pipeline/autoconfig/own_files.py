@@ -27,7 +27,7 @@ class OwnFiles:
         self.run, path = run, run / TRAIN_RECORD
         self.record: dict[str, Any] = read_versioned(path, RUN_FORMAT) if path.exists() else {"asked": None}
         if self.record["asked"] and "valid" not in self.record["asked"]:  # d789326 had no --valid, and listed no files
-            self.record["asked"] |= {"valid": [], "test": [], "dictionary": []}
+            self.record["asked"] |= {"valid": [], "test": [], "dictionary": [], "context": 0, "documents": None}
             held_out = (path for split in ("valid", "test") for path in run.glob(f"held-out/*/{split}.*"))
             self.record["made"] = [str(path.relative_to(run)) for path in held_out]
 
