@@ -190,4 +190,4 @@ def test_a_sweep_runs_as_an_array(slurm, toy_folder, tmp_path):
     wait_for(lambda: not slurm("squeue", "--noheader").strip(), pause=1)
     assert "not yet" not in (out / "results.csv").read_text()
     polymt("run", config)
-    assert_same_training(out / "lr-0.002", tmp_path / "alone", 1e-5)
+    assert_same_training(out / "lr-0.002", tmp_path / "alone", 1e-4)

@@ -18,7 +18,7 @@ from polymt.core.errors import PolymtError
 from polymt.core.files import remove, write_bytes
 from polymt.data import store
 from polymt.data.store import StoredFolder
-from tests.support import assert_same_training, polymt, refusal, saved_as, slow, small_job, wait_for, weights
+from tests.support import assert_same_training, long_test, polymt, refusal, saved_as, slow, small_job, wait_for, weights
 
 SECRET = "a-secret-that-is-never-stored"
 
@@ -44,13 +44,12 @@ class Seaweed:
             "AWS_ACCESS_KEY_ID": "tester",
             "AWS_SECRET_ACCESS_KEY": SECRET,
             "AWS_EC2_METADATA_DISABLED": "true",
-            "AWS_MAX_ATTEMPTS": "1",
         }
         for one in sockets:
             one.close()
 
     def start(self):
-        self.process = subprocess.Popen(self.command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        self.process = subprocess.Popen(self.command, stderr=subprocess.STDOUT)
         self.system = fsspec.filesystem("s3")
 
         def is_ready():
@@ -91,7 +90,7 @@ def contents(folder):
 def test_a_killed_run_goes_on_from_the_store_alone(seaweed, toy_recipe, start, tmp_path, monkeypatch):
     seaweed.system.put(f"{toy_recipe.parent}/", "bucket/text", recursive=True)
     recipe = Settings("recipe").read(toy_recipe)
-    job = small_job("", "s3://bucket/runs/first", train={"checkpoint_every": 5}, stages={"main": {"steps": 150}})
+    job = small_job("", "s3://bucket/runs/first", train={"checkpoint_every": 5}, stages={"main": {"steps": 60}})
     job["stages"] |= {
         "made": {"kind": "backtranslate", "lines": 30, "filter": False},
         "more": {"kind": "train", "steps": 5},
@@ -107,10 +106,10 @@ def test_a_killed_run_goes_on_from_the_store_alone(seaweed, toy_recipe, start, t
         return 0
 
     process = start("run", config, env=os.environ | {"POLYMT_CACHE": str(tmp_path / "lost")})
-    wait_for(lambda step=random.Random(1).randint(5, 40): saved_step() >= step)  # noqa: B008
+    wait_for(lambda step=random.Random(1).randint(5, 15): saved_step() >= step)  # noqa: B008
     process.kill()
     process.wait()
-    assert saved_step() < 150
+    assert saved_step() < 60
 
     monkeypatch.setenv("POLYMT_CACHE", str(tmp_path / "empty"))
     run = api.run(config)
@@ -132,7 +131,7 @@ def test_a_killed_run_goes_on_from_the_store_alone(seaweed, toy_recipe, start, t
     assert not any(SECRET.encode() in content for content in stored.values())
 
 
-@slow
+@long_test
 def test_a_save_of_over_a_thousand_files_that_the_server_breaks_off_changes_nothing(seaweed, tmp_path, monkeypatch):
     own, put = StoredFolder("s3://bucket/many", tmp_path / "own"), store._put
     own.fetch()

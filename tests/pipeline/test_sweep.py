@@ -8,7 +8,7 @@ import pytest
 
 import polymt as api
 from polymt.core.config.load import Settings
-from tests.support import assert_same_training, metrics, polymt, refusal, saved_as, slow, small_job, wait_for
+from tests.support import assert_same_training, long_test, metrics, polymt, refusal, saved_as, small_job, wait_for
 
 GRID = ["stages.main.lr=0.0001,0.003,0.01", "seed=1,2"]
 
@@ -69,7 +69,7 @@ def test_a_trial_that_falls_behind_is_stopped_and_ranked_last(config, tmp_path):
     assert "Training has 0:00:0" in polymt("status", tmp_path / "out/lr-0.00001").stdout
 
 
-@slow
+@long_test
 def test_trials_run_side_by_side_on_ray(config, tmp_path):
     polymt(
         "sweep",
