@@ -157,14 +157,26 @@ class Model(nn.Module):
             parameter.copy_(source(name))
 
     @torch.no_grad()
-    def load_for_lora(self, source: WeightSource, trained: Collection[str], precision: torch.dtype) -> None:
+    def load_for_lora(
+        self, source: WeightSource, device: torch.device, precision: torch.dtype, trained: Collection[str]
+    ) -> None:
         """Frozen matrices are kept in bf16 if that changes no result: they were stored in it, or are used in it."""
         matrices = set(map(id, [*self.vocabulary_weights(), *(module.weight for module in self.linears())]))
+        loaded = {}
         for name, parameter in self.weights().items():
             value = source(name)
             if id(parameter) in matrices and name not in trained:
                 value = value.bfloat16() if precision == torch.bfloat16 else in_bf16_if_exact(value)
-            parameter.data = value.clone()
+            loaded[id(parameter)] = nn.Parameter(value.to(device, copy=True), parameter.requires_grad)
+        self._replace_weights(loaded, device)
+
+    def _replace_weights(self, loaded: dict[int, nn.Parameter], device: torch.device) -> None:
+        """`loaded` is by the old weights' ids, so that those which were tied stay so. The buffers follow them."""
+        for module in self.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                setattr(module, name, loaded[id(weight)])
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, buffer.to(device))
 
     def load_for_search(self, source: WeightSource, device: torch.device, precision: torch.dtype) -> None:
         """Each weight is cast before it goes to the device, which so never holds the whole model in float32."""
@@ -174,11 +186,7 @@ class Model(nn.Module):
         for name, weight in self.weights().items():
             dtype = precision if id(weight) in in_matmuls else torch.float32
             loaded[id(weight)] = nn.Parameter(source(name).to(dtype).to(device, copy=True), requires_grad=False)
-        for module in self.modules():
-            for name, weight in list(module.named_parameters(recurse=False)):
-                setattr(module, name, loaded[id(weight)])
-            for name, buffer in list(module.named_buffers(recurse=False)):
-                setattr(module, name, buffer.to(device))
+        self._replace_weights(loaded, device)
         loaded.clear()  # so that a weight which is replaced below is freed
         self.head.weight_copy = self.head.cast_weight()
         self.head.weight.data = self.head.weight_copy[: self.config.vocab_size]

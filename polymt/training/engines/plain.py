@@ -55,10 +55,9 @@ def loaded_module(
     if layers:
         keep_only(model, layers)
     if job.stage.lora:
-        model.load_for_lora(job.weights, job.trained_sizes, job.precision_on(device))
-        model.to(device)
+        model.load_for_lora(job.weights, device, job.precision_on(device), job.trained_sizes)
     else:
-        model.to(device).load(job.weights)
+        (model.to(device) if layers else model).load(job.weights)
     train_module = TrainModule(model, job, device, kernel_options)
     train_module.keep_cast_copies()
     if kernel_options.compiled:
