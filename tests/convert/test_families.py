@@ -207,10 +207,10 @@ def test_it_is_fine_tuned_and_exported_and_imported_again(family, name, small_re
 @pytest.mark.parametrize(
     ("name", "lora", "layout"),
     [
-        ("flan-t5", None, {"zero": 3}),
+        pytest.param("flan-t5", None, {"zero": 3}, marks=long_test),
         ("marian", None, {"pipeline_stages": 2}),
         ("t5", {"rank": 2}, {"zero": 3}),
-        ("t5", {"rank": 2}, {"pipeline_stages": 2}),
+        pytest.param("t5", {"rank": 2}, {"pipeline_stages": 2}, marks=long_test),
         *(
             pytest.param(name, None, {"zero": zero}, marks=long_test)
             for name in ("flan-t5", "marian")

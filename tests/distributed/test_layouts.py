@@ -104,7 +104,7 @@ def test_one_stack_trains_in_a_pipeline(missing, tasks, layouts, toy_folder, tmp
 
 
 @slow
-@pytest.mark.parametrize("layout", ["zero2", "zero3"])
+@pytest.mark.parametrize("layout", ["zero2", "zero3"] if LONG else ["zero3"])
 def test_weights_that_are_gathered_in_bf16_train_alike_and_are_saved_whole(layout, layouts, toy_folder, tmp_path):
     alone, together = (
         run(toy_folder, tmp_path / name, cluster, steps=6, precision="bf16")

@@ -161,10 +161,9 @@ def test_it_resumes_exactly(tuning_job, tmp_path):
 @pytest.mark.parametrize(
     ("layout", "lora"),
     [
-        ({"zero": 2}, {}),
         ({"zero": 3}, None),
         ({"pipeline_stages": 2}, {}),
-        *([({"zero": 2}, None), ({"zero": 3}, {}), ({"pipeline_stages": 2}, None)] if LONG else []),
+        *([({"zero": 2}, {}), ({"zero": 2}, None), ({"zero": 3}, {}), ({"pipeline_stages": 2}, None)] if LONG else []),
     ],
 )
 def test_every_layout_gives_the_losses_of_one_process(tuning_job, ray_address, layout, lora, tmp_path):

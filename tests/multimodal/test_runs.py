@@ -15,7 +15,8 @@ from tests.multimodal.conftest import QUICK_LEARNING, picture, tones
 from tests.support import LONG, assert_same_training, metrics, polymt, refusal, saved_as, slow, small_job, weights
 
 TASKS = {"translate": 3} | dict.fromkeys(["denoise", "w2v_bert", "tlm", "matching", "ctc"], 1)
-LAYOUTS = {"zero2": {"zero": 2}, "two-stages": {"pipeline_stages": 2}}
+LAYOUTS = {"two-stages": {"pipeline_stages": 2}}
+LAYOUTS |= {"zero2": {"zero": 2}} if LONG else {}
 LAYOUTS |= {"zero3": {"zero": 3}, "four-stages": {"workers": 4, "pipeline_stages": 4}} if LONG else {}
 
 

@@ -6,7 +6,17 @@ import pytest
 import polymt as api
 from polymt.core.seeds import generator
 from polymt.data.text.metrics import score
-from tests.support import assert_same_training, metrics, polymt, prepare_files, refusal, saved_as, slow, small_job
+from tests.support import (
+    assert_same_training,
+    long_test,
+    metrics,
+    polymt,
+    prepare_files,
+    refusal,
+    saved_as,
+    slow,
+    small_job,
+)
 
 MODELS = {
     **{kind: {"architecture": "lstm", "attention": kind} for kind in ("none", "bahdanau", "luong")},
@@ -82,8 +92,8 @@ def test_a_key_of_another_architecture_is_refused(toy_folder, tmp_path):
     ("model", "layouts"),
     [
         (MODELS["bahdanau"], ["zero3", "pipeline"]),
-        (MODELS["conv"], ["pipeline", "zero2"]),
-        ({"window": 3}, ["zero1", "zero0"]),
+        pytest.param(MODELS["conv"], ["pipeline", "zero2"], marks=long_test),
+        pytest.param({"window": 3}, ["zero1", "zero0"], marks=long_test),
     ],
     ids=["lstm", "conv", "window"],
 )

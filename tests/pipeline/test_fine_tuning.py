@@ -8,7 +8,7 @@ from polymt.core.config.load import load_config
 from polymt.data.text.lines import read_lines
 from polymt.models.io.find import find_model
 from polymt.pipeline.evaluation.results import saved_scores
-from tests.support import ROOT, polymt, saved_as, slow, small_job, weights
+from tests.support import LONG, ROOT, polymt, saved_as, slow, small_job, weights
 
 
 def kernel_options(data, init, run_dir, **changes):
@@ -63,7 +63,7 @@ def test_a_model_and_its_data_must_fit(trained_run, toy_folder, toy_recipe, tmp_
 
 
 @slow
-@pytest.mark.parametrize("zero", [2, 3])
+@pytest.mark.parametrize("zero", [2, 3] if LONG else [3])
 def test_frozen_layers_stay_as_they_were_in_any_layout(zero, ray_address, trained_run, toy_folder, tmp_path):
     train = {"freeze": ["embeddings", "decoder_[0]"], "epsilon": 1e-6, "decay": "none", "warmup": 0}
     alone = api.run(kernel_options(toy_folder, trained_run, tmp_path / "alone", train=train))
