@@ -42,6 +42,16 @@ def _progress(stage: Stage, rows: list[MetricsRow], running: bool) -> str:
     return ", ".join(parts)
 
 
+def _state(begun: bool, finished: bool, busy: bool, is_stored: bool) -> str:
+    if finished:
+        return "finished"
+    if not begun:
+        return "waiting"
+    if busy:
+        return "running"
+    return "unfinished" if is_stored else "stopped"  # a store does not tell whether a machine is at work on it
+
+
 def _last_error(log: Path) -> str | None:
     """The log's last error, unless a later attempt has written much since."""
     lines = log.read_text(errors="replace").splitlines()[-20:] if log.exists() else []
@@ -99,17 +109,7 @@ def print_status(place: str) -> None:
         else:
             record = StageRecord.read(run / name)
             begun, finished = record is not None, record is not None and record.result is not None
-        state = (
-            "finished"
-            if finished
-            else "waiting"
-            if not begun
-            else "running"
-            if busy
-            else "unfinished"
-            if is_url(place)
-            else "stopped"
-        )
+        state = _state(begun, finished, busy, is_url(place))
         state = "diverged" if name in stages and record and record.diverged else state
         own_rows = [row for row in metrics if row["stage"] == name]
         progress = _progress(stages[name], own_rows, state == "running") if name in stages else ""
