@@ -12,5 +12,5 @@ env: {}
 # interface: ib0
 # directives: [--constraint=h100]
 stages:            # by a stage's name or kind; each entry changes the values above
-  data: {partition: cpu, nodes: 1, gpus: 0, memory: 128G}
+  data: {partition: cpu, nodes: 1, gpus: 0, memory: 128G}   # more nodes share a large corpus
   evaluate: {nodes: 1, time: "2:00:00"}

@@ -1,6 +1,6 @@
 """Preparing beside bare SentencePiece encoding on the same cores, its memory, and a producer's speed.
 
-    python tools/bench_data.py MULTI30K_FOLDER [--pairs 1000000 10000000] [--workers 2]
+    python tools/bench_data.py MULTI30K_FOLDER [--pairs 1000000 10000000] [--workers 1 2]
 
 Each distinct pair joins two of Multi30k's en-de captions. Preparing is the whole command, from gzipped files, with
 Ray's start and a test set to keep out; the tokenizer is given. The peer only encodes text that it has in memory.
@@ -8,6 +8,7 @@ Ray's start and a test set to keep out; the tokenizer is given. The peer only en
 
 import argparse
 import gzip
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -29,7 +30,7 @@ from polymt.data.shards.manifest import PreparedData
 from polymt.data.text.lines import read_lines
 
 LANGUAGES = ("en", "de")
-PEER_PAIRS = 500_000  # its speed does not depend on the corpus's size, so it is timed on this many, before and after
+PEER_PAIRS = 200_000  # its speed does not depend on the corpus's size, so it is timed on this many, before and after
 
 
 def write_pairs(source: Path, folder: Path, count: int) -> None:
@@ -100,7 +101,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("multi30k", type=lambda path: Path(path).resolve())
     parser.add_argument("--pairs", type=int, nargs="+", default=[1_000_000, 10_000_000])
-    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--workers", type=int, nargs="+", default=[1, 2])
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as small:
@@ -111,13 +112,16 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as name:
                 folder = Path(name)
                 write_pairs(options.multi30k, folder, count)
-                before = bare_pairs_per_second(folder, model, options.workers)
-                seconds, peak = prepare(folder, options.multi30k, {"path": str(model.parent)}, options.workers)
-                bare = (before + bare_pairs_per_second(folder, model, options.workers)) / 2
-                print(
-                    f"{count:,} pairs: {count / seconds:,.0f} a second, {count / seconds / bare:.2f} of "
-                    f"SentencePiece's {bare:,.0f}; the largest process reached {peak / 1e9:.2f} GB"
-                )
+                for workers in options.workers:
+                    shutil.rmtree(folder / "out", ignore_errors=True)
+                    before = bare_pairs_per_second(folder, model, workers)
+                    seconds, peak = prepare(folder, options.multi30k, {"path": str(model.parent)}, workers)
+                    bare = (before + bare_pairs_per_second(folder, model, workers)) / 2
+                    print(
+                        f"{count:,} pairs, {workers} workers: {seconds:.0f} s, {count / seconds / bare:.2f} of "
+                        f"SentencePiece's {bare:,.0f} a second; the largest process reached {peak / 1e9:.2f} GB",
+                        flush=True,
+                    )
                 for task in ("translate", "denoise"):
                     measure_stream(PreparedData.load(folder / "out"), task)
 

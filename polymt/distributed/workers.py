@@ -26,7 +26,7 @@ class Workers(Protocol):
     def device(self) -> str: ...
 
     def for_data(self) -> AbstractContextManager[ParallelMap]:
-        """One worker for each core."""
+        """One worker for each free core of every node."""
 
     def for_model(self) -> AbstractContextManager[ParallelMap]:
         """`cluster.workers` workers, each with its threads and its GPU."""
@@ -36,6 +36,12 @@ class Workers(Protocol):
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _gpus_here() -> int:
+    import torch
+
+    return torch.cuda.device_count()
 
 
 class ThisProcess:
@@ -81,12 +87,10 @@ class OnRay:
         if cluster.address:
             self._cleanup.enter_context(joined_cluster(cluster.address))
         else:
-            import torch
-
             if cluster.workers > (most := psutil.virtual_memory().total // _BYTES_PER_PROCESS):
                 raise PolymtError(f"this machine has memory for at most {most} workers, and not {cluster.workers:,}")
             cpus = cluster.workers * (cluster.threads or max(usable_cores() // cluster.workers, 1))
-            self._cleanup.enter_context(local_cluster(cpus, torch.cuda.device_count()))
+            self._cleanup.enter_context(local_cluster(cpus, 0 if cluster.device == "cpu" else _gpus_here()))
         import ray
 
         return ray.cluster_resources()
@@ -117,8 +121,11 @@ class OnRay:
 
     def for_data(self) -> AbstractContextManager[ParallelMap]:
         cores = self._cluster.workers * self._slot.threads
+        import ray
+
         from polymt.distributed.ray.actors import Slot, ray_parallel_map
 
+        cores = max(cores, int(ray.available_resources().get("CPU", 0)))
         return ray_parallel_map(cores, Slot(threads=1), self._cluster.max_restarts)
 
     def for_model(self) -> AbstractContextManager[ParallelMap]:

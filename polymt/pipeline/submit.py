@@ -1,5 +1,6 @@
 """A run as a chain of SLURM jobs, one for each stage; and a sweep as an array."""
 
+import math
 from pathlib import Path
 
 from polymt.core.config.load import config_from_values, load_site, save_config
@@ -10,6 +11,7 @@ from polymt.core.console import say, warn
 from polymt.core.errors import PolymtError, suggest
 from polymt.core.files import CONFIG, RUN_FORMAT, read_versioned, write_bytes, write_json
 from polymt.data.download import missing_downloads
+from polymt.data.prepare.estimate import corpus_sizes
 from polymt.data.prepare.folder import existing_data, is_complete
 from polymt.data.shards.manifest import MANIFEST
 from polymt.distributed.slurm import jobs as slurm
@@ -21,6 +23,7 @@ from polymt.pipeline.stages import KINDS
 from polymt.pipeline.sweep import Sweep
 
 JOBS, TRIALS = "jobs.json", "trials"
+_TEXT_PER_CORE = 1 << 30  # bytes; a few minutes' work, so that another node would save little
 
 
 def submitted_jobs(run: Path) -> dict[str, str]:
@@ -77,12 +80,19 @@ def refuse_queued(folder: Path) -> None:
         raise PolymtError(f"{folder} already has jobs in the queue. To replace them: scancel {' '.join(active)}")
 
 
+def _nodes_to_prepare(config: Config, site: Site) -> int:
+    assert isinstance(config.data, Recipe)
+    return (
+        math.ceil(sum(sum(size.text_bytes) for size in corpus_sizes(config.data)) / (site.cpus * _TEXT_PER_CORE)) or 1
+    )
+
+
 def _scripts(config: Config, site: Site, folder: Path) -> dict[str, str]:
     kinds: dict[str, str] = {name: config.stages[name].kind for name in unfinished_stages(config)}
     kinds = ({PREPARE: PREPARE} if _needs_preparing(config) else {}) | kinds
     scripts = {}
     for name, kind in kinds.items():
-        resources = site.resources(name, kind)
+        resources = site.resources(name, kind, _nodes_to_prepare(config, site) if kind == PREPARE else 1)
         arguments = [str(folder / CONFIG), *_layout(config, name, kind, resources), "--only", name]
         scripts[name] = slurm.batch_script(site, resources, name, folder, arguments)
     return scripts

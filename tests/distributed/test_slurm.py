@@ -12,6 +12,7 @@ from statistics import median
 import psutil
 import pytest
 
+from polymt.data.shards.manifest import PreparedData
 from polymt.training.logging.metrics import read_metrics
 from tests.support import (
     LONG,
@@ -143,6 +144,27 @@ def test_ranks_span_the_nodes_and_a_real_error_fails_the_job_and_cancels_the_res
     wait_for_state(slurm, jobs["main"], "FAILED")
     wait_for_state(slurm, jobs["scores"], "CANCELLED")
     assert "main diverged" in slurm(*POLYMT, "status", run)
+
+
+@slow
+def test_one_large_corpus_is_prepared_on_both_nodes_as_on_one(slurm, toy_folder, tmp_path):
+    for code, word in (("en", "dog"), ("de", "Hund")):
+        (tmp_path / code).write_text("".join(f"{word} number {n % 290_000}\n" for n in range(300_000)))
+    # The filter notes the network that each of its processes is in, and each node has its own.
+    (tmp_path / "noting.py").write_text(
+        f"import os\nopen(f\"{tmp_path}/node-{{os.stat('/proc/self/ns/net').st_ino}}\", 'w')\nkeep = bool\n"
+    )
+    corpus = {"files": {"en": "en", "de": "de"}}
+    recipe = {"root": str(tmp_path), "corpora": [corpus], "tokenizer": {"path": str(toy_folder)}}
+    polymt("prepare", saved_as(tmp_path / "recipe.yaml", recipe), tmp_path / "alone")
+    corpus["clean"] = {"function": "noting:keep"}
+    config = saved_as(tmp_path / "job.yaml", small_job("", tmp_path / "run") | {"data": recipe})
+    jobs = submit(slurm, config, cpus=1, env={"PYTHONPATH": str(tmp_path)}, stages={"data": {"nodes": 2}})
+    slurm("scancel", jobs["main"])
+    wait_for_state(slurm, jobs["data"], "COMPLETED")
+    assert len(list(tmp_path.glob("node-*"))) == 2
+    alone, spread = (PreparedData.load(tmp_path / name).corpora[0] for name in ("alone", "run/data"))
+    assert (spread.shards, spread.examples) == (alone.shards, 290_000)
 
 
 def test_scripts_keep_awkward_text_as_text_and_fit_each_stage(toy_folder, tmp_path):

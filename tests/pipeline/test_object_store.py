@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import fsspec
 import pytest
+from cachetools import LRUCache
 from hypothesis import given, settings, strategies
 
 import polymt as api
@@ -17,6 +18,7 @@ from polymt.core.config.load import Settings
 from polymt.core.errors import PolymtError
 from polymt.core.files import remove, write_bytes
 from polymt.data import store
+from polymt.data.shards import webdataset
 from polymt.data.store import StoredFolder
 from tests.support import assert_same_training, long_test, polymt, refusal, saved_as, slow, small_job, wait_for, weights
 
@@ -192,3 +194,16 @@ def test_the_store_always_holds_a_whole_commit(tmp_path_factory, saves):
         (other := StoredFolder(own.url, folder / "other")).fetch()
         assert contents(other.folder) in states
     assert len(states) == 1
+
+
+def test_blocks_from_a_store_are_kept_up_to_a_bound(toy_data, tmp_path, monkeypatch):
+    corpus = toy_data.corpora[0]
+    url, shard = f"file://{shutil.copytree(corpus.folder, tmp_path / 'stored')}", corpus.shards[0]
+    records = webdataset.read_index(url, shard)[:2]
+    sizes = list(map(webdataset._cache.getsizeof, webdataset.read_blocks(corpus.folder, shard, records)))
+    monkeypatch.setattr(webdataset, "_cache", LRUCache(sum(sizes) - 1, webdataset._cache.getsizeof))
+    _, last = webdataset.read_blocks(url, shard, records)
+    remove(tmp_path / "stored")
+    assert webdataset.read_blocks(url, shard, records[1:])[0].tokens.tolist() == last.tokens.tolist()
+    with pytest.raises(PolymtError, match="is missing"):
+        webdataset.read_blocks(url, shard, records[:1])

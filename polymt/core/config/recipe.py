@@ -38,7 +38,7 @@ class Cleaning(Section, stored_as="Cleaning"):
     copies: bool = True
     """Drops a pair whose sides are the same."""
     duplicates: bool = True
-    """Drops repeats within the corpus."""
+    """Drops repeats, and what a smaller corpus of the same languages has too."""
     held_out: bool = True
     """Drops text of a validation or test set, in any letter case: a whole line, or a sentence of 20 characters."""
     placeholders: bool = True

@@ -65,7 +65,7 @@ class Site(Resources, stored_as="Site"):
     python: str | None = None
     """The interpreter inside the job. By default, the one that submits."""
     stages: dict[str, Resources] = {}
-    """By a stage's name or kind. `data` (preparing), `export` and `baseline` get one node, no GPU."""
+    """By a stage's name or kind. By default `data` (preparing), `export` and `baseline` get no GPU."""
 
     @model_validator(mode="before")
     @classmethod
@@ -79,7 +79,8 @@ class Site(Resources, stored_as="Site"):
         }
         return given | {"stages": stages}
 
-    def resources(self, name: str, kind: str) -> Resources:
-        """Preparing, exporting and baselines take one node and no GPU, unless the site file says otherwise."""
-        default = self.model_copy(update={"nodes": 1, "gpus": 0}) if kind in ("data", "export", "baseline") else self
+    def resources(self, name: str, kind: str, useful_nodes: int = 1) -> Resources:
+        """Unless the site file says otherwise, work that needs no GPU gets none, and at most `useful_nodes`."""
+        on_cpus = self.model_copy(update={"nodes": min(self.nodes, useful_nodes), "gpus": 0})
+        default = on_cpus if kind in ("data", "export", "baseline") else self
         return self.stages.get(name) or self.stages.get(kind) or default

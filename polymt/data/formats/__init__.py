@@ -82,5 +82,6 @@ def read_rows(files: list[TextFile]) -> Iterator[Row]:
     """The rows of one file that holds every language, or of aligned files that hold one each."""
     if len(files) == 1:
         return _rows(files[0])
-    rows = side_by_side([file.name for file in files], [(text for (text,) in _rows(file)) for file in files])
+    sides = [(text for (text,) in _rows(file)) for file in files]
+    rows = side_by_side([file.name for file in files], sides, files[0].part.first_line)
     return (HEADER if HEADER[0] in row else row for row in rows)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import IO
 
@@ -56,6 +57,16 @@ def blank_if_unusable(row: Row) -> Row:
 
 
 @dataclass(frozen=True)
+class Part:
+    """Some of a plain file's lines. By default, all."""
+
+    offset: int = 0  # in bytes
+    skipped: int = 0  # line ends between there and the first line
+    first_line: int = 1
+    lines: int | None = None
+
+
+@dataclass(frozen=True)
 class TextFile:
     path: Path
     name: str  # as the user knows it
@@ -66,10 +77,16 @@ class TextFile:
     drops_malformed: bool | None = None  # None outside a corpus, where no row may be dropped
     line_range: tuple[int, int | None] | None = None  # a table's header may count in it
     in_recipe: bool = False
+    part: Part = field(default_factory=Part)
     _said: set[str] = field(default_factory=set)
 
     def lines(self, stream: IO[bytes]) -> Iterator[str]:
-        return decode_lines(stream, self.name, self.encoding, marks_bad=bool(self.drops_malformed))
+        if self.part.skipped:
+            stream.seek(self.part.offset)
+            for _ in range(self.part.skipped):
+                stream.readline()
+        lines = decode_lines(stream, self.name, self.encoding, bool(self.drops_malformed), self.part.first_line)
+        return lines if self.part.lines is None else islice(lines, self.part.lines)
 
     def option(self, key: str, value: str) -> str:
         """As the user would write it."""

@@ -18,8 +18,8 @@ from polymt.data.text.lines import decompressed
 
 _SAMPLE_BYTES = 4 << 20
 _BYTES_PER_TOKEN, _BYTES_PER_LINE, _COMPRESSION = 4.5, 120, 3
-# Bytes of text a second on one slow core, as in tools/bench_data.py. Only reading is not shared.
-_READ_RATE, _WORK_RATE = 25e6, 1e6
+# Bytes of text a second on one slow core, as in tools/bench_data.py. Unpacking a file is not shared.
+_READ_RATE, _WORK_RATE = 100e6, 3e6
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import filterfalse
+from itertools import chain, filterfalse
 from pathlib import Path
 
 from polymt.core.config.languages import modality_of
@@ -17,9 +17,11 @@ from polymt.data.download import fetch
 from polymt.data.loader.sampler import divide
 from polymt.data.prepare.changes import Inputs, added_sets, changed_inputs, record_inputs
 from polymt.data.prepare.held_out import count_overlap, held_out_keys, key_of, save_held_out
+from polymt.data.prepare.parts import can_be_divided, parts_of, unpack, unpacked
+from polymt.data.prepare.repeats import find_repeats
 from polymt.data.prepare.rows import Reader, Run, check_readable
 from polymt.data.prepare.sharding import build_shard, gather_corpus, shard_jobs
-from polymt.data.prepare.spill import Spill, spill
+from polymt.data.prepare.spill import Spill, chunked, is_spilled, spill
 from polymt.data.shards.manifest import FORMAT, LATEST_FORMAT, MANIFEST, Corpus, HeldOutSet, PreparedData
 from polymt.data.shards.remote import find_tokenizer
 from polymt.data.text.adapt import adapt
@@ -141,7 +143,7 @@ def _add_sets(
         ]
         for split in ("valid", "test")
     }
-    spills = [(corpus, _spill(corpus, reader, folder, parallel_map)) for corpus in new["corpora"]]
+    spills = list(_spills(new["corpora"], reader, folder / _WORK, parallel_map))
     if recipe.holdout:
         saved["valid"] = [_hold_out(corpus, spilled, recipe.holdout, folder) for corpus, spilled in spills]
     data = replace(old, valid=old.valid + saved["valid"], test=old.test + saved["test"])
@@ -149,7 +151,8 @@ def _add_sets(
     keys = held_out_keys(data.valid + data.test)
     if not (folder / "tokenizer").exists():
         make_tokenizer(recipe, spills, set(keys.tolist()), folder / "tokenizer")
-    jobs = [shard_jobs(*pair, keys, folder / "tokenizer", folder / "corpora" / pair[0].name) for pair in spills]
+    repeats = find_repeats(spills, folder / _WORK / "repeats", parallel_map)
+    jobs = [shard_jobs(corpus, spilled, repeats[corpus.name], keys, folder) for corpus, spilled in spills]
     with progress("writing shards", sum(map(len, jobs))) as advance:
         for _ in parallel_map(build_shard, (job for corpus in jobs for job in corpus)):
             advance()
@@ -216,14 +219,31 @@ def _require_examples(name: str, kept: int, dropped: dict[str, int], findings: S
     if not kept:
         reasons = ", ".join(f"{count:,} as {rule}" for rule, count in dropped.items())
         reasons += "".join(f". For one, {finding}" for finding in findings[:1])
+        if "in_other_corpus" in dropped:
+            reasons += ". To have its lines twice, give it `clean: {duplicates: false}`"
         raise PolymtError(f"the corpus '{name}' " + (f"lost every line: {reasons}" if dropped else "is empty"))
 
 
-def _spill(corpus: TextSet, reader: Reader, folder: Path, parallel_map: ParallelMap) -> Spill:
-    with progress(f"reading {corpus.name}", None) as advance:
-        spilled = spill(reader.runs(corpus), corpus, folder / _WORK / "spill" / corpus.name, parallel_map, advance)
-    _require_examples(corpus.name, spilled.rows, spilled.tally.dropped)
-    return spilled
+def _spills(
+    corpora: Sequence[TextSet], reader: Reader, work: Path, parallel_map: ParallelMap
+) -> Iterator[tuple[TextSet, Spill]]:
+    plain, to_unpack = {}, []
+    for corpus in corpora:
+        if not is_spilled(work / "cleaned" / corpus.name):
+            groups = reader.aligned_files(corpus)
+            if can_be_divided(corpus, groups):
+                plain[corpus.name] = unpacked(groups, work / "plain" / corpus.name)
+                to_unpack += zip(chain(*groups), (file.path for file in chain(*plain[corpus.name])), strict=True)
+    for _ in parallel_map(unpack, to_unpack):  # those of all corpora at once, since a file keeps only one worker busy
+        pass
+    for corpus in corpora:
+        with progress(f"reading {corpus.name}", None) as advance:
+            is_divided = corpus.name in plain
+            chunks = parts_of(corpus, plain[corpus.name], parallel_map) if is_divided else chunked(reader.runs(corpus))
+            spilled = spill(chunks, corpus, work / "cleaned" / corpus.name, parallel_map, advance)
+        remove(work / "plain" / corpus.name)
+        _require_examples(corpus.name, spilled.rows, spilled.tally.dropped)
+        yield corpus, spilled
 
 
 def _hold_out(corpus: TextSet, spilled: Spill, count: int, folder: Path) -> HeldOutSet:

@@ -97,7 +97,7 @@ class Reader:
                 files[key + inner] = text_file(text_set, columns, members[name], f"{match}::{name}")
         return files
 
-    def _aligned_files(self, text_set: TextSet) -> list[list[TextFile]]:
+    def aligned_files(self, text_set: TextSet) -> list[list[TextFile]]:
         sides = [self._files(text_set, columns) for columns in text_set.columns_by_file]
         for side in sides:
             for other, pattern in zip(sides, text_set.files, strict=True):
@@ -107,19 +107,23 @@ class Reader:
 
     def runs(self, text_set: TextSet) -> Iterator[Run]:
         """Use up each run before asking for the next."""
-        groups = self._aligned_files(text_set)
+        groups = self.aligned_files(text_set)
         if text_set.entry.lines and len(groups) > 1:
             raise PolymtError(f"'{text_set.name}' has several files for each language, so `lines` is ambiguous")
         for files in groups:
-            rows = _in_range(read_rows(files), text_set, files[0].name) if text_set.entry.lines else read_rows(files)
-            if text_set.modality or text_set.spelled_modality:
-                rows = with_files_located(rows, text_set, files[0].path)
-            if isinstance(text_set.entry.documents, DocumentIds):
-                rows = without_ids(row for row in rows if row is not HEADER)
-            if text_set.has_documents and not text_set.has_context and isinstance(text_set.entry, CorpusEntry):
-                rows = _documents(rows)
-            names = [file.name for file in files for _ in file.columns][: len(text_set.columns)]
-            yield Run(names, text_set.line_range[0], rows)
+            yield run_of(files, text_set)
+
+
+def run_of(files: list[TextFile], text_set: TextSet) -> Run:
+    rows = _in_range(read_rows(files), text_set, files[0].name) if text_set.entry.lines else read_rows(files)
+    if text_set.modality or text_set.spelled_modality:
+        rows = with_files_located(rows, text_set, files[0].path)
+    if isinstance(text_set.entry.documents, DocumentIds):
+        rows = without_ids(row for row in rows if row is not HEADER)
+    if text_set.has_documents and not text_set.has_context and isinstance(text_set.entry, CorpusEntry):
+        rows = _documents(rows)
+    names = [file.name for file in files for _ in file.columns][: len(text_set.columns)]
+    return Run(names, text_set.line_range[0], rows)
 
 
 def _in_range(rows: Iterator[Row], text_set: TextSet, name: str) -> Iterator[Row]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cache
-from itertools import islice, takewhile
+from itertools import compress, islice, takewhile
 from pathlib import Path
 from typing import Literal
 
@@ -12,13 +12,15 @@ import numpy as np
 from polymt.core.config.recipe import TextSet
 from polymt.core.errors import UnusableFile
 from polymt.core.files import read_versioned, write_json
+from polymt.core.parallel import in_lists_of
 from polymt.core.ragged import Ragged
 from polymt.data.formats.base import Row
 from polymt.data.modalities import as_column, digest, modality_named
 from polymt.data.prepare.cleaning import Tally
 from polymt.data.prepare.held_out import is_telling, key_of, keys_of
+from polymt.data.prepare.repeats import Repeats
 from polymt.data.prepare.rows import read_named
-from polymt.data.prepare.spill import BUCKETS, TEXT_IN_MEMORY, Spill, context_of, distinct, divided, sides_of
+from polymt.data.prepare.spill import BUCKETS, TEXT_IN_MEMORY, Spill, context_of, distinct, divided, hashes_of, sides_of
 from polymt.data.shards.manifest import Corpus, Histogram, histogram_of, merge_histograms
 from polymt.data.shards.webdataset import Examples, Shard, write_shard
 from polymt.data.text.pieces import EOS
@@ -37,6 +39,7 @@ class ShardJob:
     corpus: TextSet
     spill: Spill
     buckets: range
+    repeats: Repeats
     held_out_keys: np.ndarray
     tokenizer: Path
     path: Path
@@ -52,21 +55,34 @@ def shard_ranges(text_bytes: float) -> list[range]:
     return divided(range(BUCKETS), text_bytes / text_per_shard)
 
 
-def shard_jobs(corpus: TextSet, spill: Spill, keys: np.ndarray, tokenizer: Path, folder: Path) -> list[ShardJob]:
+def shard_jobs(corpus: TextSet, spill: Spill, repeats: Repeats, keys: np.ndarray, folder: Path) -> list[ShardJob]:
     keys = keys if corpus.clean.held_out else keys[:0]
     parts = shard_ranges(
         spill.text_bytes + (spill.rows * modality_named(corpus.modality).typical_bytes if corpus.modality else 0)
     )
-    return [ShardJob(corpus, spill, part, keys, tokenizer, folder / f"{n:05d}.tar") for n, part in enumerate(parts)]
+    tokenizer, shards = folder / "tokenizer", folder / "corpora" / corpus.name
+    return [
+        ShardJob(corpus, spill, part, repeats.within(part), keys, tokenizer, shards / f"{number:05d}.tar")
+        for number, part in enumerate(parts)
+    ]
+
+
+def _without_repeats(rows: list[bytes], repeats: np.ndarray, tally: Tally) -> list[bytes]:
+    is_repeat = np.isin(hashes_of(rows), repeats)
+    for row in compress(rows, is_repeat):
+        tally.drop("in_other_corpus", sides_of(row))
+    return list(compress(rows, ~is_repeat))
 
 
 def _rows(job: ShardJob, tally: Tally) -> Iterator[list[bytes]]:
     text = job.spill.text_bytes * len(job.buckets) / BUCKETS
     for buckets in divided(job.buckets, text / TEXT_IN_MEMORY):
-        rows = iter(job.spill.read(buckets))
-        rows = distinct(rows, tally) if job.corpus.clean.duplicates else rows
-        while some := list(islice(rows, _FILES_AT_ONCE if job.corpus.modality else _ROWS_AT_ONCE)):
-            yield some
+        rows = job.spill.read(buckets)
+        if job.corpus.clean.duplicates:
+            rows = list(distinct(rows, tally))
+        if len(repeats := job.repeats.within(buckets).hashes()):
+            rows = _without_repeats(rows, repeats, tally)
+        yield from in_lists_of(_FILES_AT_ONCE if job.corpus.modality else _ROWS_AT_ONCE, rows)
 
 
 def _is_unseen(row: Row, languages: list[str], held_out: set[int]) -> bool:
@@ -96,9 +112,7 @@ def _parallel_examples(
             kept.append(row)
         else:
             tally.drop("held_out", row)
-    return [
-        Ragged.of(tokenizer.encode_normalized([row[at] for row in kept], code)) for at, code in enumerate(languages)
-    ]
+    return [tokenizer.encode_in_bulk([row[at] for row in kept], code) for at, code in enumerate(languages)]
 
 
 def _media_examples(
@@ -142,7 +156,7 @@ def _monolingual_examples(
             tally.removed_sentences += removed
         else:
             tally.drop("held_out", [text])
-    encoded = iter(tokenizer.encode_normalized([one for document in documents for one in document], languages[0]))
+    encoded = iter(tokenizer.encode_in_bulk([one for document in documents for one in document], languages[0]).tolist())
     return [Ragged.of([part for document in documents for part in _joined(list(islice(encoded, len(document))))])]
 
 

@@ -6,9 +6,10 @@ result for any number of workers. Chunks are merged in groups as they come, whic
 
 import json
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, count, islice, pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,7 @@ TEXT_IN_MEMORY = 64 << 20
 
 _SIDE_END, _CONTEXT, _ROW_END = "\0", b"\xfe", b"\xff"  # none occurs in text that the readers pass
 _TABLE_BYTES = 8 * (BUCKETS + 1)
+_SUMMARY = "spill.json"
 
 
 def sides_of(row: bytes) -> Row:
@@ -47,8 +49,12 @@ def divided(buckets: range, parts: float) -> list[range]:
     return [range(*pair) for pair in pairwise(bounds.tolist())]
 
 
+def hashes_of(rows: Sequence[bytes]) -> np.ndarray:
+    return np.fromiter(map(xxh3_64_intdigest, rows), np.uint64, len(rows))
+
+
 def _in_hash_order(rows: list[bytes]) -> tuple[list[bytes], np.ndarray]:
-    hashes = np.fromiter(map(xxh3_64_intdigest, rows), np.uint64, len(rows))
+    hashes = hashes_of(rows)
     order = np.argsort(hashes, kind="stable")
     return [rows[index] for index in order.tolist()], hashes[order]
 
@@ -94,12 +100,13 @@ class _Chunk:
     rules: Cleaning
     has_context: bool
 
-    def do(self) -> None:
+    def do(self) -> int:
         tally, kept = Tally(), []
         every, opens, before = list[list[str]](), list[bool](), list[bytes]()
         for run in self.runs:
-            opens += openings(list(run.rows)) if self.has_context else []
-            rows = [normalized(row, keep_lines=len(row) == 1) for row in run.rows]
+            given = list(run.rows)
+            opens += openings(given) if self.has_context else []
+            rows = [normalized(row, keep_lines=len(row) == 1) for row in given]
             tally.add(Tally(len(rows), findings=diagnose(Run(run.names, run.first_line, rows), self.languages)))
             every += rows
         placeholders = placeholders_in(every, self.languages) if self.rules.placeholders else set()
@@ -123,6 +130,7 @@ class _Chunk:
         ends = np.cumsum([0, *map(len, kept)]) + np.arange(len(kept) + 1)
         table = ends[np.searchsorted(hashes >> np.uint64(48), np.arange(BUCKETS + 1, dtype=np.uint64))]
         _write(self.path, table, [kept], tally)
+        return tally.read
 
 
 @dataclass(frozen=True)
@@ -130,16 +138,18 @@ class _Merge:
     path: Path
     chunks: list[Path]
 
-    def do(self) -> None:
+    def do(self) -> int:
         if not self.path.exists():
             table, tally = _totals(self.chunks)
             parts = divided(range(BUCKETS), table[-1] / TEXT_IN_MEMORY)
             _write(self.path, table, (_read(self.chunks, buckets) for buckets in parts), tally)
         remove(self.chunks[0].parent)
+        return 0
 
 
-def _do(job: _Chunk | _Merge) -> None:
-    job.do()
+def _do(job: _Chunk | _Merge) -> tuple[Path, int]:
+    """What it wrote, and how many new rows it read."""
+    return job.path, job.do()
 
 
 def distinct(ordered_rows: Iterable[bytes], tally: Tally) -> Iterator[bytes]:
@@ -151,7 +161,8 @@ def distinct(ordered_rows: Iterable[bytes], tally: Tally) -> Iterator[bytes]:
             yield (previous := row)
 
 
-def _chunked(runs: Iterable[Run], advance: Callable[[int], None]) -> Iterator[list[Run]]:
+def chunked(runs: Iterable[Run]) -> Iterator[list[Run]]:
+    """Chunks whose rows this process reads."""
     chunk: list[Run] = []
     characters = filled = 0
     for run in runs:
@@ -162,7 +173,6 @@ def _chunked(runs: Iterable[Run], advance: Callable[[int], None]) -> Iterator[li
             characters += sum(map(len, row))
             if characters >= CHUNK_CHARACTERS or filled + len(rows) == CHUNK_ROWS:
                 yield [*chunk, Run(run.names, line, rows)]
-                advance(filled + len(rows))
                 line += len(rows)
                 chunk, rows, characters, filled = [], [], 0, 0
         if rows:
@@ -197,34 +207,53 @@ class Spill:
         return [sides_of(row) for row in islice(rows, wanted)]
 
 
-def _spill_chunks(chunks: Iterator[list[Run]], corpus: TextSet, folder: Path, parallel_map: ParallelMap) -> list[Path]:
-    merges: list[_Merge] = []
-    paths: list[Path] = []
+def _spill_chunks(
+    chunks: Iterable[list[Run]],
+    corpus: TextSet,
+    folder: Path,
+    parallel_map: ParallelMap,
+    advance: Callable[[int], None],
+) -> list[Path]:
+    merged, paths, running, waiting = list[Path](), list[Path](), set[Path](), deque[_Merge]()
 
-    def unfinished(group: int) -> Iterator[_Chunk]:
-        for number, runs in enumerate(islice(chunks, CHUNKS_PER_GROUP)):
-            paths.append(folder / f"chunks-{group}" / str(number))
-            if not paths[-1].exists() and not (folder / f"group-{group}").exists():
+    def jobs() -> Iterator[_Chunk | _Merge]:
+        """A group is merged as soon as its chunks are done, beside the later ones."""
+        for runs in chunks:
+            group = folder / f"group-{len(merged)}"
+            paths.append(folder / f"chunks-{len(merged)}" / str(len(paths)))
+            if not paths[-1].exists() and not group.exists():
+                running.add(paths[-1])
                 yield _Chunk(paths[-1], runs, corpus.languages, corpus.clean, corpus.has_context)
+            if len(paths) == CHUNKS_PER_GROUP:
+                merged.append(group)
+                waiting.append(_Merge(group, paths.copy()))
+                paths.clear()
+            while waiting and running.isdisjoint(waiting[0].chunks):
+                yield waiting.popleft()
 
-    for group in count():
-        jobs: Iterable[_Chunk | _Merge] = chain(merges[-1:], unfinished(group))  # the last group is merged meanwhile
-        for _ in parallel_map(_do, jobs):
-            pass
-        if len(paths) < CHUNKS_PER_GROUP:
-            break
-        merges.append(_Merge(folder / f"group-{group}", paths))
-        paths = []
-    return [merge.path for merge in merges] + paths
+    for path, rows in parallel_map(_do, jobs()):
+        running.discard(path)
+        advance(rows)
+    for _ in parallel_map(_do, waiting):
+        pass
+    return merged + paths
+
+
+def is_spilled(folder: Path) -> bool:
+    return (folder / _SUMMARY).exists()
 
 
 def spill(
-    runs: Iterable[Run], corpus: TextSet, folder: Path, parallel_map: ParallelMap, advance: Callable[[int], None]
+    chunks: Iterable[list[Run]],
+    corpus: TextSet,
+    folder: Path,
+    parallel_map: ParallelMap,
+    advance: Callable[[int], None],
 ) -> Spill:
-    """Spill `runs` into `folder`, keeping what a killed attempt finished."""
-    summary = folder / "spill.json"
+    """Spill `chunks` into `folder`, keeping what a killed attempt finished."""
+    summary = folder / _SUMMARY
     if not summary.exists():
-        paths = _spill_chunks(_chunked(runs, advance), corpus, folder, parallel_map)
+        paths = _spill_chunks(chunks, corpus, folder, parallel_map, advance)
         table, tally = _totals(paths)
         files = [str(path.relative_to(folder)) for path in paths]
         write_json(summary, {"format": 1, "files": files, "bytes": int(table[-1]), "tally": tally.to_json()})

@@ -2,6 +2,7 @@
 
 import io
 import tarfile
+import threading
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 from fsspec.implementations.local import LocalFileSystem
 
 from polymt.core.errors import PolymtError
@@ -54,6 +56,11 @@ class ExampleBlock:
             parts.append(Ragged(self.tokens[start : start + lengths.sum()].astype(np.int32), lengths.copy()))
         fits = self.lengths[:measured, rows].max(axis=0, initial=0) <= (np.inf if longest is None else longest)
         return parts if fits.all() else [column.take(fits) for column in parts]
+
+
+# The blocks last read from an object store. So a small corpus, which is read again and again, is fetched once.
+_cache = LRUCache[tuple[str, int], ExampleBlock](256 << 20, lambda block: block.lengths.nbytes + block.tokens.nbytes)
+_cache_lock = threading.Lock()
 
 
 def _index_path(shard: Path) -> Path:
@@ -132,6 +139,20 @@ def read_index(folder: Folder, shard: Shard) -> np.ndarray:
 
 def read_blocks(folder: Folder, shard: Shard, records: np.ndarray) -> list[ExampleBlock]:
     """An object store is asked for all of them at once, which hides its latency."""
+    if isinstance(folder, Path):
+        return _fetch_blocks(folder, shard, records)
+    keys = [(shard.checksum, start) for start in records["lengths_at"].tolist()]
+    with _cache_lock:
+        blocks = {key: _cache[key] for key in keys if key in _cache}
+    if missing := [at for at, key in enumerate(keys) if key not in blocks]:
+        fetched = dict(zip((keys[at] for at in missing), _fetch_blocks(folder, shard, records[missing]), strict=True))
+        with _cache_lock:
+            _cache.update(fetched)
+        blocks |= fetched
+    return [blocks[key] for key in keys]
+
+
+def _fetch_blocks(folder: Folder, shard: Shard, records: np.ndarray) -> list[ExampleBlock]:
     with _opened(folder, shard, shard.file) as (system, path):
         contents = system.cat_ranges([path] * len(records), records["lengths_at"].tolist(), records["end"].tolist())
         for failure in (content for content in contents if isinstance(content, Exception)):

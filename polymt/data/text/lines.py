@@ -40,13 +40,19 @@ def normalize(text: str) -> str:
     return " ".join(filter(None, text.split(" "))) if "  " in text else text.strip(" ")
 
 
-def decode_lines(stream: IO[bytes], name: str, encoding: str = "utf-8", marks_bad: bool = False) -> Iterator[str]:
+def cut_short(name: str, line: int, error: Exception) -> PolymtError:
+    return PolymtError(f"{name}:{line}: cannot read on, the file is damaged or cut short: {error}")
+
+
+def decode_lines(
+    stream: IO[bytes], name: str, encoding: str = "utf-8", marks_bad: bool = False, first_line: int = 1
+) -> Iterator[str]:
     """Lines without their ends. Only LF ends one: any other break would shift one side of a bitext.
 
     With `marks_bad`, bytes that are no text become NUL instead of an error.
     """
     text = io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape", newline="\n")
-    number = 0
+    number = first_line - 1
     try:
         while line := text.readline(MAX_LINE_CHARACTERS):
             number += 1
@@ -64,7 +70,7 @@ def decode_lines(stream: IO[bytes], name: str, encoding: str = "utf-8", marks_ba
     except UnicodeError:
         raise PolymtError(f"{name}:{max(number, 1)}: this is not {encoding.upper()} text. {ENCODING_ADVICE}") from None
     except DAMAGE as error:
-        raise PolymtError(f"{name}:{number + 1}: cannot read on, the file is damaged or cut short: {error}") from None
+        raise cut_short(name, number + 1, error) from None
     finally:
         if not text.closed:
             text.detach()  # the stream is the caller's to close
@@ -99,11 +105,13 @@ def read_lines(path: Path) -> Iterator[str]:
         yield from decode_lines(stream, str(path))
 
 
-def side_by_side(names: Sequence[str], readers: Sequence[Iterator[str]]) -> Iterator[tuple[str, ...]]:
+def side_by_side(
+    names: Sequence[str], readers: Sequence[Iterator[str]], first_line: int = 1
+) -> Iterator[tuple[str, ...]]:
     """Blank lines after the end of the shortest file are no misalignment."""
-    shared = 0
+    shared = first_line - 1
     counts: dict[int, int] = {}
-    for number, row in enumerate(zip_longest(*readers), 1):
+    for number, row in enumerate(zip_longest(*readers), first_line):
         if None in row:
             counts |= {index: number for index, line in enumerate(row) if line and line.strip()}
         else:

@@ -15,6 +15,7 @@ from polymt.core.config.languages import english_name, is_text_to_text, language
 from polymt.core.config.recipe import TokenizerSpec
 from polymt.core.errors import Damaged, PolymtError
 from polymt.core.files import atomic_write, checksum, read_versioned, write_json
+from polymt.core.ragged import Ragged
 from polymt.core.registry import TOKENIZER_TYPES
 from polymt.data.text.lines import normalize
 from polymt.data.text.pieces import BYTES, EOS, SPACE, UNK, Pieces
@@ -245,6 +246,17 @@ class Tokenizer:
         encoded = (self._target_vocabulary if language in self.template.target_side else self._vocabulary).encode(lines)
         count = len(self)
         return [[id_ if id_ < count else UNK for id_ in ids] for ids in encoded] if self.template.absent else encoded
+
+    def encode_in_bulk(self, lines: list[str], language: str) -> Ragged:
+        """As `encode_normalized`. polymt's own pieces never span a space, so each distinct word is encoded once."""
+        if not isinstance(self._vocabulary, _SentencePiece) or not lines:
+            return Ragged.of(self.encode_normalized(lines, language))
+        import pyarrow.compute
+
+        by_line = pyarrow.compute.split_pattern(pyarrow.array(lines, pyarrow.large_string()), " ")
+        words = by_line.values.dictionary_encode()
+        pieces = Ragged.of(self._vocabulary.encode(words.dictionary.to_pylist())).take(words.indices.to_numpy())
+        return Ragged(pieces.tokens, np.add.reduceat(pieces.lengths, by_line.offsets.to_numpy()[:-1]))
 
     @cached_property
     def _plain_signs(self) -> dict[int, str]:

@@ -2,6 +2,7 @@ import gzip
 import io
 import itertools
 import json
+import random
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import webdataset
 
 from polymt.core.config.recipe import Recipe
 from polymt.core.errors import PolymtError
-from polymt.data.prepare import sharding, spill
+from polymt.data.prepare import parts, repeats, sharding, spill
 from polymt.data.prepare.folder import existing_data, prepare
 from polymt.data.prepare.report import print_report
 from polymt.data.shards.manifest import CorpusReader
@@ -78,6 +79,65 @@ def test_many_chunks_and_shards_hold_each_example_once_and_resume_after_a_failur
         with pytest.raises(InterruptedError):
             prepare(recipe, tmp_path / "again", failing_map)
     assert files_of(prepare(recipe, tmp_path / "again", failing_map).folder) == files_of(whole.folder)
+
+
+@pytest.fixture
+def in_parts(monkeypatch):
+    """Small files are divided as large ones are."""
+    for name, value in {"_LEAST_BYTES": 0, "PART_LINES": 64, "_BLOCK_BYTES": 100, "_PART_BYTES": 5000}.items():
+        monkeypatch.setattr(parts, name, value)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_workers_read_each_line_of_a_divided_file_once(tmp_path, request, seed):
+    rng = random.Random(seed)
+    english = [f"{line} {'so ' * rng.choice([0, 0, 0, 9])}" * (rng.random() > 0.05) for line in EN[: 640 + seed // 2]]
+    german = "\r\n".join(DE[: len(english)]) + ["", "\r\n", "\r\n\r\n \r\n", ""][seed]
+    files = {"en": english, "de.gz": gzip.compress(german.encode("utf-8-sig"))}
+    corpora = [{"files": {"en": "en", "de": "de.gz"}}, {"files": {"de": "de.gz"}}]
+    whole = prepare_files(tmp_path / "whole", files, corpora=corpora)
+    request.getfixturevalue("in_parts")
+    assert files_of(prepare_files(tmp_path / "parts", files, corpora=corpora).folder) == files_of(whole.folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("de", "\n".join(DE).replace("500", "\udcff").encode(errors="surrogateescape"), "de:501: this is not UTF-8"),
+        ("de", "\n".join(DE[1:]).encode(), "de has 699, .*en has 700"),
+        ("de", b"", "de has 0, .*en has 700"),
+        ("de.gz", gzip.compress("\n".join(DE).encode())[:-99], "de.gz:.* cut short"),
+    ],
+    ids=["bytes", "shorter", "empty", "cut"],
+)
+def test_a_fault_in_a_divided_file_is_named_with_its_line(tmp_path, in_parts, name, content, message):
+    with pytest.raises(PolymtError, match=message):
+        prepare_files(tmp_path, {"en": EN, name: content}, corpora=[{"files": {"en": "en", "de": name}}])
+
+
+def test_the_smallest_corpus_keeps_what_several_have(tmp_path, monkeypatch):
+    monkeypatch.setattr(repeats, "_TEXT_PER_JOB", 9000)
+    monkeypatch.setattr(sharding, "_MIN_SHARD_TEXT", 7000)
+    ranges = {"large": "1-600", "small": "551-650", "middle": "501-700"}
+    corpora = [PAIR[0] | {"name": name, "lines": lines} for name, lines in ranges.items()]
+    corpora += [PAIR[0] | {"name": "apart", "clean": {"duplicates": False}}, {"files": {"de": "de"}}]
+    data = prepare_files(tmp_path, {"en": EN, "de": DE}, corpora=corpora)
+    assert [corpus.examples for corpus in data.corpora] == [500, 100, 100, 700, 700]
+    assert data.corpora[0].report["dropped"] == {"in_other_corpus": 100}
+    kept = [row for corpus in data.corpora[:3] for row in examples_of(corpus, data.tokenizer)]
+    assert sorted(kept) == sorted(zip(DE, EN, strict=True))
+    with pytest.raises(PolymtError, match=r"'again' lost every line.*duplicates: false"):
+        prepare_files(tmp_path / "twice", {"en": EN, "de": DE}, corpora=[*PAIR, PAIR[0] | {"name": "again"}])
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram", "character"])
+def test_encoding_by_words_gives_the_same_pieces(tmp_path, kind):
+    tokenizer = prepare_files(
+        tmp_path, {"en": EN, "de": DE}, corpora=PAIR, tokenizer={"type": kind, "vocab_size": 600}
+    ).tokenizer
+    rng, signs = random.Random(0), [*"der Hund 12\t\u00a0中文😀", " ", "</s>", "sleeps"]
+    lines = ["".join(rng.choices(signs, k=rng.randrange(20))) for _ in range(2000)]
+    assert tokenizer.encode_in_bulk(lines, "de").tolist() == tokenizer.encode_normalized(lines)
 
 
 def test_unequal_files_stop_the_run_even_outside_the_range_used(tmp_path):
