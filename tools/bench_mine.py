@@ -3,7 +3,7 @@
     python tools/bench_mine.py DATA MODEL [--split test_2016_flickr] [--threshold 1.15] [--lines 62500 250000 1000000]
 
 DATA has Multi30k's files. The split's first 1,000 pairs are hidden among 10,000 other lines in each language. With
---lines it also times the search for neighbours, whose vectors are each the sum of two captions'.
+--lines it also times all but the embedding, on lines that each join two captions and have the sum of their vectors.
 """
 
 import argparse
@@ -15,13 +15,15 @@ from pathlib import Path
 
 import numpy as np
 
-import polymt
+from polymt.convert.from_transformers import named_model
 from polymt.core.config.stages import MINING_THRESHOLD
 from polymt.core.files import write_lines
+from polymt.core.ragged import Ragged
 from polymt.data.text.lines import read_lines
-from polymt.pipeline.stages.mine import best_pairs
+from polymt.inference.teacher import Teacher
+from polymt.pipeline.stages.mine import Embedded, mined_pairs
 
-HIDDEN, OTHERS = 1000, 10_000
+HIDDEN, OTHERS, CAPTIONS = 1000, 10_000, 5000
 
 
 def print_f1(data: Path, model: str, split: str, threshold: float) -> None:
@@ -39,13 +41,18 @@ def print_f1(data: Path, model: str, split: str, threshold: float) -> None:
 
 
 def print_times(data: Path, model: str, counts: list[int]) -> None:
-    vectors = polymt.Translator.load(model).embed(list(read_lines(data / "train.en.gz"))[:OTHERS], source="en")
-    vectors, rng = vectors - vectors.mean(0), np.random.default_rng(1)
+    saved, captions, rng = named_model(model), [], np.random.default_rng(1)
+    teacher = Teacher(saved, saved.tokenizer, 256, "cpu")
+    for code in ("en", "de"):
+        texts = Ragged.of(saved.tokenizer.encode(list(read_lines(data / f"train.{code}.gz"))[:CAPTIONS]))
+        captions.append(Embedded(code, texts, teacher.embed(texts, code)))
     for count in counts:
-        sums = vectors[rng.integers(OTHERS, size=count)] + vectors[rng.integers(OTHERS, size=count)]
-        first, second = np.array_split(sums / np.linalg.norm(sums, axis=1, keepdims=True), 2)
+        chosen, both = rng.integers(CAPTIONS, size=(2, 2, count // 2)), []
+        chosen[1, :, : count // 20] = chosen[0, :, : count // 20]  # a tenth have a translation
+        for (code, texts, vectors), (a, b) in zip(captions, chosen, strict=True):
+            both.append(Embedded(code, texts.take(a).followed_by(texts.take(b)), vectors[a] + vectors[b]))
         started = time.process_time()
-        best_pairs(first, second, MINING_THRESHOLD)
+        mined_pairs(teacher, *both, MINING_THRESHOLD)
         print(f"{count:,} lines: {time.process_time() - started:.0f} s of processor time", flush=True)
 
 

@@ -19,7 +19,7 @@ from polymt.inference.search.searcher import Searcher, shared_searcher
 from polymt.inference.sentence_encoder import similarities
 from polymt.inference.teacher import Teacher
 from polymt.models.io.saved import SavedModel
-from polymt.pipeline.stages.mine import MOST_LINES, Embedded, best_pairs, in_one_space
+from polymt.pipeline.stages.mine import MOST_LINES, Embedded, mined_pairs
 from polymt.smt.alignment import MOST_CELLS, MOST_WORDS, links_by_pair
 
 Files = Sequence[tuple[str, Path]]
@@ -75,8 +75,7 @@ def print_mined(model: SavedModel, files: Files, reading: Reading, device: str, 
                 parts.append(teacher.embed(ids.slice(start, start + _LINES_AT_ONCE), language))
                 advance(len(parts[-1]))
             both.append(Embedded(language, ids, np.concatenate(parts)))
-    vectors = in_one_space(teacher, *both)
-    found = best_pairs(vectors[0], vectors[1], threshold)
+    found = mined_pairs(teacher, both[0], both[1], threshold)
     _print(f"{margin:.4f}\t{first[a]}\t{second[b]}" for a, b, margin in zip(*found, strict=True))
     say(f"Found {len(found.margins):,} pairs among {len(first):,} and {len(second):,} distinct lines.")
 

@@ -22,16 +22,20 @@ from polymt.data.shards.manifest import Corpus
 from polymt.data.shards.synthetic import CHUNKS, load_corpora, map_to_arrays, save_corpora, write_corpus
 from polymt.data.shards.webdataset import Shard
 from polymt.data.text.pieces import EOS
+from polymt.data.text.words import text_size
 from polymt.inference.teacher import Teacher
 from polymt.pipeline.stages.base import Plan, StageResult, StageStart
 from polymt.pipeline.stages.teacher import CorpusChunk, TeacherStageKind, chunks_of
+from polymt.smt.evidence import log_odds, stems
 
 _NEIGHBOURS = 4
 _MOST_COMPARED_IN_FULL = 20_000  # lines; beyond that a graph of neighbours is searched, in about linear time
 _LINKS, _EFFORT_TO_BUILD, _EFFORT_TO_SEARCH = 24, 48, 64
 
 _SAMPLE = 5000  # lines that are translated
-_RIDGE_FOR_ONE_SPACE, _RIDGE_FOR_TWO = 0.1, 0.001
+_RIDGE_FOR_ONE_SPACE, _RIDGE_FOR_AN_ENCODER, _RIDGE_FOR_TWO = 0.1, 0.01, 0.001
+# For a sentence encoder's pairs, fitted by logistic regression on Multi30k's validation set.
+_SURE_MARGIN, _WEIGHT_OF_WORDS, _WEIGHT_OF_LENGTHS, _OFFSET = 1.3, 0.009, 0.3, 0.31
 
 MOST_LINES = 20_000_000  # in a language; their vectors are held in memory
 _CHUNK_DOCUMENTS = 16_000
@@ -40,8 +44,6 @@ _GUESSED_SHARE, _GUESSED_TOKENS = 0.05, 20  # of the sentences that have a trans
 
 
 class Pairs(NamedTuple):
-    """Best first."""
-
     first: np.ndarray
     second: np.ndarray
     margins: np.ndarray
@@ -60,17 +62,21 @@ def _nearest(queries: np.ndarray, among: np.ndarray) -> tuple[np.ndarray, np.nda
     return np.where(numbers < 0, 0, cosines), numbers.clip(0)  # a graph may find too few
 
 
-def best_pairs(first: np.ndarray, second: np.ndarray, threshold: float) -> Pairs:
-    """A pair's margin is its cosine, over the mean cosine of both lines with their neighbours. No line is in two."""
+def near_pairs(first: np.ndarray, second: np.ndarray) -> Pairs:
+    """A pair's margin is its cosine, over the mean cosine of both lines with their neighbours."""
     require("faiss", "mine")
     (onward, of_first), (back, of_second) = _nearest(first, second), _nearest(second, first)
     firsts = np.concatenate([np.arange(len(first)).repeat(of_first.shape[1]), of_second.ravel()])
     seconds = np.concatenate([of_first.ravel(), np.arange(len(second)).repeat(of_second.shape[1])])
     usual = (onward.mean(1)[firsts] + back.mean(1)[seconds]) / 2
-    margins = np.concatenate([onward.ravel(), back.ravel()]) / usual.clip(1e-6)
+    return Pairs(firsts, seconds, np.concatenate([onward.ravel(), back.ravel()]) / usual.clip(1e-6))
 
+
+def best_pairs(near: Pairs, threshold: float) -> Pairs:
+    """Best first. No line is in two."""
+    firsts, seconds, margins = near
     candidates, chosen = np.flatnonzero(margins >= threshold), []
-    is_free = np.ones(len(first), bool), np.ones(len(second), bool)
+    is_free = np.ones(firsts.max(initial=0) + 1, bool), np.ones(seconds.max(initial=0) + 1, bool)
     for at in candidates[np.argsort(-margins[candidates], kind="stable")].tolist():
         if is_free[0][firsts[at]] and is_free[1][seconds[at]]:
             is_free[0][firsts[at]] = is_free[1][seconds[at]] = False
@@ -94,11 +100,13 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-12)
 
 
-def _already_in_one_space(first: np.ndarray, second: np.ndarray) -> list[np.ndarray]:
+def _already_in_one_space(
+    first: np.ndarray, second: np.ndarray, ridge: float = _RIDGE_FOR_ONE_SPACE
+) -> list[np.ndarray]:
     if min(len(first), len(second)) < first.shape[1]:  # too few to tell what a language's lines share
         return [first, second]
     centred = [side - side.mean(0) for side in (first, second)]
-    whitening = _whitening(np.concatenate(centred), _RIDGE_FOR_ONE_SPACE)
+    whitening = _whitening(np.concatenate(centred), ridge)
     return [_unit(side @ whitening) for side in centred]
 
 
@@ -128,6 +136,26 @@ def in_one_space(teacher: Teacher, first: Embedded, second: Embedded) -> list[np
     if len(rows) == len(second.texts):
         return _already_in_one_space(first.vectors, vectors)
     return _correlated([first.vectors, second.vectors], [vectors, second.vectors[rows]])
+
+
+def with_words_weighed(near: Pairs, first: list[str], second: list[str]) -> Pairs:
+    """A sentence encoder rates a paraphrase almost as it does a translation. Words and lengths tell the two apart."""
+    sure = best_pairs(near, _SURE_MARGIN)
+    firsts, seconds, margins = (column[near.margins > 1] for column in near)
+    words = log_odds(stems(first), stems(second), np.stack(sure[:2]), np.stack([firsts, seconds]))
+    sizes = [np.log1p(list(map(text_size, lines))) for lines in (first, second)]
+    usual_gap = np.median(sizes[0][sure.first] - sizes[1][sure.second]) if len(sure.first) else 0
+    gaps = np.abs(sizes[0][firsts] - sizes[1][seconds] - usual_gap)
+    return Pairs(firsts, seconds, margins + _WEIGHT_OF_WORDS * words - _WEIGHT_OF_LENGTHS * gaps - _OFFSET)
+
+
+def mined_pairs(teacher: Teacher, first: Embedded, second: Embedded, threshold: float) -> Pairs:
+    has_many_lines = min(len(first.vectors), len(second.vectors)) >= first.vectors.shape[1]
+    if not (teacher.model.config.is_sentence_encoder and has_many_lines):
+        return best_pairs(near_pairs(*in_one_space(teacher, first, second)), threshold)
+    near = near_pairs(*_already_in_one_space(first.vectors, second.vectors, _RIDGE_FOR_AN_ENCODER))
+    lines = [teacher.tokenizer.decode_all(side.texts.tolist()) for side in (first, second)]
+    return best_pairs(with_words_weighed(near, *lines), threshold)
 
 
 def texts_to_mine(
@@ -169,8 +197,7 @@ def mine(
     made = []
     for pair in pairs:
         both = list(map(read, pair))
-        (first, second), vectors = (side.texts for side in both), in_one_space(teacher, *both)
-        found = best_pairs(vectors[0], vectors[1], stage.threshold)
+        (first, second), found = (side.texts for side in both), mined_pairs(teacher, both[0], both[1], stage.threshold)
         sides = first.take(found.first), second.take(found.second)
         differs = np.flatnonzero([a != b for a, b in zip(sides[0].tolist(), sides[1].tolist(), strict=True)])
         kept = generator(*pair).permutation(differs)

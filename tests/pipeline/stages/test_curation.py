@@ -54,9 +54,9 @@ def test_the_graph_of_neighbours_finds_what_comparing_all_does(monkeypatch):
     rng = np.random.default_rng(0)
     first = rng.normal(size=(500, 24)).astype(np.float32)
     sides = [side / np.linalg.norm(side, axis=1, keepdims=True) for side in (first, first[::-1] + np.float32(0.1))]
-    exact = mine.best_pairs(*sides, 1.1)
+    exact = mine.best_pairs(mine.near_pairs(*sides), 1.1)
     monkeypatch.setattr(mine, "_MOST_COMPARED_IN_FULL", 0)
-    assert len(exact.first) == 500 == sum(mine.best_pairs(*sides, 1.1).second == exact.second)
+    assert len(exact.first) == 500 == sum(mine.best_pairs(mine.near_pairs(*sides), 1.1).second == exact.second)
 
 
 def test_a_teacher_with_another_tokenizer_filters_mines_distills_and_back_translates(trained_run, unseen, tmp_path):

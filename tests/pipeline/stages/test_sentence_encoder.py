@@ -1,11 +1,15 @@
 """A sentence encoder as the judge of `mine`, `rate` and `filter`."""
 
+import random
+
+import numpy as np
 import pytest
 import tokenizers
 import torch
 
 import polymt as api
 from polymt.data.shards.synthetic import load_corpora
+from polymt.pipeline.stages import mine
 from tests.support import examples_of, from_the_hub, long_test, polymt, prepare_files, refusal, slow, small_job
 
 WORDS = {"red": "rot", "blue": "blau", "dog": "Hund", "cat": "Katze", "runs": "läuft", "sleeps": "schläft"}
@@ -65,3 +69,15 @@ def test_a_real_one(tmp_path):
     assert mined(from_the_hub("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"), pairs, tmp_path) == set(
         pairs
     )
+
+
+def test_words_tell_a_translation_from_a_line_that_the_encoder_rates_higher():
+    rng = random.Random(0)
+    rows = [rng.sample(range(100, 160), 8) for _ in range(400)]
+    first, second = ([" ".join(f"{letter}{word}" for word in row) for row in rows] for letter in "ab")
+    lines = np.arange(400)
+    right = mine.Pairs(lines, lines, np.where(lines < 300, 1.6, 1.4))
+    wrong = mine.Pairs(lines[300:], np.roll(lines[300:], 1), np.full(100, 1.5))
+    near = mine.Pairs(*map(np.concatenate, zip(right, wrong, strict=True)))
+    before, after = (mine.best_pairs(pairs, 1.15) for pairs in (near, mine.with_words_weighed(near, first, second)))
+    assert (sum(before.first == before.second), sum(after.first == after.second)) == (300, 400)
