@@ -50,7 +50,14 @@ def translate(
         str | None, typer.Option(metavar="PATH", help="A file, or a folder for several [default: stdout].")
     ] = None,
     overwrite: Overwrite = False,
+    update: Annotated[
+        bool, typer.Option("--update", help="Keep what --out has, and translate only what is new.")
+    ] = False,
+    memory: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="TMX, whose exact matches are used as they are.")
+    ] = None,
     glossary: GlossaryFile = None,
+    glossary_encoding: Annotated[str, typer.Option(metavar="NAME", help="Of the glossary, such as cp1252.")] = "utf-8",
     examples: Examples = None,
     shots: Shots = None,
     context: ContextOption = 0,
@@ -81,7 +88,7 @@ def translate(
     encoding: EncodingOption = "utf-8",
     device: Device = "auto",
 ) -> None:
-    """Translate stdin, text files, subtitles, Markdown, HTML, PO, XLIFF, recordings or pictures."""
+    """Translate stdin, text files, subtitles, documents, a program's strings, recordings or pictures."""
     gc.set_threshold(50_000)  # at Python's 700, it collects hundreds of times while torch is imported
     from polymt.core.files import require_writable
     from polymt.inference.options import checked_options
@@ -93,17 +100,26 @@ def translate(
     options |= {"int8": int8, "shortlist": shortlist} | ({} if beam is None else {"beam": beam})
     options |= {"sample": sample, "temperature": temperature, "top_k": top_k, "top_p": top_p, "direct": direct}
     options |= prompting(examples, shots) | {"context": context}
+    options |= {"glossary": glossary, "glossary_encoding": glossary_encoding, "memory": memory}
     reading_of("translate", None, encoding)
+    reading_of("translate", None, glossary_encoding)
     outputs = outputs_of(files or [], out)
-    inputs = [*(files or ()), *([glossary] if glossary else []), *map(Path, options["examples"].values())]
-    require_writable(list(filter(None, outputs)), inputs, overwrite)
+    inputs = [*(files or ()), *filter(None, [glossary, memory]), *map(Path, options["examples"].values())]
+    require_writable(list(filter(None, outputs)), inputs, overwrite or update)
     saved, as_json = find_ensemble([model, *(partners or ())]), bool(jsonl or n_best)
-    checked = checked_options(
-        saved, to, n_best or (1 if as_json else None), glossary=glossary, encoding=encoding, **options
-    )
+    checked = checked_options(saved, to, n_best or (1 if as_json else None), encoding=encoding, **options)
     cluster = {"workers": workers, "device": device}
     translate_files(
-        saved, checked, files or [], outputs, format_ and format_.lower(), encoding, cluster, as_json, bool(n_best)
+        saved,
+        checked,
+        files or [],
+        outputs,
+        format_ and format_.lower(),
+        encoding,
+        cluster,
+        as_json,
+        bool(n_best),
+        update,
     )
 
 

@@ -14,6 +14,7 @@ from polymt.core.errors import PolymtError
 from polymt.data.text.wording import Pair
 from polymt.inference.examples import examples_for
 from polymt.inference.markup.glossary import Glossary
+from polymt.inference.markup.memory import Memory
 from polymt.models.config import CTRANSLATE2
 from polymt.models.io.saved import SavedModel
 
@@ -38,6 +39,7 @@ class TranslateOptions:
     split: bool = False  # into sentences. Otherwise only a line that is too long for the model is split
     n_best: int | None = None
     glossary: Glossary = field(default_factory=Glossary)
+    memory: Memory = field(default_factory=Memory)
     is_source_assumed: bool = False  # as the only one that the model has
     encoding: str = "utf-8"  # of the search's examples
     context: int = 0  # the sentences before each, that the model sees with their translations
@@ -89,11 +91,13 @@ def checked_options(
     pivot: str | None = None,
     direct: bool = False,
     glossary: str | PathLike[str] | Mapping[str, str] | None = None,
+    glossary_encoding: str = "utf-8",
+    memory: str | PathLike[str] | None = None,
     encoding: str = "utf-8",
     context: int = 0,
     **search_options: Any,
 ) -> TranslateOptions:
-    """`encoding` is that of the glossary and the examples."""
+    """`encoding` is that of the examples."""
     require_translator(model)
     search = check_values(Search, "translate", {"beam": max(n_best or 1, 4)} | search_options)
     tokenizer = model.tokenizer
@@ -120,13 +124,14 @@ def checked_options(
     )
     if must_be_told and not source and not (model.history.is_whole and len(usable_sources(model, options)) > 1):
         options = replace(options, source=(source := model.history.only_source(to)), is_source_assumed=True)
-    if glossary and is_text_to_text(to):
-        raise PolymtError(f"a glossary is for translating, and {to} is another task")
+    if (glossary or memory) and is_text_to_text(to):
+        raise PolymtError(f"a {'glossary' if glossary else 'memory'} is for translating, and {to} is another task")
     if isinstance(glossary, str | PathLike):
-        sources = [source] if source else [code for code in tokenizer.languages if code != to]
-        terms = Glossary.read(Path(glossary), sources or [to], to, encoding)
+        sources = [source] if source else usable_sources(model, options)
+        terms = Glossary.read(Path(glossary), sources or [to], to, glossary_encoding)
     else:
         terms = Glossary((glossary or {}).items())
+    options = replace(options, memory=Memory.read(Path(memory), source, to)) if memory else options
     return replace(options, glossary=terms, pivot=None if options.pivot == source else options.pivot)
 
 

@@ -66,6 +66,7 @@ class Translator:
         shortlist: bool = False,
         vote: bool = False,
         glossary: str | PathLike[str] | Mapping[str, str] | None = None,
+        memory: str | PathLike[str] | None = None,
         examples: Mapping[str, str | PathLike[str]] | None = None,
         shots: int | None = None,
         context: int = 0,
@@ -74,6 +75,7 @@ class Translator:
 
         A line without letters comes back as it is. So do URLs, addresses, code spans, emoji, placeholders, tags and the
         spaces around a line. `glossary`, a CSV or TSV file or a mapping, has terms and the translations that they get.
+        A line or sentence that `memory`, a TMX file, has gets that translation as it is.
 
         `source` is the lines' language, which mBART, M2M100 and NLLB must be told. A line with several sentences is
         translated one by one; without `split`, only if it is too long for the model. `beam=1` is greedy search. With
@@ -95,6 +97,7 @@ class Translator:
         options |= {
             "vote": vote,
             "glossary": glossary,
+            "memory": memory,
             "source": source,
             "seed": seed,
             "split": split,

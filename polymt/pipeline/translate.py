@@ -1,14 +1,18 @@
 """Translating files, or stdin: lines as they come, and documents whole."""
 
+import codecs
+import io
+import itertools
 import json
 import math
+import shutil
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import IO, Any, Generic, NamedTuple, TypeVar
 
@@ -20,15 +24,18 @@ from polymt.core.config.recipe import Reading
 from polymt.core.config.schema import Cluster
 from polymt.core.console import progress, warn
 from polymt.core.errors import PolymtError
-from polymt.core.files import atomic_write
+from polymt.core.files import atomic_write, write_bytes
 from polymt.core.parallel import ParallelMap, in_lists_of
 from polymt.core.registry import MULTIMODAL
+from polymt.data.formats import format_of, is_unsupported, suffix_of
+from polymt.data.formats.base import whole_content
 from polymt.data.inputs import as_they_come, in_parts, read_input
+from polymt.data.text.lines import open_bytes, read_lines
 from polymt.distributed.workers import workers_for
 from polymt.inference import documents
 from polymt.inference.backend import Translation, count_problems
 from polymt.inference.compose import translate_segments, translate_text
-from polymt.inference.documents.base import DocumentFile
+from polymt.inference.documents.encoding import marked_encoding, warn_of_utf8
 from polymt.inference.markup.segments import Segment
 from polymt.inference.options import TranslateOptions, possible_sources
 from polymt.inference.search.searcher import shared_searcher
@@ -97,6 +104,7 @@ class _Input:
     path: Path | None  # None for stdin
     format: str | None  # if it is a document
     out: Path | None
+    updates: bool  # what `out` has is kept
 
     @property
     def name(self) -> str:
@@ -126,10 +134,21 @@ def outputs_of(files: Sequence[Path], out: str | None) -> list[Path | None]:
     return list(paths)
 
 
-def _document_format(path: Path | None, named: str | None, has_out: bool) -> str | None:
-    """Without --out, a catalog or a memory gives its lines in one language, as it does to every other command."""
-    found = {"md": "markdown", "webvtt": "vtt"}.get(named, named) if named else path and documents.format_of(path)
-    return found if found in documents.FORMATS and (has_out or found not in ("po", "xliff")) else None
+def _document_format(path: Path | None, named: str | None, source: str | None, has_out: bool) -> str | None:
+    """Without --out, a catalog gives its lines in one language, as it does to every other command."""
+    found = documents.format_named(named) if named else documents.format_of(path) if path else None
+    # Qt's and TypeScript's .ts, and Flutter's .arb, are also the codes of Tsonga and Arabic.
+    suffix = suffix_of(path.name) if path and not (named or found) else ""
+    if suffix == "arb" and path and next(read_lines(path), "").startswith("{"):
+        return "json"
+    if (suffix == "ts" and source != "ts") or is_unsupported(f"a.{suffix}"):
+        raise PolymtError(
+            f"{path}: unsupported format .{suffix}. polymt translates {', '.join(documents.FORMATS)}. "
+            "To take every line for prose, keys and code too, add --format text."
+        )
+    if found == "docx" and not has_out:
+        raise PolymtError(f"{path or 'stdin'} is a Word document, so its translation needs --out")
+    return found if has_out or found not in ("po", "xliff") else None
 
 
 @contextmanager
@@ -174,31 +193,62 @@ class _Run:
             total = len(segments) if len(parts) > 1 else 0
             return [segment for made in self._mapped(self.work.segments, parts, given.name, total) for segment in made]
 
-        with given.path.open("rb") if given.path else nullcontext(sys.stdin.buffer) as stream:
-            saved = DocumentFile.read(stream, given.name, self.reading.encoding)
-        job = documents.Job(given.name, self.work.options.source, self.work.options.to, translate_all)
-        # A page names its own encoding, and can spell any character in it.
-        encoding = self.reading.encoding if given.format == "html" else "utf-8"
-        output.write(saved.bytes_of(documents.converter_for(given.format)(saved.text, job), encoding))
+        with open_bytes(given.path) if given.path else nullcontext(sys.stdin.buffer) as stream:
+            content, options, earlier = whole_content(stream, given.name), self.work.options, None
+        if given.updates and given.out and given.out.is_file() and given.out.stat().st_size:
+            with given.out.open("rb") as stream:
+                earlier = str(given.out), whole_content(stream, str(given.out))
+        job = documents.Job(given.name, options.source, options.to, translate_all, options.memory)
+        output.write(documents.translate_document(content, given.format, job, self.reading.encoding, earlier))
+        if earlier and job.lost:
+            copy = next(
+                path for number in itertools.count(1) if not (path := Path(f"{earlier[0]}.~{number}~")).exists()
+            )
+            write_bytes(copy, earlier[1])
+            warn(
+                f"{earlier[0]}: the source of {len(job.lost):,} translations has changed or gone: "
+                f"{', '.join(job.lost[:10])}. The file as it was is now {copy}."
+            )
 
     def lines(self, given: _Input, output: IO[bytes]) -> None:
-        lines = read_input([given.path] if given.path else [], self.work.options.source, self.reading)
-        parts = (in_parts if given.path else as_they_come)(lines, _LINES_AT_ONCE)
-        total, line_end = _size_and_line_end(given.path) if given.path and given.out else (0, "\n")
-        for made in self._mapped(self.work.lines, parts, given.name, total):
-            output.write("".join(line + line_end for line in made).encode())
+        path, reading = given.path, self.reading
+        lines = read_input([path] if path else [], self.work.options.source, reading)
+        parts = (in_parts if path else as_they_come)(lines, _LINES_AT_ONCE)
+        translated = self._mapped(self.work.lines, parts, given.name, _size(path) if path and given.out else 0)
+        is_plain = path and path.is_file() and (reading.format or format_of(path.name, path)) in (None, "text")
+        if path and is_plain and given.out and not self.work.as_json:
+            _write_like(path, reading.encoding, itertools.chain.from_iterable(translated), output)
+            return
+        for made in translated:
+            output.write("".join(f"{line}\n" for line in made).encode())
             output.flush()
 
 
-def _size_and_line_end(path: Path) -> tuple[int | None, str]:
+def _size(path: Path) -> int | None:
     """Its lines, for showing progress: 0 if it is too short for that, and None if counting them would use it up."""
-    if not path.is_file():
-        return None, "\n"
+    if not path.is_file() or infer_compression(path.name.lower()):
+        return None
     with path.open("rb") as file:
-        first = file.readline(1 << 20)
-        count = 1 + sum(block.count(b"\n") for block in iter(partial(file.read, 1 << 20), b""))
-    total = None if infer_compression(path.name.lower()) else count if count > _LINES_AT_ONCE else 0
-    return total, "\r\n" if first.endswith(b"\r\n") else "\n"
+        lines = 1 + sum(block.count(b"\n") for block in iter(partial(file.read, 1 << 20), b""))
+    return lines if lines > _LINES_AT_ONCE else 0
+
+
+def _write_like(source: Path, encoding: str, lines: Iterable[str], output: IO[bytes]) -> None:
+    """With the source's encoding, its byte order mark and each line's end. Only at the end is it known if they fit."""
+    with open_bytes(source) as stream:
+        marked = marked_encoding(stream.read(4))
+    encoding = marked or codecs.lookup(encoding).name.removesuffix("-sig")
+    with open_bytes(source) as stream, tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as spool:
+        originals, fits = io.TextIOWrapper(stream, encoding, "replace", newline="\n"), True
+        for line, original in zip(lines, originals, strict=False):
+            spool.write(line + original[len(original.rstrip("\r\n")) :])
+            fits = fits and line.encode(encoding, "ignore").decode(encoding) == line
+        if not fits:
+            warn_of_utf8(str(source), encoding)
+        spool.seek(0)
+        writer = codecs.getwriter(encoding if fits else "utf-8")(output)
+        writer.write("\ufeff" if marked else "")
+        shutil.copyfileobj(spool, writer)
 
 
 def translate_files(
@@ -211,12 +261,19 @@ def translate_files(
     cluster: dict[str, Any],
     as_json: bool,
     lists_best: bool,
+    updates: bool,
 ) -> None:
     paths: Sequence[Path | None] = files or [None]
     inputs = [
-        _Input(path, _document_format(path, format_, bool(output)), output)
+        _Input(path, _document_format(path, format_, options.source, bool(output)), output, updates)
         for path, output in zip(paths, outputs, strict=True)
     ]
+    for given in inputs:
+        if updates and not (given.out and given.format and documents.FORMATS[given.format].has_keys):
+            raise PolymtError(
+                f"--update needs --out, and a PO, XLIFF, JSON or YAML file, whose keys tell what is new. "
+                f"For {given.name}, give the earlier translations as --memory."
+            )
     are_documents = [given.format is not None for given in inputs]
     if any(are_documents) and as_json:
         raise PolymtError("--jsonl and --n-best are for lines of text, and not for documents")
@@ -235,7 +292,9 @@ def translate_files(
         if cluster["workers"] == 1 and len(media) < len(inputs):
             work.lines(_Part(0, [], []))  # so that a wrong option is refused before anything is typed
         run = _Run(work, reading, parallel_map)
-        of_media = chain.from_iterable(parallel_map(work.media, _numbered(in_lists_of(_MEDIA_AT_ONCE, media))))
+        of_media = itertools.chain.from_iterable(
+            parallel_map(work.media, _numbered(in_lists_of(_MEDIA_AT_ONCE, media)))
+        )
         unreadable = []
         for given in inputs:
             if not (given.path and modality_of_file(given.path)):

@@ -20,7 +20,24 @@ from polymt.core.config.languages import (
 )
 from polymt.core.config.section import Count, Name, Section
 
-Format = Literal["text", "tsv", "csv", "jsonl", "parquet", "xlsx", "tmx", "xliff", "po", "wmt", "seg", "iwslt"]
+Format = Literal[
+    "text",
+    "tsv",
+    "csv",
+    "jsonl",
+    "parquet",
+    "xlsx",
+    "tmx",
+    "xliff",
+    "po",
+    "wmt",
+    "seg",
+    "iwslt",
+    "json",
+    "yaml",
+    "ass",
+    "docx",
+]
 
 SPLITS = ("corpora", "valid", "test")
 

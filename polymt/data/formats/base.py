@@ -16,13 +16,16 @@ from polymt.core.config.languages import base_language, language_if_any, without
 from polymt.core.config.recipe import Column
 from polymt.core.console import warn
 from polymt.core.errors import PolymtError
-from polymt.data.text.lines import decode_lines
+from polymt.data.text.lines import DAMAGE, cut_short, decode_lines
 
 Row = Sequence[str]
 MARK = "\0"  # it is in each side that cannot be used, and in no other
 _REASONS: tuple[str, ...] = ("malformed", "missing_language", "untranslated", "fuzzy", "obsolete", "not_text")
 _REASONS += ("missing_file", "damaged_file", "too_long")
 HEADER: Row = (f"{MARK}header",)  # stands for a table's header where `lines` counts it
+
+MOST_BYTES = 64 << 20  # of a document, which is held whole
+MOST_DEPTH = 100  # of whatever is nested in one
 
 Places = list[int | None]  # of each of the file's columns, among the labels
 _KEY = regex.compile(r"(?=.*(?:[\d_]|\w[./]\w|[a-z][A-Z]))[\w.,:/#-]+", regex.ASCII)  # 17, s-17, menu.open
@@ -31,6 +34,24 @@ _NO_LANGUAGES = {"src", "msgid", "msgstr", "source", "target", "root"}
 _SEGMENT = regex.compile(r"\s*<seg\b[^>]*>(.*)</seg>\s*", regex.IGNORECASE | regex.DOTALL)
 _TALK_TAG = regex.compile(r"\s*</?(doc|url|keywords|speaker|talkid|title|description|reviewer|translator)\b")
 _OPENS_MARKUP = regex.compile(r"\s*<(\?xml|srcset|refset|tstset|tmx|xliff|seg)[\s>]", regex.IGNORECASE)
+
+
+def too_large(name: str) -> PolymtError:
+    return PolymtError(f"{name} is over {MOST_BYTES >> 20} MB, too large for a document. Divide it.")
+
+
+def too_deep(name: str, line: int) -> PolymtError:
+    return PolymtError(f"{name}:{line}: this is nested more than {MOST_DEPTH} levels deep")
+
+
+def whole_content(stream: IO[bytes], name: str) -> bytes:
+    try:
+        content = stream.read(MOST_BYTES + 1)
+    except DAMAGE as error:
+        raise cut_short(name, 1, error) from None
+    if len(content) > MOST_BYTES:
+        raise too_large(name)
+    return content
 
 
 class Unusable(str):

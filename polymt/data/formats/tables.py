@@ -5,9 +5,10 @@ import warnings
 import zipfile
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, islice
+from statistics import median_high
 from typing import IO, Any
 
 import regex
@@ -221,6 +222,16 @@ def read_delimited(stream: IO[bytes], file: TextFile) -> Iterator[Row]:
     yield from rows_of_table(_cells(chain(first, lines), delimiter, file), layout, file, f", divided by {delimiter!r}")
 
 
+def head_of_table(stream: IO[bytes], file: TextFile) -> list[Cells]:
+    """Its first filled rows, under the delimiter that gives the most cells. Of a workbook, those of every sheet."""
+    if file.format == "xlsx":
+        with _workbook(stream, file) as book:
+            return _filled(row for sheet in book.worksheets for row in islice(_cells_of_sheet(sheet), HEAD_ROWS))
+    first = list(islice(file.lines(stream), _LINES_TO_JUDGE_QUOTES))
+    heads = [_filled(_head(first, delimiter, file)) for delimiter in ("\t" if file.format == "tsv" else ",;\t")]
+    return max(heads, key=lambda rows: median_high([len(cells) for _, cells in rows] or [0]))
+
+
 def _text(cell: Any) -> str:
     from openpyxl.utils.escape import unescape
 
@@ -258,7 +269,8 @@ def _rows(book: Any, file: TextFile) -> Iterator[Row]:
     )
 
 
-def read_workbook(stream: IO[bytes], file: TextFile) -> Iterator[Row]:
+@contextmanager
+def _workbook(stream: IO[bytes], file: TextFile) -> Iterator[Any]:
     require("openpyxl", extra="xlsx")
     import openpyxl
 
@@ -266,8 +278,13 @@ def read_workbook(stream: IO[bytes], file: TextFile) -> Iterator[Row]:
     try:
         if sum(member.file_size for member in zipfile.ZipFile(stream).infolist()) > _MAX_UNPACKED_BYTES:
             raise PolymtError(f"{file.name} unpacks to over {_MAX_UNPACKED_BYTES >> 30} GB. Save it as CSV.")
-        yield from _rows(openpyxl.load_workbook(stream, read_only=True, data_only=True), file)
+        yield openpyxl.load_workbook(stream, read_only=True, data_only=True)
     except PolymtError:
         raise
     except Exception as error:  # openpyxl has no error of its own for a damaged file
         raise PolymtError(f"{file.name}: cannot be read as an xlsx workbook: {error}") from None
+
+
+def read_workbook(stream: IO[bytes], file: TextFile) -> Iterator[Row]:
+    with _workbook(stream, file) as book:
+        yield from _rows(book, file)

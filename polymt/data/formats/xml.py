@@ -11,13 +11,15 @@ from polymt.core.errors import PolymtError
 from polymt.data.formats.base import Row, TextFile, unusable
 from polymt.data.formats.records import Record, pick_fields
 from polymt.data.text.lines import DAMAGE, ENCODING_ADVICE
+from polymt.data.text.words import need_a_space
 
 _BLOCK, _MAX_UNIT_BYTES = 1 << 20, 64 << 20
 # It stays when an editor saves a memory as UTF-8. Real UTF-16 would not read as ASCII.
 _FALSE_DECLARATION = re.compile(rb"(?i)(?:\xef\xbb\xbf)?<\?xml[^>]*encoding=.utf-?16")
 
 _XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
-_FORMATTING_CODES = {"bpt", "ept", "it", "ph", "ut"}  # their content is the original document's markup
+_FORMATTING_CODES = {"bpt", "ept", "it", "ph", "ut", "x"}  # their content is the original document's markup
+_BREAK = re.compile(r"(?i)</?(?:p|br|li|td|th|div|h\d)\b|\\(?:par|line|tab)\b")
 _NOT_YET_TRANSLATED = {"new", "needs-translation"}
 
 
@@ -115,11 +117,20 @@ def xml_units(
         raise PolymtError(f"{file.name}: cannot read on, the file is damaged or cut short: {error}") from None
 
 
-def _text_of(element: Element) -> str:
-    for inner in list(element.iter()):
-        if name_of(inner) in _FORMATTING_CODES:
-            inner.text, inner[:] = None, []
-    return "".join(element.itertext())
+def without_codes(element: Element) -> str:
+    """An inline code that stands alone, or for a break, leaves a space where two words would otherwise be glued."""
+    text, has_gap = list[str](), False
+    waiting: list[Element | str] = [element]
+    while waiting:
+        if isinstance(part := waiting.pop(), str):
+            needs_space = has_gap and text and part and need_a_space(text[-1].rstrip(".,;:!?") or "a", part)
+            text += [" ", part] if needs_space else [part] if part else []
+            has_gap = has_gap and not part
+        elif name_of(part) in _FORMATTING_CODES:
+            has_gap |= name_of(part) not in ("bpt", "ept") or _BREAK.search("".join(part.itertext())) is not None
+        else:
+            waiting += [x for inner in reversed(part) for x in (inner.tail or "", inner)] + [part.text or ""]
+    return "".join(text)
 
 
 def _within(root: str, title: str, elements: Iterator[Element | Row], file: TextFile) -> Iterator[Element | Row]:
@@ -130,16 +141,22 @@ def _within(root: str, title: str, elements: Iterator[Element | Row], file: Text
     yield from elements
 
 
-def _tmx_records(stream: IO[bytes], file: TextFile) -> Iterator[Record]:
+def tmx_units(stream: IO[bytes], file: TextFile) -> Iterator[dict[str, Element] | Row]:
+    """Each one's segments, by their languages."""
     for unit in _within("body", "TMX", xml_units(stream, file, ["tu"], ["body"]), file):
         if not isinstance(unit, Element):
             yield unit
         elif name_of(unit) == "tu":
             yield {
-                variant.get(_XML_LANG) or variant.get("lang", ""): _text_of(segment)
+                variant.get(_XML_LANG) or variant.get("lang", ""): segment
                 for variant in unit.iterfind("{*}tuv")
                 for segment in variant.iterfind("{*}seg")
             }
+
+
+def _tmx_records(stream: IO[bytes], file: TextFile) -> Iterator[Record]:
+    for unit in tmx_units(stream, file):
+        yield {code: without_codes(segment) for code, segment in unit.items()} if isinstance(unit, dict) else unit
 
 
 def read_tmx(stream: IO[bytes], file: TextFile) -> Iterator[Row]:
@@ -177,7 +194,7 @@ def _xliff_records(stream: IO[bytes], file: TextFile) -> Iterator[Record]:
             states = {element.get("state") for element in unit.iterfind("{*}target")}
             is_open = unit.get("translate") == "no" or not states.isdisjoint(_NOT_YET_TRANSLATED)
             for source, target in _xliff_pairs(unit):
-                original, text = _text_of(source), "" if target is None else _text_of(target)
+                original, text = without_codes(source), "" if target is None else without_codes(target)
                 text = unusable("untranslated", text) if is_open or not text.strip() else text
                 yield {source_language: original, target_language: text, "source": original, "target": text}
 
@@ -195,7 +212,7 @@ def _wmt_records(stream: IO[bytes], file: TextFile) -> Iterator[Record]:
         texts: dict[str, dict[str | None, str]] = {}
         references = sorted(document.iterfind("{*}ref"), key=lambda reference: reference.get("translator", ""))
         for part in [*document.iterfind("{*}src"), *references, *document.iterfind("{*}hyp")]:
-            segments = {segment.get("id"): _text_of(segment) for segment in part.iterfind(".//{*}seg")}
+            segments = {segment.get("id"): without_codes(segment) for segment in part.iterfind(".//{*}seg")}
             kind, language = name_of(part), part.get("lang", "")
             label = f"{kind} {part.get('translator') or part.get('system') or language}"
             if kind == "ref" and language in texts and any(column.key is None for column in file.columns):

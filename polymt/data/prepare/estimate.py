@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fsspec.utils import infer_compression
+
 from polymt.core.config.recipe import Column, Recipe, TextSet
 from polymt.data.download import Address, addresses
 from polymt.data.formats import rows_of_stream
@@ -103,6 +105,10 @@ class Cost:
     seconds: float
 
 
+def _is_packed(address: Address) -> bool:
+    return bool(address.member or infer_compression(address.location.lower()))
+
+
 def preparing_cost(corpora: Sequence[TextSet], sizes: Sequence[CorpusSize], vocab_size: int, cores: int) -> Cost:
     texts = [sum(size.text_bytes) for size in sizes]
     shard_bytes = sum(texts) / _BYTES_PER_TOKEN * (2 if vocab_size <= 1 << 16 else 4)
@@ -111,7 +117,7 @@ def preparing_cost(corpora: Sequence[TextSet], sizes: Sequence[CorpusSize], voca
         for size, c in zip(sizes, corpora, strict=True)
         if c.modality
     )
-    unpacked = sum(text for text, c in zip(texts, corpora, strict=True) if any(a.member for a in addresses([c])))
+    unpacked = sum(text for text, c in zip(texts, corpora, strict=True) if any(map(_is_packed, addresses([c]))))
     shards = sum(len(shard_ranges(text)) for text in texts)
     chunks = [math.ceil(max(sum(s.text_bytes) / CHUNK_CHARACTERS, s.lines / CHUNK_ROWS)) for s in sizes]
     spilled = sum(count // CHUNKS_PER_GROUP + min(count, 2 * CHUNKS_PER_GROUP) for count in chunks)

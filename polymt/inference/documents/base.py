@@ -1,51 +1,43 @@
-"""A document's bytes to text and back, and how most formats change it: in place, with all else kept."""
+"""How the formats change a document: in place, with all else kept."""
 
-import io
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import IO, NamedTuple, Self
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import regex
 
-from polymt.core.config.languages import language_if_any
+from polymt.core.config.languages import are_same_language, language_if_any, script_of
+from polymt.core.console import say
 from polymt.core.errors import PolymtError
-from polymt.data.text.lines import decode_lines
 from polymt.data.text.words import has_letters
-from polymt.inference.markup.segments import Segment, text_of
+from polymt.inference.markup.memory import Memory
+from polymt.inference.markup.segments import Segment, text_of, written
 
-MOST_BYTES = 64 << 20  # a document is held whole
-
-_NO_TEXT = regex.compile(
-    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]"
-)  # they would break some formats
-
-
-@dataclass(frozen=True)
-class DocumentFile:
-    text: str  # its lines end in LF
-    line_end: str
-    has_byte_order_mark: bool
-
-    @classmethod
-    def read(cls, stream: IO[bytes], name: str, encoding: str) -> Self:
-        if len(content := stream.read(MOST_BYTES + 1)) > MOST_BYTES:
-            raise PolymtError(f"{name} is over {MOST_BYTES >> 20} MB, too large for a document. Divide it.")
-        text = "\n".join(decode_lines(io.BytesIO(content), name, encoding)).replace("\r", "\n")
-        whole = content.decode(encoding)
-        return cls(
-            text + ("\n" if whole.endswith("\n") else ""),
-            "\r\n" if "\r\n" in whole else "\n",
-            whole.startswith("\ufeff"),
-        )
-
-    def bytes_of(self, text: str, encoding: str = "utf-8") -> bytes:
-        text = ("\ufeff" if self.has_byte_order_mark else "") + text.replace("\n", self.line_end)
-        return text.encode(encoding, "xmlcharrefreplace")
+# They would break some formats.
+_NO_TEXT = regex.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff\p{Cs}]")
+_WORD = regex.compile(r"[\p{L}\p{N}]")
+_RIGHT_TO_LEFT = {"Adlm", "Arab", "Hebr", "Mand", "Nkoo", "Rohg", "Samr", "Syrc", "Thaa", "Yezi"}
 
 
 def language_named(code: str) -> str | None:
     """As a document may name it: `sr@latin` is sr-Latn, and `de_DE.UTF-8@euro` is de."""
     return language_if_any(code) or language_if_any(regex.sub(r"[.@].*", "", code))
+
+
+def names_another(code: str, language: str) -> bool:
+    return (named := language_named(code)) is not None and not are_same_language(named, language)
+
+
+def is_right_to_left(language: str) -> bool:
+    return script_of(language) in _RIGHT_TO_LEFT
+
+
+def has_words(segment: Segment) -> bool:
+    return _WORD.search(text_of(segment)) is not None
+
+
+def is_copy(translated: Segment, original: Segment) -> bool:
+    return translated is original or written(translated).split() == written(original).split()
 
 
 @dataclass(frozen=True)
@@ -54,17 +46,42 @@ class Job:
     source: str | None
     to: str
     translate_all: Callable[[list[Segment]], list[Segment]]
+    memory: Memory = field(default_factory=Memory)
+    earlier: tuple[str, str] | None = None  # the name and text of a translation that is to be brought up to date
+    lost: list[str] = field(default_factory=list)  # gets the keys of its translations that have no place any more
 
     def translate(self, segments: Sequence[Segment]) -> list[Segment]:
-        """One whose translation has no text stays as it was, since a document's structure may depend on that."""
-        results = []
-        for original, made in zip(segments, self.translate_all(list(segments)), strict=True):
-            made = [_NO_TEXT.sub("", part) if isinstance(part, str) else part for part in made]
-            results.append(made if text_of(made).strip() else original)
+        """One without letters stays as it is. So does one whose translation has no words: a structure may need them."""
+        places = [at for at, segment in enumerate(segments) if has_letters(text_of(segment))]
+        results = list(segments)
+        for at, made in zip(places, self.translate_all([segments[at] for at in places]), strict=True):
+            made = [_as_text(part) if isinstance(part, str) else part for part in made]
+            results[at] = made if has_words(made) else segments[at]
         return results
+
+    def in_another_language(self, code: str) -> PolymtError:
+        assert self.earlier
+        return PolymtError(f"{self.earlier[0]} is in {code}, and cannot be brought up to date in {self.to}")
+
+    def say_kept(self, kept: int, total: int, what: str) -> None:
+        if kept:
+            say(f"{self.name}: kept the translations that {kept:,} of {total:,} {what} had")
+
+
+def _as_text(text: str) -> str:
+    return text if text.isprintable() else _NO_TEXT.sub("", text.replace("\n", " "))
 
 
 Converter = Callable[[str, Job], str]  # a document, whose lines end in LF, to its translation
+Edit = tuple[int, int, str]  # what stands in place of a stretch
+
+
+def edited(document: str, edits: Iterable[Edit]) -> str:
+    parts, done = [], 0
+    for start, stop, text in sorted(edits, key=lambda edit: edit[:2]):
+        parts += [document[done:start], text]
+        done = stop
+    return "".join([*parts, document[done:]])
 
 
 class Span(NamedTuple):
@@ -76,18 +93,18 @@ class Span(NamedTuple):
     write: Callable[[Segment], str]  # it escapes the text
 
 
-def each_with_spans_translated(documents: Sequence[str], spans: Sequence[Sequence[Span]], job: Job) -> list[str]:
-    """All are translated together. Each document's spans must be in order."""
-    spans = [[span for span in of_document if has_letters(text_of(span.segment))] for of_document in spans]
-    translated, results = iter(job.translate([span.segment for of_document in spans for span in of_document])), []
-    for document, of_document in zip(documents, spans, strict=True):
-        parts, done = [], 0
-        for span in of_document:
-            parts += [document[done : span.start], span.write(next(translated))]
-            done = span.stop
-        results.append("".join([*parts, document[done:]]))
-    return results
+def edits_of(spans: Sequence[Sequence[Span]], job: Job) -> list[list[Edit]]:
+    """For several documents, which are translated together. Where nothing has changed, the bytes stay."""
+    translated = iter(job.translate([span.segment for of_document in spans for span in of_document]))
+    return [
+        [
+            (span.start, span.stop, span.write(made))
+            for span, made in zip(of_document, translated, strict=False)
+            if not is_copy(made, span.segment)
+        ]
+        for of_document in spans
+    ]
 
 
 def with_spans_translated(document: str, spans: Sequence[Span], job: Job) -> str:
-    return each_with_spans_translated([document], [spans], job)[0]
+    return edited(document, edits_of([spans], job)[0])

@@ -1,90 +1,159 @@
 """gettext's PO files and templates. Entries that are already translated into the language stay as they are."""
 
-from collections.abc import Callable
-from itertools import count
+import gettext
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 
-import polib
 import regex
-from babel import UnknownLocaleError
-from babel.messages.plurals import get_plural
+from babel.messages.plurals import PLURALS, get_plural
+from babel.plural import to_gettext
 
-from polymt.core.config.languages import are_same_language, base_language
+from polymt.core.config.languages import base_language, locale_of
 from polymt.core.console import say
-from polymt.core.errors import PolymtError
-from polymt.inference.documents.base import Job, language_named
-from polymt.inference.markup.segments import parse_markup, written
+from polymt.data.formats.gettext import Entry, entries_of, quoted
+from polymt.inference.documents.base import Edit, Job, edited, language_named, names_another
+from polymt.inference.documents.messages import Message, singular_serves, translate_messages
+from polymt.inference.markup.icu import LARGEST_EXAMPLE, example_among, plural_numbers
 
-_HEADER = regex.compile(r'(?:\s*+#.*+)*+\s*+msgid\s++""\s++msgstr')
-_TRANSLATION = regex.compile(r'^[ \t]*+msgstr.*+(?:\s*+(?:"|msgstr\[).*+)*+', regex.MULTILINE)
-_PLURAL_COUNT = regex.compile(r"nplurals *= *([1-9])\b")
-
-
-def _parsed(document: str, job: Job) -> polib.POFile:
-    try:
-        return polib.pofile(document + "\n\n", encoding="utf-8")  # with line breaks, it is never taken for a path
-    except OSError as error:
-        line = regex.search(r"\(line (\d+)\)", str(error))
-        raise PolymtError(f"{job.name}:{line[1] if line else 1}: not a valid PO entry") from None
+_NO_HEADER = 'msgid ""\nmsgstr ""\n\n'
+_RULE = regex.compile(r"\s*nplurals\s*=\s*([1-9])\s*;\s*plural\s*=([^;]+);?\s*")
+_FLAGS = regex.compile(r"^[ \t]*+#,", regex.MULTILINE)
+_EARLIER_SOURCE = regex.compile(r"^[ \t]*+#[|~]", regex.MULTILINE)
+_OWN_COMMENT = regex.compile(r"^#(?: .*)?\n", regex.MULTILINE)
+_NO_MESSAGES = {"translator-credits", "translator_credits", "Your names", "Your emails"}
 
 
-def _plural_forms(language: str) -> str:
-    try:
-        return str(get_plural(base_language(language)))
-    except (UnknownLocaleError, ValueError):
-        return str(get_plural("en"))
+def _plural_rule(language: str) -> str:
+    """gettext's customary one; and for a language without that, CLDR's."""
+    locale, forms = locale_of(language), plural_numbers(language)
+    if locale and base_language(language) in PLURALS:
+        return str(get_plural(locale))
+    if len(forms) == 1:
+        return "nplurals=1; plural=0;"
+    if locale and (len(forms) > 2 or forms.get("one") != [1]):
+        return str(to_gettext(locale.plural_form))
+    return "nplurals=2; plural=(n != 1);"
 
 
-def _escaping(entry: polib.POEntry) -> Callable[[str], str]:
-    """In a format string, the model's own % or brace must not open a placeholder."""
-    kinds = [
-        flag.removesuffix("-format") for flag in entry.flags if flag.endswith("-format") and not flag.startswith("no-")
-    ]
-    signs = "".join("{}" if kind.endswith(("brace", "csharp", "rust")) else "%" for kind in kinds)
-    return lambda text: text.translate({ord(sign): 2 * sign for sign in signs})
+def _numbers_by_form(rule: str) -> list[list[int]]:
+    """Empty if the rule is not valid, as in a template."""
+    with suppress(ValueError, IndexError, ArithmeticError):
+        if found := _RULE.fullmatch(rule):
+            form_of, numbers = gettext.c2py(found[2]), [list[int]() for _ in range(int(found[1]))]
+            for number in (*range(1, LARGEST_EXAMPLE + 1), 0):
+                numbers[form_of(number)].append(number)
+            return numbers
+    return []
+
+
+def _with_field(header: str, key: str, value: str) -> str:
+    """`header` is as the file has it, with quotes."""
+    field = regex.compile(rf'(?i)(?<=\A\s*msgstr\s*"|\\n(?:"\s*")*){key}:(?:[^\\"]|\\[^n]|"\s*")*+')
+    if field.search(header):
+        return field.sub(f"{key}: {value}", header, count=1)
+    ending = "" if regex.search(r'(\\n|\A\s*msgstr\s*")("\s*")*"\Z', header) else "\\n"
+    return f'{header}\n"{ending}{key}: {value}\\n"'
+
+
+def _header_edit(header: Entry, document: str, to: str, has_translations: bool) -> tuple[Edit, list[list[int]]]:
+    """It makes the catalog one of that language. Also returns the numbers of each plural form."""
+    fields, text = header.fields, document[header.forms_start : header.stop]
+    code, rule = fields.get("language", ""), fields.get("plural-forms", "")
+    is_own = language_named(code) is not None and not names_another(code, to)
+    if not is_own:
+        text = _with_field(text, "Language", regex.sub(r"_Latn(.*)", r"\1@latin", to.replace("-", "_")))
+    if not ((is_own or has_translations) and _numbers_by_form(rule)):
+        text = _with_field(text, "Plural-Forms", rule := _plural_rule(to))
+    if "charset=" not in fields.get("content-type", ""):
+        text = _with_field(text, "Content-Type", "text/plain; charset=UTF-8")
+    return (header.forms_start, header.stop, text), _numbers_by_form(rule)
+
+
+def _messages(entry: Entry, numbers_by_form: list[list[int]]) -> Iterator[Message]:
+    """The source's singular serves only a form that means one. In Russian, 21 has that form too."""
+    singular = Message(entry.msgid, entry.flags)
+    if entry.plural is None:
+        yield singular
+        return
+    plural = Message(entry.plural, entry.flags)
+    for numbers in numbers_by_form:
+        is_for_one = 1 in numbers and max(numbers) == 1 and singular_serves(singular, plural)
+        if is_for_one and (numbers == [1] or singular_serves(plural, singular) or regex.search("[%{]", entry.msgid)):
+            yield singular._replace(number=1)
+        else:
+            yield plural._replace(number=example_among(numbers or [2]))
 
 
 def _field(name: str, text: str) -> str:
-    lines = [f'"{polib.escape(line)}"' for line in regex.findall(r"[^\n]*\n|[^\n]+", text)]
+    lines = list(map(quoted, regex.findall(r"[^\n]*\n|[^\n]+", text)))
     return f"{name} {lines[0]}" if len(lines) == 1 else "\n".join([f'{name} ""', *lines])
 
 
-def _header(metadata: dict[str, str], to: str) -> tuple[dict[str, str], bool]:
-    """For a catalog in that language; and whether it was in another."""
-    language, header = language_named(metadata.get("Language", "")), dict(metadata)
-    was_another = language is not None and not are_same_language(language, to)
-    if language is None or was_another:
-        header["Language"] = to.replace("-", "_")
-    if was_another or not _PLURAL_COUNT.search(header.get("Plural-Forms", "")):
-        header["Plural-Forms"] = _plural_forms(to)
-    return header | {"Content-Type": "text/plain; charset=UTF-8"}, was_another
+def _marked_fuzzy(entry: Entry, document: str) -> list[Edit]:
+    if "fuzzy" in entry.flags:
+        return []
+    if flags := _FLAGS.search(document, entry.start, entry.keys_start):
+        return [(flags.end(), flags.end(), " fuzzy,")]
+    earlier = _EARLIER_SOURCE.search(document, entry.start, entry.keys_start)
+    place = earlier.start() if earlier else entry.keys_start
+    return [(place, place, "#, fuzzy\n")]
+
+
+def _merged(document: str, name: str, earlier: str, job: Job) -> str:
+    """As msgmerge does: the source's entries, with the earlier header, translations and translators' comments."""
+    old = list(entries_of(earlier, name))
+    header = next((entry for entry in old if entry.is_header), None)
+    if header and names_another(header.fields.get("language", ""), job.to):
+        raise job.in_another_language(header.fields["language"])
+    unused = {entry.key: entry for entry in sorted(old, key=lambda entry: not entry.is_obsolete) if any(entry.forms)}
+    edits: list[Edit] = []
+    for entry in entries_of(document, job.name):
+        before = None if entry.is_obsolete else unused.pop(entry.key, None)
+        if entry.is_obsolete:
+            edits.append((entry.start, entry.stop, ""))
+        elif before is None:
+            edits.append((entry.forms_start, entry.stop, 'msgstr ""' if entry.plural is None else 'msgstr[0] ""'))
+        elif entry.is_header:
+            edits.append((entry.start, entry.stop, earlier[before.start : before.stop]))
+        else:
+            known = set(_OWN_COMMENT.findall(document, entry.start, entry.keys_start))
+            comments = [
+                line for line in _OWN_COMMENT.findall(earlier, before.start, before.keys_start) if line not in known
+            ]
+            forms = regex.sub(r"(?m)^#~ ?", "", earlier[before.forms_start : before.stop])
+            edits += [(entry.start, entry.start, "".join(comments)), (entry.forms_start, entry.stop, forms)]
+            edits += _marked_fuzzy(entry, document) if "fuzzy" in before.flags else []
+    gone = [entry for entry in unused.values() if not entry.is_header]
+    if count := sum(not entry.is_obsolete for entry in gone):
+        say(f"{name}: {count:,} translations that the source no longer has are kept as obsolete entries")
+    obsolete = [regex.sub(r"(?m)^(?=[^#\n])", "#~ ", earlier[entry.start : entry.stop]) + "\n" for entry in gone]
+    first = [earlier[header.start : header.stop] + "\n"] if header and header.key in unused else []
+    return "\n".join([*first, edited(document, edits).rstrip("\n") + "\n", *obsolete])
 
 
 def convert(document: str, job: Job) -> str:
-    """polib reads it, but would wrap every line anew. So only the translations are written, each in its place."""
-    catalog = _parsed(document, job)
-    if not _HEADER.match(document):
-        document = f'msgid ""\nmsgstr ""\n\n{document}'
-    header, was_another = _header(catalog.metadata, job.to)
-    forms = int(_PLURAL_COUNT.findall(header["Plural-Forms"])[0])
-    entries = [entry for entry in catalog if not entry.obsolete]
-    if len(_TRANSLATION.findall(document)) != 1 + len(entries):
-        raise PolymtError(f"{job.name}: not a valid PO file: each msgid needs one msgstr. `msgfmt` names the line.")
+    """Libraries for PO wrap every line anew. So only the translations are written, each in its place."""
+    if job.earlier:
+        document = _merged(document, *job.earlier, job)
+    entries = list(entries_of(document, job.name))
+    if not any(entry.is_header for entry in entries):
+        entries = list(entries_of(document := _NO_HEADER + document, job.name))
+    header = next(entry for entry in entries if entry.is_header)
+    entries = [entry for entry in entries if entry.msgid and not entry.is_obsolete]
+    was_another = names_another(header.fields.get("language", ""), job.to)
+    kept = [] if was_another else [entry for entry in entries if any(entry.forms)]
+    header_edit, numbers = _header_edit(header, document, job.to, any(entry.plural for entry in kept))
 
-    waiting = {
-        at: entry
-        for at, entry in enumerate(entries, 1)
-        if was_another or not (entry.msgstr or any(entry.msgstr_plural.values()))
-    }
-    texts = [text for entry in waiting.values() for text in (entry.msgid, entry.msgid_plural) if text]
-    translated = dict(zip(texts, job.translate(list(map(parse_markup, texts))), strict=True))
-    fields = {0: _field("msgstr", "".join(f"{key}: {value}\n" for key, value in header.items()))}
-    for at, entry in waiting.items():
-        one, several = (
-            written(translated.get(text, []), _escaping(entry)) for text in (entry.msgid, entry.msgid_plural)
-        )
-        plurals = [_field(f"msgstr[{form}]", one if form == 0 and forms > 1 else several) for form in range(forms)]
-        fields[at] = "\n".join(plurals) if entry.msgid_plural else _field("msgstr", one)
-    if len(waiting) < len(entries):
-        say(f"{job.name}: kept the translations that {len(entries) - len(waiting):,} of {len(entries):,} entries had")
-    numbers = count()
-    return _TRANSLATION.sub(lambda found: fields.get(next(numbers), found[0]), document)
+    waiting = [entry for entry in entries if was_another or not any(entry.forms)]
+    messages = [[] if entry.msgid in _NO_MESSAGES else list(_messages(entry, numbers)) for entry in waiting]
+    translated, edits = iter(translate_messages([message for some in messages for message in some], job)), [header_edit]
+    for entry, some in zip(waiting, messages, strict=True):
+        made = list(islice(translated, len(some)))
+        names = ["msgstr"] if entry.plural is None else [f"msgstr[{form}]" for form in range(len(made))]
+        fields = map(_field, names, [text for text, _ in made] or [""])
+        edits.append((entry.forms_start, entry.stop, "\n".join(fields)))
+        if not all(is_remembered for _, is_remembered in made):
+            edits += _marked_fuzzy(entry, document)
+    job.say_kept(len(kept), len(entries), "entries")
+    return edited(document, edits)

@@ -1,29 +1,57 @@
-"""Markdown, as GitHub has it. markdown-it finds each block's text, which is replaced where it lies."""
+"""Markdown, as GitHub and the common site generators have it. markdown-it finds each block's text."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
 import regex
 from markdown_it import MarkdownIt, rules_inline
+from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
+from mdit_py_plugins.admon import admon_plugin
+from mdit_py_plugins.deflist import deflist_plugin
+from mdit_py_plugins.footnote import footnote_plugin
 from mdit_py_plugins.front_matter import front_matter_plugin
 
 from polymt.core.console import warn
+from polymt.data.formats.base import MOST_DEPTH, too_deep
 from polymt.inference.documents.base import Job, Span, with_spans_translated
-from polymt.inference.documents.html import text_spans
-from polymt.inference.markup.segments import Markup, Segment, paired, parse_markup, written
+from polymt.inference.documents.html import INLINE_TAGS, TEMPLATE_TAG, text_spans
+from polymt.inference.markup.segments import STAND_INS, Markup, Segment, paired, parse_markup, written
 
 _Rule = Callable[[StateInline, bool], bool]
-# What GitHub reads in plain text: a task's box, an alert, a footnote, a formula and an emoji's name.
-_OPENINGS = r"^\[[ xX]\] |^\[![A-Z]+\]$|^\[\^[\w-]+\]: "
-_ASIDES = r"\[\^[\w-]+\]|\$\$[^$]+\$\$|\$[^\s$\d{][^$]{0,200}(?<!\s)\$|(?<!\S):[a-z][a-z\d_]{1,40}:"
-_EXTENSIONS = regex.compile(rf"({_OPENINGS})|{_ASIDES}")
-_SPECIAL = regex.compile(r"[\\`*_\[\]<>|~#$]|&(?=[#\w]{1,32};)")
-_BEGINS_A_BLOCK = regex.compile(r"^[ \t]*(?:\d{1,9}(?=[.)](?:\s|$))|(?=[-+=:]))")
+# Blocks that are no prose: formulas, the fences and options of admonitions, tabs, shortcodes, and lists of attributes.
+_WITHIN = r"(?s:.{0,50000}?)"
+_KEPT_BLOCK = regex.compile(
+    rf"(?:\A\+\+\+ *\n{_WITHIN}\n\+\+\+|\A\{{ *\n{_WITHIN}\n\}}"
+    r"|\$\$(?:(?!\$\$|\n\n\n)(?s:.))*+\$\$(?: *\([^()\s]*\))?|\\\[(?:(?!\\[\[\]]|\n\n)(?s:.))*+\\\]"
+    rf"|\\begin\{{(?<name>\w+\*?)\}}{_WITHIN}\\end\{{\g<name>\}}"
+    rf"|\{{\{{[<%] *(?<name>highlight|code|mermaid|math|katex)\b{_WITHIN}\{{\{{[<%] */ *\g<name> *[>%]\}}\}}"
+    rf"|(?<name>:::+) *\{{(?:code|math|literalinclude|toctree|eval-rst){_WITHIN}\n *\g<name>"
+    r'|:::.*|(?<=(?::::|\n *:[\w-]+:)[^\n]*\n *):[\w-]+:.*|===\+? +".*"|\[\[?TOC\]\]?|--8<--.*|\*\[[^\]\n]+\]:.*'
+    rf"|\{{:[^{{}}\n]*\}}|\([\w-]+\)=|(?>{TEMPLATE_TAG}))[ \t]*(?=\n|\Z)"
+)
+_TITLE = regex.compile(
+    r"(?:!!!|\?\?\?\+?|===)[^\"\n]*\"(?<title>[^\"\n]+)\"|:::+ ?\{?(?:note|tip|info|warning|danger|caution|details|"
+    r"important|admonition)\}?(?:\[(?<title>[^\[\]\n]+)\]| +(?<title>[^\s{][^{\n]*))"
+)
+# What CommonMark would take for prose, and find emphasis or escapes in.
+_KEPT_INLINE = regex.compile(
+    r"(?<word>\{[a-z:]+\}`[^`]+`|\\\((?:(?!\\[()]).)*+\\\))|(?:\\.|(?<!`)(?<ticks>`++)(?s:.{1,2000}?)(?<!`)\g<ticks>(?!`))(*SKIP)(*FAIL)"
+    r"|(?<word><(?<name>code|kbd|samp|tt|var|math|svg)\b[^<>]*+(?<!/)>(?s:.{0,5000}?)</\g<name>>"
+    r"""|<(?<name>\w+)\s[^<>]*?(?:translate=["']?no|notranslate)[^<>]*+(?<!/)>(?s:.{0,5000}?)</\g<name>>)"""
+    rf"|{TEMPLATE_TAG}|<[a-zA-Z/][^<>]*>(*SKIP)(*FAIL)"
+    r"|(?<wall>\A\[[ xX]\] |\A\[![A-Za-z]+\][+-]?\n?|\A\[\^[\w-]+\]: |\s?\{[#:.][^{}\n]*\}\Z)"
+    r"|(?<word>\$\$[^$]+\$\$|(?<![\w$])\$[^\s${](?:[^$]{0,500}[^\s$])?\$(?!\d)|\[\[[^\[\]\n]+\]\]"
+    r"""|(?:https?://|www\.)(?:[^\s<>\[\]()`]|\([^\s<>()]*\))+(?<![.,;:!?*~_'"]))"""
+    r"|(?<aside>\[\^[\w-]+\]|\[@[^\[\]]+\]|(?<!\S):[a-z][a-z\d_+-]{1,40}:|(?<=[)\]`])\{[#:. ][^{}\n]*\})"
+)
+_STAND_IN = regex.compile(r"(\p{Cs})")
+_SPECIAL = regex.compile(r"[\\`*\[\]<>|~#${]|(?<![^\W_])_|_(?![^\W_])|&(?=[#\w]{1,32};)")
+_BEGINS_A_BLOCK = regex.compile(r"(?<=\A|\\\n|\]\n)[ \t]*(?:\d{1,9}(?=[.)](?:\s|$))|(?=[-+=?\0]|:(?!\w)))")
 
 
 def _noting_source(rule: _Rule) -> _Rule:
@@ -48,8 +76,25 @@ def _noting_source(rule: _Rule) -> _Rule:
     return noting
 
 
+def _kept_block(state: StateBlock, line: int, end: int, silent: bool) -> bool:
+    if state.is_code_block(line) or not (
+        found := _KEPT_BLOCK.match(state.src, state.bMarks[line] + state.tShift[line])
+    ):
+        return False
+    if (after := line + found[0].count("\n") + 1) > end:
+        return False
+    if not silent:
+        state.push("kept", "", 0).map = [line, after]
+        state.line = after
+    return True
+
+
 def _parser() -> MarkdownIt:
-    parser = MarkdownIt("commonmark").enable(["table", "strikethrough"]).use(front_matter_plugin)
+    parser = MarkdownIt("commonmark", {"maxNesting": MOST_DEPTH + 3}).enable(["table", "strikethrough"])
+    parser.use(front_matter_plugin).use(admon_plugin).use(deflist_plugin).use(
+        footnote_plugin, inline=False, move_to_end=False
+    )
+    parser.block.ruler.after("code", "kept", _kept_block, {"alt": ["paragraph", "reference", "blockquote", "list"]})
     for name, rule in (
         ("backticks", rules_inline.backtick),
         ("link", rules_inline.link),
@@ -60,26 +105,39 @@ def _parser() -> MarkdownIt:
     return parser
 
 
-def _of_text(text: str) -> Segment:
-    segment, done = Segment(), 0
-    for found in _EXTENSIONS.finditer(text):
-        segment += [
-            *parse_markup(text[done : found.start()], with_tags=False),
-            Markup(found[0], "wall" if found[1] else "aside"),
-        ]
-        done = found.end()
-    return segment + parse_markup(text[done:], with_tags=False)
+def _of_text(text: str, kept: dict[str, Markup]) -> Segment:
+    pieces = _STAND_IN.split(text)
+    return [
+        x
+        for at, piece in enumerate(pieces)
+        for x in ([kept[piece]] if at % 2 else parse_markup(piece, with_tags=False))
+    ]
+
+
+def _masked(text: str) -> tuple[str, dict[str, Markup]]:
+    """With one character in place of each thing that is kept as it is."""
+    kept = dict[str, Markup]()
+
+    def stand_in(found: regex.Match[str]) -> str:
+        if len(kept) == len(STAND_INS):
+            return found[0]
+        kept[sign := chr(STAND_INS[len(kept)])] = Markup(found[0], found.lastgroup)
+        return sign
+
+    return _KEPT_INLINE.sub(stand_in, text), kept
 
 
 def _of_tag(text: str) -> Markup:
     if (tag := regex.match(r"<(/?)([\w-]+)", text)) is None or text.endswith("/>"):
         return Markup(text, "wall" if text.startswith("<br") else "aside")
-    return Markup(text, "wall" if tag[2] == "br" else "close" if tag[1] else "open", tag[2].lower())
+    return Markup(
+        text, "wall" if tag[2].lower() not in INLINE_TAGS | {"img"} else "close" if tag[1] else "open", tag[2].lower()
+    )
 
 
-def _parts(tokens: Sequence[Token], new_line: str) -> Iterator[str | Markup]:
-    """Lines are joined, so only a hard break needs `new_line`."""
-    in_autolink, after_alert = False, False
+def _parts(tokens: Sequence[Token], kept: dict[str, Markup]) -> Iterator[str | Markup]:
+    """Lines are joined, but for a hard break."""
+    in_autolink = False
     for token in tokens:
         kind, _, side = token.type.rpartition("_")
         source, ending = (token.meta.get(key, "").replace("\n", " ") for key in ("source", "ending"))
@@ -88,33 +146,27 @@ def _parts(tokens: Sequence[Token], new_line: str) -> Iterator[str | Markup]:
             if not in_autolink:
                 yield Markup(source, "word")
         elif token.type == "text":
-            yield from () if in_autolink else _of_text(token.content)
+            yield from () if in_autolink else _of_text(token.content, kept)
         elif token.type == "softbreak":
-            yield Markup(new_line, "wall") if after_alert else " "
+            yield " "
         elif token.type == "hardbreak":
-            yield Markup(f"\\{new_line}", "wall")
+            yield Markup("\\\n", "wall")
         elif token.type == "code_inline":
             yield Markup(source, "word")
         elif token.type == "image":
-            yield from (Markup("![", "wall"), *_parts(token.children or [], new_line), Markup(ending, "wall"))
+            yield from (Markup("![", "wall"), *_parts(token.children or [], kept), Markup(ending, "wall"))
         elif token.type == "html_inline":
             yield _of_tag(token.content.replace("\n", " "))
         else:
             text = token.markup if kind != "link" else "[" if side == "open" else ending
             yield Markup(text, "open" if side == "open" else "close", f"markdown {kind}")
-        after_alert = token.type == "text" and token.content.startswith("[!")
 
 
 def _structure(tokens: Sequence[Token]) -> Counter[tuple[Any, ...]]:
     found = Counter[tuple[Any, ...]]()
     for token in tokens:
         if token.type not in ("text", "softbreak"):
-            found[
-                token.type,
-                token.attrs.get("href"),
-                token.attrs.get("src"),
-                token.type == "code_inline" and token.content,
-            ] += 1
+            found[token.type, token.type == "code_inline" and token.content] += 1
             found += _structure(token.children or [])
     return found
 
@@ -125,17 +177,29 @@ class _Writer:
 
     parser: MarkdownIt
     references: dict[str, Any]
-    token: Token
+    content: str  # as the parser gave it
     original: str
     new_line: str
     in_table: bool
     place: str
 
+    def _parsed(self, text: str) -> tuple[list[Token], dict[str, Markup]]:
+        masked, kept = _masked(text)
+        return self.parser.parseInline(masked, self.references)[0].children or [], kept
+
+    def segment(self) -> Segment:
+        tokens, kept = self._parsed(self.content)
+        table = {ord(sign): markup.text for sign, markup in kept.items()}
+        parts = _parts(tokens, kept)
+        return paired(x if isinstance(x, str) else replace(x, text=x.text.translate(table)) for x in parts)
+
+    def _shape(self, text: str) -> Counter[tuple[Any, ...]]:
+        return _structure(self._parsed(text)[0])
+
     def _written(self, segment: Segment) -> str:
         text = written(segment, lambda run: _SPECIAL.sub(r"\\\g<0>", run).replace("!", "\0"))
-        text = text.replace("\0[", "\\![").replace("\0", "!")  # or a link would become an image
-        lines = [line.strip(" \t") for line in text.split(self.new_line)]
-        return self.new_line.join(_BEGINS_A_BLOCK.sub(r"\g<0>\\", line) for line in lines)
+        text = text.replace("\0[", "\\![")  # or a link would become an image
+        return _BEGINS_A_BLOCK.sub(r"\g<0>\\", text.strip(" \t")).replace("\0", "!")
 
     def __call__(self, segment: Segment) -> str:
         # Whether * and _ emphasise depends on their neighbours. With spaces outside them, they always do.
@@ -146,8 +210,8 @@ class _Writer:
             for piece in ([" ", part] if role == "open" else [part, " "] if role == "close" else [part])
         ]
         for text in (self._written(segment), self._written(_without_inner_spaces(spaced))):
-            (parsed,) = self.parser.parseInline(text.replace(self.new_line, "\n"), self.references)
-            if _structure(parsed.children or []) == _structure(self.token.children or []):
+            if self._shape(text) == self._shape(self.content):
+                text = text.replace("\n", self.new_line)
                 return regex.sub(r"(?<!\\)\|", r"\\|", text) if self.in_table else text
         warn(f"{self.place}: this stays as it was, since its translation would change the markup")
         return self.original
@@ -164,36 +228,59 @@ def _without_inner_spaces(segment: Segment) -> Segment:
     ]
 
 
+def _html_spans(token: Token, lines: list[str], start: int, job: Job) -> Iterator[Span]:
+    """In a list or a quote, the parser sees spaces in place of their marks."""
+    inner = token.content.split("\n")
+    masked = "\n".join(text.lstrip().rjust(len(line)) for line, text in zip(lines, inner, strict=False))
+    for span in text_spans(masked, job):
+        yield span._replace(start=start + span.start, stop=start + span.stop)
+
+
+def _title_span(document: str, start: int, stop: int) -> Iterator[Span]:
+    """Of an admonition or a tab."""
+    if found := _TITLE.search(document, start, stop):
+        segment = parse_markup(found["title"])
+        yield Span(
+            *found.span("title"),
+            segment,
+            lambda made: written(made, lambda text: regex.sub(r'["\[\]{}<>`*\\]', "", text)),
+        )
+
+
 def _spans(document: str, job: Job) -> Iterator[Span]:
-    parser, references = _parser(), dict[str, Any]()
-    starts = [0, *accumulate(len(line) + 1 for line in document.split("\n"))]
-    done, in_table = 0, False
-    for token in parser.parse(document, references):
+    parser, references, lines = _parser(), dict[str, Any](), document.split("\n")
+    starts = [0, *accumulate(len(line) + 1 for line in lines)]
+    done, in_table, is_title = 0, False, False
+    tokens = parser.disable(["inline", "text_join"]).parse(document, references)  # each block's text is parsed later
+    parser.enable(["inline", "text_join"])
+    for token in tokens:
         in_table = token.type == "table_open" or (in_table and token.type != "table_close")
-        if not (token.map and token.content):
+        is_title = token.type == "admonition_title_open" or (is_title and token.type != "admonition_title_close")
+        if not token.map or is_title:
             continue
         first, after = token.map
-        if token.type == "html_block" and (start := document.find(token.content, starts[first], starts[after])) >= 0:
-            yield from (
-                span._replace(start=start + span.start, stop=start + span.stop) for span in text_spans(token.content)
-            )
-        elif token.type == "inline":
-            lines = [line.strip() for line in token.content.replace("|", "\\|" if in_table else "|").split("\n")]
-            start = document.find(lines[0], max(done, starts[first]), starts[first + 1])
-            last = (
-                document.rfind(lines[-1], starts[first + len(lines) - 1], starts[first + len(lines)])
-                if lines[1:]
-                else start
-            )
+        if token.level > MOST_DEPTH:
+            raise too_deep(job.name, first + 1)
+        if token.type in ("kept", "admonition_open"):
+            yield from _title_span(document, starts[first], starts[first + 1] - 1)
+        elif token.type == "html_block":
+            yield from _html_spans(token, lines[first:after], starts[first], job)
+        elif token.type == "inline" and token.content:
+            own = [line.strip() for line in token.content.replace("|", "\\|" if in_table else "|").split("\n")]
+            last_line = starts[first + len(own) - 1]
+            if in_table:
+                start = last = document.find(own[0], max(done, starts[first]), starts[first + 1])
+            else:
+                start = document.rfind(own[0], starts[first], starts[first + 1])
+                last = document.rfind(own[-1], last_line, starts[first + len(own)])
             if min(start, last) < 0:
                 warn(f"{job.name}:{first + 1}: this stays as it was, since its place in the line is unclear")
                 continue
-            done = last + len(lines[-1])
-            new_line = "\n" + (document[starts[first + len(lines) - 1] : last] if lines[1:] else "")
-            write = _Writer(
-                parser, references, token, document[start:done], new_line, in_table, f"{job.name}:{first + 1}"
+            done, new_line = last + len(own[-1]), "\n" + (document[last_line:last] if own[1:] else "")
+            writer = _Writer(
+                parser, references, token.content, document[start:done], new_line, in_table, f"{job.name}:{first + 1}"
             )
-            yield Span(start, done, paired(_parts(token.children or [], new_line)), write)
+            yield Span(start, done, writer.segment(), writer)
 
 
 def convert(document: str, job: Job) -> str:

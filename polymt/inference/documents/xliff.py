@@ -1,123 +1,177 @@
 """XLIFF 1.2 and 2. Each source gets a target, unless it has one in the language."""
 
 from collections.abc import Iterator
-from copy import deepcopy
+from typing import NamedTuple
 from xml.sax.saxutils import escape
 
 import regex
-from lxml import etree
 
-from polymt.core.config.languages import are_same_language
-from polymt.core.console import say
 from polymt.core.errors import PolymtError
-from polymt.inference.documents.base import Job, language_named
-from polymt.inference.markup.segments import Markup, Role, Segment, paired, parse_markup, written
+from polymt.data.formats.xml_tree import Element, parse_xml, with_attributes
+from polymt.inference.documents.base import Edit, Job, edited, language_named, names_another
+from polymt.inference.documents.messages import Made, Message, translate_messages
+from polymt.inference.markup.segments import STAND_INS, Markup, Role
 
-_XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
-_DECLARATION = regex.compile(r"\A\s*<\?xml[^>]*\?>")
 _PAIRS = {"g", "mrk", "pc"}  # they hold text. Other inline elements stand for the original's markup
 _HALVES: dict[str, Role] = {"bpt": "open", "bx": "open", "sc": "open", "ept": "close", "ex": "close", "ec": "close"}
+_ANGULARS_TAG = regex.compile(r"(START|CLOSE)_(\w+?)(?:_\d+)?")
 _UNTRANSLATED = {"new", "needs-translation"}
-_PARSER = etree.XMLParser(resolve_entities=False, no_network=True, strip_cdata=False)
+_WRAPPED = regex.compile(r"(?<=\S)[ \t]*+\n[ \t]*+(?=\S)")
 
 
-def _name_of(element: etree._Element) -> str:
-    return etree.QName(element).localname if isinstance(element.tag, str) else ""
+class _Unit(NamedTuple):
+    element: Element  # a trans-unit, or in XLIFF 2 a segment
+    source: Element
+    key: tuple[str, ...]
+    language: str  # of its target, as the file names it
+    keeps_spaces: bool
+
+    @property
+    def target(self) -> Element | None:
+        return self.element.child("target")
 
 
-def _parts(element: etree._Element) -> Iterator[str | Markup]:
-    yield from _of_text(element.text)
-    for inner in element:
-        name, whole = _name_of(inner), etree.tostring(inner, encoding="unicode", with_tail=False)
-        if (
-            name in _PAIRS
-            and inner.get("translate") != "no"
-            and inner.get("mtype") != "protected"
-            and (inner.text or len(inner))
-        ):
-            is_sentence = inner.get("mtype") == "seg"
-            yield Markup(whole[: whole.index(">") + 1], "wall" if is_sentence else "open", name)
-            yield from _parts(inner)
-            yield Markup(whole[whole.rindex("<") :], "wall" if is_sentence else "close", name)
+def _root(document: str, name: str) -> Element:
+    if (root := parse_xml(document, name)).name != "xliff":
+        raise PolymtError(f"{name}:1: not XLIFF: it has no <xliff>")
+    return root
+
+
+def _units(element: Element, inherited: dict[str, str], number: int = 0) -> Iterator[_Unit]:
+    values = inherited | element.attributes
+    if element.name in ("trans-unit", "segment"):
+        if (source := element.child("seg-source") or element.child("source")) and values.get("translate") != "no":
+            key = (values.get("original", ""), inherited.get("unit") or element.get("id"), str(number))
+            keeps_spaces = (source.get("xml:space") or values.get("xml:space")) == "preserve"
+            yield _Unit(element, source, key, values.get("target-language") or values.get("trgLang", ""), keeps_spaces)
+        return
+    if element.name == "file" and "srcLang" in values:
+        values["original"] = element.get("id")
+    if element.name == "unit":
+        values["unit"] = element.get("id")
+    for at, child in enumerate(child for child in element.children if child.name not in ("notes", "originalData")):
+        yield from _units(child, values, at if element.name == "unit" else 0)
+
+
+def _has_translation(unit: _Unit, document: str, to: str) -> bool:
+    """Tools fill a new target with a copy of the source. In XLIFF 2, a segment's state is `initial` by default."""
+    if unit.target is None or not (text := unit.target.content(document).strip()) or names_another(unit.language, to):
+        return False
+    if unit.element.name == "segment":
+        is_new = unit.element.get("state") in ("", "initial")
+    else:
+        is_new = not (unit.language or unit.target.get("state"))
+    is_a_copy = text == unit.source.content(document).strip()
+    return unit.target.get("state") not in _UNTRANSLATED and not (is_new and is_a_copy)
+
+
+def _pieces(element: Element, document: str) -> Iterator[str | Markup]:
+    for part in element.parts(document):
+        if isinstance(part, str):
+            yield part
+            continue
+        name, is_kept = part.name, part.get("translate") == "no" or part.get("mtype") == "protected"
+        if name in _PAIRS and not is_kept and part.content(document):
+            is_sentence = part.get("mtype") == "seg"
+            yield Markup(part.start_tag(document), "wall" if is_sentence else "open", name)
+            yield from _pieces(part, document)
+            yield Markup(document[part.content_stop : part.stop], "wall" if is_sentence else "close", name)
         elif name in _HALVES:
-            yield Markup(whole, _HALVES[name], f"half {inner.get('rid') or inner.get('startRef') or inner.get('id')}")
+            label = f"half {part.get('rid') or part.get('startRef') or part.get('id')}"
+            yield Markup(part.whole(document), _HALVES[name], label)
+        elif name == "x" and (half := _ANGULARS_TAG.fullmatch(part.get("id"))):
+            yield Markup(part.whole(document), "open" if half[1] == "START" else "close", half[2])
+        elif part.get("ctype") == "lb" or part.get("subType") == "xlf:lb":
+            yield Markup(part.whole(document), "wall")
         else:
-            yield Markup(whole, "word" if name in (*_PAIRS, "ph", "x") else "aside")
-        yield from _of_text(inner.tail)
+            yield Markup(part.whole(document), "word" if name in (*_PAIRS, "ph", "x", "cp") else "aside")
 
 
-def _of_text(text: str | None) -> Segment:
-    """Tags that a source has as text, as in &lt;b&gt;, are protected too."""
-    return [
-        Markup(escape(part.text), part.role, part.name) if isinstance(part, Markup) else part
-        for part in parse_markup(text or "")
-    ]
+def _message(unit: _Unit, document: str, name: str) -> tuple[Message, dict[int, str]]:
+    """With the XML of the inline elements, by the characters that stand for them."""
+    texts, codes, xml = [], dict[str, Markup](), dict[int, str]()
+    for piece in _pieces(unit.source, document):
+        if isinstance(piece, Markup):
+            if len(codes) == len(STAND_INS):
+                line = document.count("\n", 0, unit.source.start) + 1
+                raise PolymtError(f"{name}:{line}: this source has over {len(STAND_INS):,} inline elements")
+            stand_in = chr(STAND_INS[len(codes)])
+            codes[stand_in], xml[ord(stand_in)] = Markup(stand_in, piece.role, piece.name), piece.text
+        texts.append(piece if isinstance(piece, str) else stand_in)
+    text = "".join(texts)
+    return Message(text if unit.keeps_spaces else _WRAPPED.sub(" ", text), codes=codes), xml
 
 
-def _set_language(root: etree._Element, to: str) -> set[etree._Element]:
-    """Returns the files whose targets were in another. In XLIFF 2, all have the root's."""
-    holders = (
-        [(root, "trgLang")] if root.get("srcLang") else [(file, "target-language") for file in root.iter("{*}file")]
-    )
-    in_another = set()
-    for holder, key in holders:
-        language = language_named(holder.get(key, ""))
-        if language is None or not are_same_language(language, to):
-            holder.set(key, to)
-            if language:
-                in_another.add(holder)
-    return in_another
+def _retagged(element: Element, document: str, values: dict[str, str | None]) -> Edit:
+    return element.start, element.content_start, with_attributes(element.start_tag(document), values)
 
 
-def _fill(unit: etree._Element, source: etree._Element, translated: Segment, to: str) -> None:
-    made = etree.fromstring(f"<target>{written(translated, escape)}</target>", _PARSER)
-    if (target := unit.find("{*}target")) is None:
-        target = deepcopy(source)
-        target.tag = etree.QName(etree.QName(source).namespace, "target").text
-        source.addnext(target)
-        source.tail = unit.text if unit.text and unit.text.isspace() else None
-    target.text, target[:] = made.text, list(made)
-    if _XML_LANG in target.attrib:
-        target.set(_XML_LANG, to)
-    if "state" in target.attrib:
-        target.set("state", "needs-review-translation")
-    if unit.get("state"):
-        unit.set("state", "translated")
-    if unit.get("approved") == "yes":
-        unit.set("approved", "no")
+def _with_target(unit: _Unit, document: str, target: str) -> Edit:
+    if unit.target:
+        return unit.target.start, unit.target.stop, target
+    before = document[unit.element.content_start : unit.element.children[0].start]
+    return unit.source.stop, unit.source.stop, (before if before.isspace() else "") + target
 
 
-def _has_translation(unit: etree._Element) -> bool:
-    target = unit.find("{*}target")
-    return target is not None and bool("".join(target.itertext()).strip()) and target.get("state") not in _UNTRANSLATED
+def _filled(unit: _Unit, document: str, content: str, is_remembered: bool, to: str) -> Iterator[Edit]:
+    """It is marked for review, or as a memory's match."""
+    name, values = f"{unit.source.prefix}target", dict[str, str | None]()
+    start_tag = regex.sub(r"\s*/>\Z", ">", unit.target.start_tag(document)) if unit.target else f"<{name}>"
+    if unit.target and unit.target.get("xml:lang"):
+        values["xml:lang"] = to
+    if unit.source.get("xml:space"):
+        values["xml:space"] = "preserve" if unit.keeps_spaces else "default"
+    if unit.element.name == "segment":
+        origin = "polymt:memory" if is_remembered else "polymt:needs-review"
+        yield _retagged(unit.element, document, {"state": "translated", "subState": origin})
+    elif is_remembered:
+        values |= {"state": "translated", "state-qualifier": "leveraged-tm"}
+    else:
+        values |= {"state": "needs-review-translation", "state-qualifier": "mt-suggestion"}
+    if unit.element.get("approved") == "yes":
+        yield _retagged(unit.element, document, {"approved": "no"})
+    yield _with_target(unit, document, f"{with_attributes(start_tag, values)}{content}</{name}>")
+
+
+def _from_earlier(units: list[_Unit], document: str, job: Job) -> dict[Element, Edit]:
+    """A unit whose source is the same is taken over whole, with its notes and state."""
+    if not job.earlier:
+        return {}
+    name, earlier = job.earlier
+    old, edits = dict[tuple[str, ...], _Unit](), {}
+    for unit in _units(_root(earlier, name), {}):
+        if names_another(unit.language, job.to):
+            raise job.in_another_language(unit.language)
+        if _has_translation(unit, earlier, job.to):
+            old[*unit.key, *unit.source.content(earlier).split()] = unit
+    used = set()
+    for unit in units:
+        if before := old.get(key := (*unit.key, *unit.source.content(document).split())):
+            edits[unit.element] = (unit.element.start, unit.element.stop, before.element.whole(earlier))
+            used.add(key)
+    job.lost.extend(key[1] for key in old if key not in used)
+    return edits
 
 
 def convert(document: str, job: Job) -> str:
-    try:
-        root = etree.fromstring(_DECLARATION.sub("", document), _PARSER)
-    except etree.XMLSyntaxError as error:
-        raise PolymtError(f"{job.name}:{error.lineno}: not valid XML: {error.msg.partition(', line')[0]}") from None
-    if _name_of(root) != "xliff":
-        raise PolymtError(f"{job.name}:1: not XLIFF: it has no <xliff>")
-    for entity in root.iter(etree.Entity):
-        raise PolymtError(f"{job.name}:{entity.sourceline}: polymt does not expand the entity {entity.text}")
-    in_another = _set_language(root, job.to)
-    units = [
-        unit
-        for unit in root.iter("{*}trans-unit", "{*}segment")
-        if unit.find("{*}source") is not None
-        and next(
-            (element.get("translate") for element in (unit, *unit.iterancestors()) if element.get("translate")), ""
-        )
-        != "no"
-    ]
-    waiting = [unit for unit in units if not (_has_translation(unit) and in_another.isdisjoint(unit.iterancestors()))]
-    sources = [[*unit.iterfind("{*}source"), *unit.iterfind("{*}seg-source")][-1] for unit in waiting]
-    for unit, source, translated in zip(
-        waiting, sources, job.translate([paired(_parts(source)) for source in sources]), strict=True
-    ):
-        _fill(unit, source, translated, job.to)
-    if len(waiting) < len(units):
-        say(f"{job.name}: kept the translations that {len(units) - len(waiting):,} of {len(units):,} units had")
-    declaration = '<?xml version="1.0" encoding="UTF-8"?>\n' if _DECLARATION.match(document) else ""
-    return declaration + etree.tostring(root.getroottree(), encoding="unicode") + "\n"
+    root = _root(document, job.name)
+    units = list(_units(root, {}))
+    taken = _from_earlier(units, document, job)
+    edits = list(taken.values())
+    holders = (
+        [(root, "trgLang")]
+        if root.get("srcLang")
+        else [(x, "target-language") for x in root.children if x.name == "file"]
+    )
+    for holder, key in holders:
+        if language_named(holder.get(key)) is None or names_another(holder.get(key), job.to):
+            edits.append(_retagged(holder, document, {key: job.to}))
+
+    waiting = [unit for unit in units if unit.element not in taken and not _has_translation(unit, document, job.to)]
+    prepared = [_message(unit, document, job.name) for unit in waiting]
+    translated: list[Made] = translate_messages([message for message, _ in prepared], job)
+    for unit, (message, xml), made in zip(waiting, prepared, translated, strict=True):
+        content = unit.source.content(document) if made.text == message.text else escape(made.text).translate(xml)
+        edits += _filled(unit, document, content, made.is_remembered, job.to)
+    job.say_kept(len(units) - len(waiting), len(units), "units")
+    return edited(document, edits)

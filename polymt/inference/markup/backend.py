@@ -67,7 +67,11 @@ class KeepingMarkup:
         """A line with markup or terms gets only its best candidate."""
         plain = [at for at, line in enumerate(lines) if _is_plain(line.content, options.glossary)]
         found = dict(zip(plain, self._plain([lines[at] for at in plain], options), strict=True))
-        pieces = {at: list(self._pieces(line.content, options)) for at, line in enumerate(lines) if at not in found}
+        pieces = {
+            at: list(pieces_of(line.content, self.searcher.tokenizer, options))
+            for at, line in enumerate(lines)
+            if at not in found
+        }
         sentences = {
             (at, number): Line(parts, lines[at].number)
             for at, of_line in pieces.items()
@@ -96,24 +100,6 @@ class KeepingMarkup:
             translation.map(partial(_in_place_of, text))
             for (text, _), translation in zip(texts, self.inner.translate(given, options), strict=True)
         ]
-
-    def _pieces(self, segment: Segment, options: TranslateOptions) -> Iterator[tuple[bool, Segment]]:
-        """Each sentence, and what lies between them; and whether it is to be translated."""
-
-        def split(text: str) -> list[str]:
-            return sentences_in(self.searcher.tokenizer, text, options.source) if options.split else [text]
-
-        for is_wall, run in groupby(segment, lambda part: isinstance(part, Markup) and part.role == "wall"):
-            parts = list(run)
-            sentences = [parts] if is_wall else list(in_sentences(parts, options.glossary, split))
-            for number, sentence in enumerate(sentences, 1):
-                if not has_letters(text_of(sentence)):
-                    yield False, sentence
-                    continue
-                before, text, after = _peeled(sentence)
-                if number < len(sentences) and not any(isinstance(part, Markup) for part in after):
-                    after = [sentence_separator(options.to)]
-                yield from ((False, before), (True, text), (False, after))
 
     def _sentences(
         self, sentences: dict[Place, Line[Segment]], options: TranslateOptions
@@ -169,6 +155,25 @@ class KeepingMarkup:
             for at, leg in enumerate(legs_of(self.searcher.saved, options))
         ]
         return [reduce(np.matmul, reversed(of_draft)) for of_draft in zip(*by_leg, strict=True)]
+
+
+def pieces_of(segment: Segment, tokenizer: Tokenizer, options: TranslateOptions) -> Iterator[tuple[bool, Segment]]:
+    """Each sentence, and what lies between them; and whether it is to be translated."""
+
+    def split(text: str) -> list[str]:
+        return sentences_in(tokenizer, text, options.source) if options.split else [text]
+
+    for is_wall, run in groupby(segment, lambda part: isinstance(part, Markup) and part.role == "wall"):
+        parts = list(run)
+        sentences = [parts] if is_wall else list(in_sentences(parts, options.glossary, split))
+        for number, sentence in enumerate(sentences, 1):
+            if not has_letters(text_of(sentence)):
+                yield False, sentence
+                continue
+            before, text, after = _peeled(sentence)
+            if number < len(sentences) and not any(isinstance(part, Markup) for part in after):
+                after = [sentence_separator(options.to)]
+            yield from ((False, before), (True, text), (False, after))
 
 
 def _is_plain(segment: Segment, glossary: Glossary) -> bool:

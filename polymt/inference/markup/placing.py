@@ -150,7 +150,8 @@ class _Placer:
         for place in range(1, len(target)):  # not between a word and its comma, unless it was there
             gains[place] -= 2 * (self._is_sign[target[place]] and not (self._words[target[place]].gap or follows_sign))
         if spare:
-            gains[0], gains[max(len(gains) - spare, 0) :] = _NEVER, _NEVER
+            words_before = np.cumsum([0, *~self._is_sign[target]])
+            gains[(words_before == 0) | (words_before[-1] - words_before < spare)] = _NEVER
             if gains.max() == _NEVER:
                 raise NoRoom
         return target.start + int(gains.argmax())

@@ -1,11 +1,14 @@
 """The parts of a text that are not translated, and must come back as they are."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import cache
+from typing import Any, Literal, NamedTuple
 
 import regex
+
+from polymt.inference.markup import icu
 
 # word:  it takes part in the sentence, as a placeholder does
 # aside: it stands between words, as an emoji does
@@ -20,9 +23,14 @@ class Markup:
     text: str  # as the file has it
     role: Role
     name: str = ""  # a tag's, by which `paired` finds its other half
+    example: str = ""  # what the model sees in its place, such as a number
 
 
 Segment = list[str | Markup]
+
+STAND_INS = range(0xD800, 0xE000)  # characters that no text has, and that may so stand for a file's own markup
+COUNT = "count "  # with its branch's selector, the name of ICU's #
+_ICU = "icu"
 
 _IN_URL = r"""(?:[^\s<>"`()\u3000-\u303f\uff00-\uffef]|\([^\s<>"()]{0,200}\))"""
 _URL_END = r"""(?<![.,;:!?'*\]»«”“’…])"""
@@ -31,39 +39,94 @@ _URL = (
     rf"(?i:(?<![a-z])(?:[a-z][a-z\d+]{{1,15}}://|www\.|mailto:){_IN_URL}+{_URL_END}|{_HOST}(?:/{_IN_URL}*{_URL_END})?)"
 )
 _ADDRESS = r"(?<![\p{Latin}\d_.+-])[\p{Latin}\d_.+-]{1,64}@[\p{Latin}\d-]{1,63}(?:\.[\p{Latin}\d-]{1,63}){1,8}"
-_CODE = r"(?<!`)(?<ticks>`{1,5})(?!`).{1,1000}?(?<!`)\g<ticks>(?!`)"
+# Sphinx has a role before it, or the _ of a link after it.
+_CODE = r"(?::[\w:+.-]{1,50}:)?(?<!`)(?<ticks>`{1,5})(?!`).{1,1000}?(?<!`)\g<ticks>(?!`)(?:_{1,2}(?!\w))?"
 _BRACES = r"[$%#]?\{(?:[^{}]|\{[^{}]{0,200}\}){0,400}+\}"
 _PRINTF = r"%(?:\d{1,2}\$|\(\w{1,100}\))?[-+#0']{0,5}(?:\d{1,4}|\*)?(?:\.(?:\d{1,4}|\*))?(?:hh|ll|[hlLqjzt])?[a-zA-Z@]"
-_PERCENT = rf"%%|%[A-Z_]{{2,50}}\b%?|(?!(?<=\d)%\p{{L}}{{2}}){_PRINTF}|%\d\b"  # but not the German 100%ig
-_PLACEHOLDER = rf"{_BRACES}|{_PERCENT}|\$[A-Z_][A-Z\d_]{{1,50}}\b|&#?\w{{2,10}};"
+_NAMED = r"%(?!(?:hh|ll|[hlLqjzt])[a-z]%)[A-Za-z_]\w{1,50}%(?![%\w])|%[A-Z_]{2,50}\b%?|%<\w{1,50}>[\d.]{0,5}[a-z]"
+_PERCENT = rf"%%|{_NAMED}|%L?\d\d?\b(?![$.]\w)|(?!(?<=\d)%\p{{L}}{{2}}){_PRINTF}|%\d\b"  # but not the German 100%ig
+_DOLLAR = r"\$t\([^()]{1,200}\)|\$[A-Z_][A-Z\d_]{1,50}\b\$?"
+_DOLLAR += r"|(?<!\w)\$(?:[a-zA-Z_]\w{0,50}\$?|[1-9](?![.,]?\d|\w| [mb]illion))"  # but no larger sum of money
+# Laravel's, and Vue's.
+_COLON = r"""(?<![^\s("'“«>/]):[A-Za-z_]\w{1,50}+(?![:`])|(?<!\S)@(?:\.\w{1,20})?:\w[\w.]{0,100}(?<!\.)"""
+_PLACEHOLDER = rf"{_BRACES}|{_PERCENT}|{_DOLLAR}|{_COLON}|&#?\w{{2,10}};"
 _EMOJI = r"(?=[\p{Extended_Pictographic}\p{Regional_Indicator}]|[#*\d]\ufe0f?\u20e3)\X"
 _TAG = r"""<(?<closing>/?)(?<name>\w[\w:-]{0,50}+)(?:[\s.](?:[^<>"']|"[^"<]{0,2000}+"|'[^'<]{0,2000}+'){0,500}+)?/?>"""
 
-_ONE_WORD = rf"(?:{_CODE}|{_ADDRESS}|{_URL}|{_PLACEHOLDER})"
-_WORDS = rf"{_ONE_WORD}(?:[-/:.=_x]?{_ONE_WORD}){{0,20}}+"  # {width}x{height} stays together
-_QUOTED = rf"""(?<!\w)["'“‘„«]{_WORDS}["'”’“»](?!\w)|\({_WORDS}\)"""
-_ASIDE = rf"(?:{_EMOJI})+|\{{\\[^{{}}]{{1,200}}\}}"  # the second is a subtitle's styling
-_OUTSIDE_TAGS = rf"(?<wall>(?<!\s) *+[\t\n\r]\s*+)|(?<aside>{_ASIDE})|(?<word>{_QUOTED}|{_WORDS})"
-_WITHOUT_TAGS = regex.compile(_OUTSIDE_TAGS)
-_WITH_TAGS = regex.compile(rf"(?<word><(?:{_ADDRESS}|{_URL})>)|(?<tag>{_TAG})|{_OUTSIDE_TAGS}")
-_MAY_HAVE_MARKUP = regex.compile(r"[^\p{L}\p{M}\d ,.!?'’\"()-]|\.\w|[\u20e3\u2139]")
-_TAKES_ITS_TURN = regex.compile(r"%(?!\d+\$|\d\b|[(%{]|[A-Z_]{2})|\{[:!}]")
+# The second is a subtitle's styling.
+_ASIDE = rf"(?:{_EMOJI})+|\{{\\[^{{}}]{{1,200}}\}}|\x1b\[[\d;]{{0,20}}m|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\p{{Cs}}]"
+_MAY_HAVE_MARKUP = regex.compile(r"[^\p{L}\p{M}\d ,.!?'’\"()-]|\.\w|--\w|[\u20e3\u2139]")
+_TAKES_ITS_TURN = regex.compile(rf"(?:{_NAMED})(*SKIP)(*FAIL)|%(?!\d+\$|L?\d\d?\b(?!\.\w)|[(%{{])|\{{[:!}}]")
+_ICU_SIGN = regex.compile(rf"(?:''|\{{[^{{}}]*\}}|<\w[^<>]*>|{_URL})(*SKIP)(*FAIL)|({icu.QUOTED}|#)")
 PLACEHOLDER_OR_TAG = regex.compile(rf"{_PLACEHOLDER}|{_TAG}")
 
 
-def parse_markup(text: str, with_tags: bool = True, quote: Callable[[str], str] = str) -> Segment:
-    """`quote` gives text as the file would have it."""
-    segment, done = Segment(), 0
-    if _MAY_HAVE_MARKUP.search(text):
-        for found in (_WITH_TAGS if with_tags else _WITHOUT_TAGS).finditer(text):
-            if with_tags and found["tag"]:
-                role: Role = "aside" if found[0].endswith("/>") else "close" if found["closing"] else "open"
-                markup = Markup(found[0], role, found["name"].lower())
+class Syntax(NamedTuple):
+    """What one kind of text has besides, as regular expressions."""
+
+    placeholder: str = ""
+    markup: str = ""  # each alternative is a group that has its role for a name
+
+
+_PLAIN = Syntax()
+
+
+@cache
+def _pattern(with_tags: bool, syntax: Syntax) -> regex.Pattern[str]:
+    word = "|".join(filter(None, [_CODE, _ADDRESS, _URL, syntax.placeholder, _PLACEHOLDER]))
+    words = rf"(?:{word})(?:[-/:.=_x]?(?:{word})){{0,20}}+"  # {width}x{height} stays together
+    quoted = rf"""(?<!\w)["'“‘„«]{words}["'”’“»](?!\w)|\({words}\)"""
+    tags = rf"(?<word><(?:{_ADDRESS}|{_URL})>)|(?<tag>{_TAG})" if with_tags else ""
+    others = rf"(?<aside>{_ASIDE})|(?<word>{quoted}|{words})"
+    return regex.compile("|".join(filter(None, [tags, others, syntax.markup, r"(?<wall>(?<!\s) *+[\t\n\r]\s*+)"])))
+
+
+def _parts(text: str, pattern: regex.Pattern[str], quote: Callable[[str], str]) -> Iterator[str | Markup]:
+    done = 0
+    for found in pattern.finditer(text) if _MAY_HAVE_MARKUP.search(text) else ():
+        role: Any = found.lastgroup
+        if role == "tag":
+            role = "aside" if found[0].endswith("/>") else "close" if found["closing"] else "open"
+            markup = Markup(found[0], role, found["name"].lower())
+        else:
+            markup = Markup(quote(found[0]), role, found[0] if role in ("open", "close") else "")
+        yield from (text[done : found.start()], markup)
+        done = found.end()
+    yield text[done:]
+
+
+def _of_message(
+    message: icu.Message, of_text: Callable[[str], Iterator[str | Markup]], count: str = ""
+) -> Iterator[str | Markup]:
+    """Each branch is a text of its own. Within a plural, # is its number."""
+    for part in message:
+        if isinstance(part, icu.Choice):
+            yield Markup(part.head, "wall", _ICU)
+            for opening, selector, inner in part.branches:
+                yield Markup(opening, "wall", _ICU)
+                yield from _of_message(inner, of_text, COUNT + selector if part.kind == "plural" else count)
+                yield Markup("}", "wall", _ICU)
+            yield Markup(part.end, "wall", _ICU)
+            continue
+        for at, text in enumerate(_ICU_SIGN.split(part)):
+            if at % 2:
+                yield Markup(text, "word", count if text == "#" else "")
             else:
-                markup = Markup(quote(found[0]), "wall" if found["wall"] else "aside" if found["aside"] else "word")
-            segment += [text[done : found.start()], markup]
-            done = found.end()
-    return paired([*segment, text[done:]])
+                yield from of_text(text.replace("''", "'"))
+
+
+def parse_markup(
+    text: str, with_tags: bool = True, quote: Callable[[str], str] = str, syntax: Syntax = _PLAIN
+) -> Segment:
+    """`quote` gives text as the file would have it."""
+    pattern = _pattern(with_tags, syntax)
+    if with_tags and (message := icu.parse(text)):
+        return paired(_of_message(message, lambda text: _parts(text, pattern, quote)))
+    return paired(_parts(text, pattern, quote))
+
+
+def is_icu(segment: Segment) -> bool:
+    return any(isinstance(part, Markup) and part.name == _ICU for part in segment)
 
 
 def paired(parts: Iterable[str | Markup]) -> Segment:
@@ -106,3 +169,8 @@ def written(segment: Segment, escape: Callable[[str], str] = str) -> str:
             parts += [escape(run), part.text]
             run = ""
     return "".join([*parts, escape(run)])
+
+
+def written_line(segment: Segment) -> str:
+    """As plain text. In an ICU message, the model's own signs must not become syntax."""
+    return written(segment, icu.harmless if is_icu(segment) else str)

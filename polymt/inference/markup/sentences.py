@@ -53,7 +53,8 @@ def _shown(parts: Segment, uses_placeholders: bool) -> tuple[list[str], dict[str
         if isinstance(part, str):
             text = part
         elif part.role == "word" and uses_placeholders and letter:
-            placeholders[name := f"{letter}{len(placeholders) + 1}"] = part
+            is_free = part.example and part.example not in placeholders and part.example not in plain
+            placeholders[name := part.example if is_free else f"{letter}{len(placeholders) + 1}"] = part
             text = (" " if need_a_space(last, name) else "") + name + (" " if need_a_space(name, following) else "")
         else:
             divides = part.role == "cut" or (part.role in ("word", "aside") and need_a_space(last, following))

@@ -5,29 +5,37 @@ import gc
 import hmac
 import logging
 import os
+import secrets
 import signal
 import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from urllib.parse import quote
 
 import regex
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
+from cachetools import TTLCache
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.aiohttp import make_aiohttp_handler
 
 from polymt.core.console import say, warn
 from polymt.core.errors import GpuFailed, OutOfMemory, PolymtError
-from polymt.inference.server.service import Answer, Question, Service
+from polymt.inference.documents import FORMATS, format_named
+from polymt.inference.server.service import Question, Service, Upload
 
 MOST_WAITING_REQUESTS, MOST_WAITING_CHARACTERS = 512, 500_000
 
 MOST_BYTES, MOST_CHARACTERS, MOST_TEXTS = 1 << 20, 100_000, 1000  # of a request
+MOST_BYTES_OF_FILE = 16 << 20
+_KEPT_BYTES, _KEPT_SECONDS = 512 << 20, 1800  # of translated files, until they are fetched
+_SUFFIXES = ["txt", "arb", *(suffix for format_ in FORMATS.values() for suffix in format_.suffixes.split())]
 _PAGE = Path(__file__).with_name("page.html")
 _GPU_FAILED = "The GPU has failed, and the server must be restarted"
 _NO_TEXT = regex.compile(r"[\0\p{Surrogate}]")
@@ -37,27 +45,33 @@ _SECONDS_TO_FINISH = 600
 _BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)  # seconds
 
 
+Result = TypeVar("Result")
+
+
 class Full(Exception):
     pass
 
 
 class Admission:
-    def __init__(self, answer: Callable[[Question, threading.Event], Answer]) -> None:
-        self._answer, self._threads = answer, ThreadPoolExecutor(MOST_WAITING_REQUESTS)
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(MOST_WAITING_REQUESTS)
         self.waiting = self._characters = 0
 
-    async def ask(self, question: Question) -> Answer:
-        if self.waiting >= MOST_WAITING_REQUESTS or self._characters + question.size > MOST_WAITING_CHARACTERS:
+    async def ask(self, answer: Callable[[threading.Event], Result], size: int) -> Result:
+        if self.waiting >= MOST_WAITING_REQUESTS or self._characters + size > MOST_WAITING_CHARACTERS:
             raise Full
-        self.waiting, self._characters = self.waiting + 1, self._characters + question.size
+        self.waiting, self._characters = self.waiting + 1, self._characters + size
         client_has_gone = threading.Event()
         try:
-            return await asyncio.get_running_loop().run_in_executor(
-                self._threads, self._answer, question, client_has_gone
-            )
+            return await asyncio.get_running_loop().run_in_executor(self._threads, answer, client_has_gone)
+        except PolymtError:
+            raise
+        except Exception as error:
+            warn(f"a translation failed: {error!r}")
+            raise Refusal(500, "Cannot translate this text") from None
         finally:
             client_has_gone.set()  # aiohttp cancels the handler of a connection that has closed
-            self.waiting, self._characters = self.waiting - 1, self._characters - question.size
+            self.waiting, self._characters = self.waiting - 1, self._characters - size
 
 
 class Refusal(Exception):
@@ -150,15 +164,16 @@ class Metrics:
 
 class Api:
     def __init__(self, service: Service, api_key: str | None) -> None:
-        self._service, self._admission, self._api_key = service, Admission(service.answer), api_key
+        self._service, self._admission, self._api_key = service, Admission(), api_key
         self._uploads: set[asyncio.Task[Any]] = set()
         self._metrics = Metrics(self._admission)
+        self._files = TTLCache[str, bytes](_KEPT_BYTES, _KEPT_SECONDS, getsizeof=lambda content: len(content) + 1000)
 
-    async def _fields(self, request: web.Request) -> dict[str, Any]:
+    async def _fields(self, request: web.Request, most_bytes: int = MOST_BYTES) -> dict[str, Any]:
         """From JSON, a form or the address."""
-        if (request.content_length or 0) > MOST_BYTES:
-            raise Refusal(413, f"Invalid request: the limit is {MOST_BYTES} bytes")
-        task = asyncio.current_task()
+        if (request.content_length or 0) > most_bytes:
+            raise Refusal(413, f"Invalid request: the limit is {most_bytes} bytes")
+        request, task = request.clone(client_max_size=most_bytes), asyncio.current_task()
         assert task
         self._uploads.add(task)
         try:
@@ -181,13 +196,7 @@ class Api:
         language = None if source == "auto" else service.language(source, is_source=True)
         target = service.language(_text(fields, "target"))
         question = Question(texts, language, target, format_ == "html", _alternatives(fields))
-        try:
-            answer = await self._admission.ask(question)
-        except (PolymtError, Full):
-            raise
-        except Exception as error:
-            warn(f"a translation failed: {error!r}")
-            raise Refusal(500, "Cannot translate this text") from None
+        answer = await self._admission.ask(partial(service.answer, question), question.size)
         found = answer.translations
         for text, (detected, _) in zip(texts, answer.sources, strict=True):
             self._metrics.characters.labels(detected, target).inc(len(text))
@@ -201,6 +210,32 @@ class Api:
         is_list = isinstance(fields["q"], list)
         body = {key: values if is_list else values[0] for key, values in results.items()}
         return web.json_response(body | ({"warnings": answer.warnings} if answer.warnings else {}))
+
+    async def translate_file(self, request: web.Request) -> web.Response:
+        fields, service = await self._fields(request, MOST_BYTES_OF_FILE), self._service
+        if not isinstance(file := fields.get("file"), web.FileField):
+            raise Refusal(400, "Invalid request: missing file parameter")
+        with file.file:
+            name, content = regex.sub(r".*[/\\]|[^\w .-]", "", file.filename)[-200:], file.file.read()
+        if (suffix := Path(name).suffix.lower().removeprefix(".")) not in _SUFFIXES:
+            raise Refusal(400, f"{name}: unsupported format. This server takes {', '.join(_SUFFIXES)}")
+        source = None if _text(fields, "source") == "auto" else service.language(fields["source"], is_source=True)
+        format_ = "json" if suffix == "arb" else format_named(suffix)
+        upload = Upload(name, format_, content, source, service.language(_text(fields, "target")))
+        made, warnings = await self._admission.ask(partial(service.answer_file, upload), MOST_CHARACTERS)
+        # Its address is the only key that a download needs, so no one must be able to guess it.
+        key = f"{secrets.token_urlsafe(24)}.{Path(name).stem}_{upload.target}.{suffix}"
+        self._files[key] = made
+        body = {"translatedFileUrl": str(request.url.origin() / "download_file" / key)}
+        return web.json_response(body | ({"warnings": warnings} if warnings else {}))
+
+    async def download_file(self, request: web.Request) -> web.Response:
+        """Always as an attachment: a browser must not run an uploaded page as this site's own."""
+        if (content := self._files.get(key := request.match_info["name"])) is None:
+            raise Refusal(404, f"There is no such file. A translation is kept for {_KEPT_SECONDS // 60} minutes")
+        disposition = f"attachment; filename*=UTF-8''{quote(key.partition('.')[2])}"
+        headers = {"Content-Disposition": disposition, "X-Content-Type-Options": "nosniff"}
+        return web.Response(body=content, content_type="application/octet-stream", headers=headers)
 
     async def detect(self, request: web.Request) -> web.Response:
         text = " ".join(_texts(await self._fields(request)))
@@ -223,8 +258,8 @@ class Api:
         has_key = bool(self._api_key)
         features = {
             "suggestions": False,
-            "filesTranslation": False,
-            "supportedFilesFormat": [],
+            "filesTranslation": True,
+            "supportedFilesFormat": [f".{suffix}" for suffix in _SUFFIXES],
             "model": self._service.name,
         }
         return web.json_response({"charLimit": MOST_CHARACTERS, "apiKeys": has_key, "keyRequired": has_key, **features})
@@ -239,6 +274,8 @@ class Api:
         application.add_routes(
             [
                 web.post("/translate", self.translate),
+                web.post("/translate_file", self.translate_file),
+                web.get("/download_file/{name}", self.download_file),
                 web.post("/detect", self.detect),
                 web.get("/languages", self.languages),
                 web.post("/languages", self.languages),  # as older clients ask

@@ -17,17 +17,21 @@ from polymt.core.config.stages import Search
 from polymt.core.console import collected_warnings, warn
 from polymt.core.errors import GpuFailed, PolymtError
 from polymt.core.files import run_holding
+from polymt.core.parallel import in_lists_of
 from polymt.inference.backend import count_problems
 from polymt.inference.compose import translate_segments, translate_text
 from polymt.inference.detect import Guess, detect, detect_sources
-from polymt.inference.documents import html
+from polymt.inference.documents import html, translate_document
 from polymt.inference.documents.base import Job
+from polymt.inference.documents.encoding import DocumentFile
 from polymt.inference.markup.glossary import Glossary, languages_of_header
-from polymt.inference.markup.segments import Segment
+from polymt.inference.markup.segments import Segment, parse_markup, text_of, written_line
 from polymt.inference.options import TranslateOptions, check_abilities, checked_options, require_translator
 from polymt.inference.search.beam import LogitConstraints
 from polymt.inference.server.scheduler import ContinuousSearcher
 
+MOST_CHARACTERS_OF_FILE = 1_000_000  # of its text
+_SEGMENTS_AT_ONCE, _SEGMENTS_TO_TELL = 256, 200
 _TAG = regex.compile(r"<[^<>]*>")
 _LIBRETRANSLATES_CODES = {"zt": "zh-Hant", "pb": "pt-BR"}
 
@@ -44,6 +48,15 @@ class Question:
     def size(self) -> int:
         """In characters. Even an empty text takes some work."""
         return sum(len(text) + 20 for text in self.texts)
+
+
+@dataclass(frozen=True)
+class Upload:
+    name: str
+    format: str | None  # None for plain lines
+    content: bytes
+    source: str | None
+    target: str
 
 
 @dataclass(frozen=True)
@@ -163,6 +176,35 @@ class Service:
         found = translate_text(self._searcher, options, texts)
         warnings.update(count_problems(found))
         return [[text for text, _ in translation.candidates] for translation in found]
+
+    def answer_file(self, upload: Upload, client_has_gone: threading.Event) -> tuple[bytes, list[str]]:
+        """Its translation, and any warnings."""
+        warnings, source, characters = Counter[str](), upload.source, 0
+
+        def translate_all(segments: list[Segment]) -> list[Segment]:
+            nonlocal source, characters
+            texts = list(map(text_of, segments))
+            if (characters := characters + sum(map(len, texts))) > MOST_CHARACTERS_OF_FILE:
+                raise PolymtError(f"{upload.name} has over {MOST_CHARACTERS_OF_FILE:,} characters to translate")
+            if segments and not source:
+                ((source, _),) = self._sources(Question([" ".join(texts[:_SEGMENTS_TO_TELL])], None, upload.target))
+            if source == upload.target:
+                raise PolymtError(f"{upload.name} is already in {source}")
+            found = []
+            for some in in_lists_of(_SEGMENTS_AT_ONCE, segments):
+                found += translate_segments(self._searcher, self._options(source, upload.target, 0), some)
+            warnings.update(count_problems(found))
+            return [translation.best for translation in found]
+
+        job = Job(upload.name, source, upload.target, translate_all)
+        with self._searcher.for_client(client_has_gone), collected_warnings() as messages:
+            if upload.format:
+                made = translate_document(upload.content, upload.format, job)
+            else:
+                file = DocumentFile.read(upload.content, upload.name, "utf-8")
+                lines = job.translate(list(map(parse_markup, file.text.split("\n"))))
+                made = file.bytes_of("\n".join(map(written_line, lines)), upload.name)
+        return made, [*(f"{count:,} lines {what}" for what, count in warnings.items()), *messages]
 
     def answer(self, question: Question, client_has_gone: threading.Event) -> Answer:
         """Many threads may call it at once."""

@@ -1,13 +1,16 @@
 """Only a document's text changes."""
 
+import codecs
+from copy import deepcopy
 from pathlib import Path
 
 import polib
 import pytest
+import regex
 from hypothesis import given
 from hypothesis import strategies as st
 
-from polymt.inference.documents import converter_for, format_of
+from polymt.inference.documents import converter_for, format_of, translate_document
 from polymt.inference.documents.base import Job
 from polymt.inference.markup.segments import Markup, text_of
 from tests.inference.documents.structure import STRUCTURE
@@ -111,6 +114,38 @@ msgstr "Mein Kenia"
 <file id="f"><unit id="1">
 <segment><source><pc id="1">March</pc> 3, 2021 <ph id="2"/></source></segment></unit></file></xliff>
 """,
+    "film.ass": """[Script Info]
+Title: March
+ScriptType: v4.00+
+
+[Events]
+Format: Layer, Start, End, Style, Name, MarginL, MarginR, MarginV, Effect, Text
+Dialogue: 0,0:00:01.00,0:00:03.00,Default,Ana,0,0,0,,{\\an8}March 3, 2021,\\N{\\i1}in 12 days{\\i0}
+Comment: 0,0:00:01.00,0:00:03.00,Default,,0,0,0,,in 12 days
+Dialogue: 0,0:00:09.00,0:00:10.00,Sign,,0,0,0,,{\\p1}m 0 0 l 9 9{\\p0}
+""",
+    "en.json": """{
+\t"é": {"when": "in {{count}} days", "n": 1.0, "list": ["March 3, 2021", null]},
+\t"icu": "in {n, plural, one {# day} other {# days}} for {name}",
+\t"key": {"message": "in 12 days \\u00e9", "description": "March"}
+}""",
+    "en.yml": """# March é
+en:
+  plain: in 12 days  # a comment
+  quoted: &a 'March 3, 2021'
+  again: *a
+  flow: [Kenya, "in %{n} days", yes, 3]
+  literal: |
+    in 12 days
+
+    March 3, 2021
+  folded: >-
+    in 12
+    days
+  days:
+    one: in 1 day
+    other: in %{count} days
+""",
     "notes.txt": "  March 3, 2021\n\n---\nin {n} days\n",
 }
 
@@ -169,6 +204,7 @@ MARKUP = [
     "~~",
     "a",
     " ",
+    *["{", "}", "{{", "{%", "%", ": ", " #", "\n", "$$", ":::", "\\N", "@", "\ud800"],
 ]
 
 
@@ -187,6 +223,25 @@ def test_whatever_a_model_writes_stays_text(name, output):
     assert_same_structure(
         name, converter_for(format_of(Path(name)))(DOCUMENTS[name], Job(name, "en", "de", translate_all))
     )
+
+
+@pytest.mark.parametrize("name", [name for name in DOCUMENTS if name != "notes.txt"])
+@pytest.mark.parametrize("form", ["utf-8", "utf-16", "mixed line ends"])
+def test_a_copy_changes_only_the_language_and_the_marks_for_review(name, form):
+    text, encoding = DOCUMENTS[name], "utf-16" if form == "utf-16" else "utf-8"
+    text = text.replace("UTF-8", "UTF-16").replace("\n", "\r\n") if form == "utf-16" else text
+    text = text.replace("\n", "\r\n", 2) if form == "mixed line ends" and not name.endswith((".po", ".xlf")) else text
+    made = translate_document(text.encode(encoding), format_of(Path(name)), Job(name, "en", "de", deepcopy))
+    assert without_marks(made.decode(encoding)) == without_marks(text)
+    assert form != "utf-16" or made.startswith(codecs.BOM_UTF16)
+
+
+def without_marks(text):
+    added = (
+        r"""\s*<target[^>]*/>|\s*<target.*?</target>| (lang|trgLang|target-language|state|subState)="[^"]*"| fuzzy,"""
+    )
+    added += r"""|(?<=^msgstr\S* ).*|^"(Language|Plural-Forms):.*\n|(?<=charset=)[\w-]+|^(en|de):"""
+    return regex.sub(added, "", text, flags=regex.MULTILINE)
 
 
 def test_a_sentence_that_spans_cues_is_translated_whole(translated):
@@ -208,7 +263,7 @@ def test_what_is_not_text_stays_as_it_was_written(translated):
         "<pre>in 12 days</pre>",
     ):
         assert kept in page
-    assert 'title="in 3 Stunden"' in page
+    assert "title='in 3 Stunden'" in page
     catalog = polib.pofile(translated / "app.po")
     assert catalog.metadata["Language"] == "de" and catalog.find("Kenya").msgstr == "Mein Kenia"
     assert catalog[0].msgstr.endswith("\n") and len(catalog[1].msgstr_plural) == 2
@@ -238,7 +293,19 @@ def test_ray_workers_give_the_same_documents(trained_run, originals, translated,
         ("a.xlf", "<xliff>\n<file></xliff>", "a.xlf:2"),
         ("a.xlf", '<!DOCTYPE x [<!ENTITY e "a">]><xliff>&e;</xliff>', "entity"),
         ("a.md", "a\n\udce4", "a.md:2"),
+        ("a.json", '{\n"a": "b",\n}', "a.json:"),
+        ("a.yml", "a: b\n c: d\n", "a.yml:2"),
+        ("a.ass", "[Events]\nDialogue: 0,May\n", "a.ass:2"),
+        ("a.docx", "May", "cannot be read as .docx"),
+        ("a.json", "[" * 100_000, "100 levels"),
+        ("a.yml", "[" * 100_000, "100 levels"),
+        ("a.xlf", "<xliff>" * 100_000, "100 levels"),
+        ("a.md", "> " * 100_000 + "May", "100 levels"),
+        ("a.txt", "{n, select, other {" * 10_000, "100 levels"),
+        ("a.ts", "export default {}", "unsupported format .ts"),
+        ("a.properties", "key=May", "--format text"),
     ],
+    ids=lambda value: value[:20].encode(errors="replace").decode(),
 )
 def test_a_broken_document_gives_one_error_and_no_file(trained_run, tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content.encode(errors="surrogateescape"))

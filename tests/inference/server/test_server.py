@@ -10,13 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from urllib.request import urlopen
 
+import docx
 import pytest
+import requests
 from libretranslatepy import LibreTranslateAPI
 from prometheus_client.parser import text_string_to_metric_families
 
 import polymt as api
 from polymt.inference.server.http import MOST_BYTES, MOST_CHARACTERS
-from tests.support import POLYMT, refusal, small_job, wait_for
+from tests.inference.documents.test_formats import DOCUMENTS
+from tests.support import POLYMT, polymt, refusal, small_job, wait_for
 
 KEY = "sésame"
 ASKED = {"q": "March 3, 2021", "source": "en", "target": "de", "api_key": KEY}
@@ -58,6 +61,29 @@ def test_a_libretranslate_client_works(port, trained_run):
     )
     assert {"code": "de", "name": "German", "targets": ["de", "en", "fr"]} in client.languages()
     assert client.detect("Donnerstag, 4. März, und drei Stunden")[0]["language"] == "de"
+
+
+def test_a_file_of_any_format_comes_back_as_the_command_gives_it(port, trained_run, tmp_path):
+    def posted(name, content, **more):
+        fields = {"source": "en", "target": "de", "api_key": KEY} | more
+        return requests.post(f"http://127.0.0.1:{port}/translate_file", fields, files={"file": (name, content)})
+
+    (word := docx.Document()).add_paragraph("March 3, 2021")
+    word.save(tmp_path / "a.docx")
+    for name, text in DOCUMENTS.items():
+        (tmp_path / name).write_text(text)
+    files = list(tmp_path.iterdir())
+    polymt("translate", trained_run, *files, "--from", "en", "--to", "de", "--out", tmp_path / "out")
+    for path in files:
+        fetched = requests.get(posted(path.name, path.read_bytes()).json()["translatedFileUrl"])
+        assert fetched.content == (tmp_path / "out" / path.name).read_bytes()
+        assert fetched.headers["Content-Disposition"].startswith("attachment")
+    url = posted("../A b.TXT", "Thursday, March 4, and three hours\n" + "\n" * MOST_BYTES, source="auto").json()[
+        "translatedFileUrl"
+    ]
+    assert "März" in requests.get(url).content.decode() and requests.get(f"{url}x").status_code == 404
+    refused = [posted("a.rst", "May"), posted("a.json", "{"), posted("a.txt", "May", api_key="")]
+    assert [answer.status_code for answer in refused] == [400, 400, 403] and "a.json:1" in refused[1].text
 
 
 def test_lists_pages_detection_and_alternatives(port):
