@@ -38,7 +38,7 @@ FILES = {
     "r-cran-officer": ["../lib/R/site-library/officer/doc_examples/*.docx", "doc/r-cran-officer/**/*.docx*"],
 }
 TO_CONVERT = ["libgtk-3-common", "qttranslations5-l10n", "php-symfony-translation"]
-SIGNS = "{% <b> *a_ `& 'x' \"%s\" $1 # ~ | --> \\N: [y](z) {{"
+SIGNS = "{% <q> *a_ `& 'x' \"%u\" $1 # ~ | --> \\N: [y](z) {{"
 ICU = "import icu, json, sys; [icu.MessageFormat(text) for text in json.load(open(sys.argv[1]))]"
 
 

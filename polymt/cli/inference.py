@@ -105,7 +105,8 @@ def translate(
     reading_of("translate", None, glossary_encoding)
     outputs = outputs_of(files or [], out)
     inputs = [*(files or ()), *filter(None, [glossary, memory]), *map(Path, options["examples"].values())]
-    require_writable(list(filter(None, outputs)), inputs, overwrite or update)
+    advice = " For a program's strings, --update keeps its translations."
+    require_writable(list(filter(None, outputs)), inputs, overwrite or update, advice)
     saved, as_json = find_ensemble([model, *(partners or ())]), bool(jsonl or n_best)
     checked = checked_options(saved, to, n_best or (1 if as_json else None), encoding=encoding, **options)
     cluster = {"workers": workers, "device": device}

@@ -179,7 +179,7 @@ def fingerprint(content: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
-def require_writable(outputs: Sequence[Path], inputs: Iterable[Path], overwrite: bool) -> None:
+def require_writable(outputs: Sequence[Path], inputs: Iterable[Path], overwrite: bool, advice: str = "") -> None:
     """An input is never overwritten, and another file that has something in it only if the user says so."""
     read = {path.resolve() for path in inputs}
     for path, count in Counter(outputs).items():
@@ -188,7 +188,9 @@ def require_writable(outputs: Sequence[Path], inputs: Iterable[Path], overwrite:
                 f"{path} would be overwritten: it is {'the place of several results' if count > 1 else 'an input'}"
             )
         if not overwrite and path.is_file() and path.stat().st_size:
-            raise PolymtError(f"{path} exists, and would be overwritten. Name another --out, or add --overwrite.")
+            raise PolymtError(
+                f"{path} exists, and would be overwritten. Name another --out, or add --overwrite.{advice}"
+            )
 
 
 def require_free(folder: Path) -> None:

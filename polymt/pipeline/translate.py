@@ -206,7 +206,7 @@ class _Run:
             )
             write_bytes(copy, earlier[1])
             warn(
-                f"{earlier[0]}: the source of {len(job.lost):,} translations has changed or gone: "
+                f"{earlier[0]}: {len(job.lost):,} translations or notes have no place in the new source: "
                 f"{', '.join(job.lost[:10])}. The file as it was is now {copy}."
             )
 

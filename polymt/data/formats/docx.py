@@ -30,7 +30,7 @@ def opened(content: bytes, name: str) -> Iterator[zipfile.ZipFile]:
             if not any(part.startswith("word/document") for part in text_parts(archive)):
                 raise PolymtError(f"{name} is no Word document: it has no word/document.xml")
             yield archive
-    except (*DAMAGE, NotImplementedError, UnicodeError) as error:
+    except (*DAMAGE, RuntimeError, UnicodeError) as error:  # the second is for passwords and unknown methods
         raise PolymtError(f"{name} cannot be read as .docx. It may be damaged, or have a password: {error}") from None
 
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import regex
 import yaml
@@ -42,6 +42,7 @@ def _json_values(document: str) -> Iterator[Value]:
 def _yaml_values(document: str) -> Iterator[Value]:
     """libyaml keeps its place in the text, and never expands an alias."""
     resolver = yaml.resolver.Resolver()
+    event: Any
     for event in yaml.parse(document, yaml.CSafeLoader):
         start, stop = event.start_mark.index, event.end_mark.index
         if isinstance(event, yaml.ScalarEvent):
@@ -122,9 +123,11 @@ class String(NamedTuple):
 def strings_in(parent: Value, keys: tuple[Key, ...] = ()) -> Iterator[String]:
     """Those that a user sees. Flutter's notes have keys with @."""
     is_message = any(key in parent.children and parent.children[key].kind == "string" for key in _MESSAGE_KEYS)
-    is_described = bool(keys) and is_message and parent.children.keys() <= {*_MESSAGE_KEYS, *_ABOUT_A_MESSAGE}
+    # Beside other keys, such as a title, a description is for the user too.
+    is_alone = parent.children.keys() <= {*_MESSAGE_KEYS, *_ABOUT_A_MESSAGE}
+    notes = (_ABOUT_A_MESSAGE if is_alone else {"placeholders"}) if keys and is_message else set()
     for key, value in parent.children.items():
-        if str(key).startswith(("@", "$schema")) or (is_described and key in _ABOUT_A_MESSAGE):
+        if str(key).startswith(("@", "$schema")) or key in notes:
             continue
         if value.kind == "string":
             yield String((*keys, key), value, parent)

@@ -1,7 +1,7 @@
 """XML as elements that know where they lie in the text, so that a file can be changed in place."""
 
 import html
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from xml.parsers import expat
 
@@ -12,6 +12,7 @@ from polymt.data.formats.base import MOST_DEPTH, too_deep
 
 _MOST_ELEMENTS = 10_000_000
 _START_TAG = regex.compile(r"""<(?:[^>"']++|"[^"]*+"|'[^']*+')*+>""")
+_ATTRIBUTE = regex.compile(r"""(?<!\s)(?<space>\s++)(?<name>[^\s=>]++)\s*+=\s*+(?:"[^"]*+"|'[^']*+'|[^\s>]++)""")
 _NOT_PLAIN = regex.compile(r"<!\[CDATA\[(?<text>.*?)\]\]>|<!--.*?-->|<\?.*?\?>|(?<reference>&[#\w]+;)", regex.DOTALL)
 
 
@@ -70,20 +71,17 @@ def unescaped(text: str) -> str:
     return _NOT_PLAIN.sub(lambda found: found["text"] or html.unescape(found["reference"] or ""), text)
 
 
-def with_attributes(start_tag: str, values: dict[str, str | None]) -> str:
-    """None takes one away. The values must need no escaping."""
-    pattern = r"""\s++([^\s=>]++)\s*+=\s*+(?:"[^"]*+"|'[^']*+'|[^\s>]++)"""
-    left = dict(values)
+def with_attributes(start_tag: str, values: Mapping[str, str]) -> str:
+    """Each is changed where it stands, or added at the end. The values must be escaped."""
+    left = {name.lower(): (name, value) for name, value in values.items()}
 
     def changed(found: regex.Match[str]) -> str:
-        if (name := found[1].lower()) not in {key.lower() for key in left}:
-            return found[0]
-        value = left.pop(next(key for key in left if key.lower() == name))
-        return "" if value is None else f'{found[0][: found.end(1) - found.start()]}="{value}"'
+        _, value = left.pop(found["name"].lower(), ("", None))
+        return found[0] if value is None else f'{found["space"]}{found["name"]}="{value}"'
 
-    start_tag = regex.sub(pattern, changed, start_tag)
+    start_tag = _ATTRIBUTE.sub(changed, start_tag)
     end = len(start_tag.removesuffix(">").removesuffix("/").rstrip())
-    added = "".join(f' {name}="{value}"' for name, value in left.items() if value is not None)
+    added = "".join(f' {name}="{value}"' for name, value in left.values())
     return start_tag[:end] + added + start_tag[end:]
 
 

@@ -14,6 +14,7 @@ from polymt.core.errors import OutOfMemory, PolymtError, WorkersLost, redacted
 from polymt.core.files import atomic_write, read_versioned, remove, remove_if_empty, sweep, write_json
 from polymt.core.parallel import ParallelMap
 from polymt.data.download import fetch
+from polymt.data.formats.base import TextFile
 from polymt.data.loader.sampler import divide
 from polymt.data.prepare.changes import Inputs, added_sets, changed_inputs, record_inputs
 from polymt.data.prepare.held_out import count_overlap, held_out_keys, key_of, save_held_out
@@ -227,7 +228,7 @@ def _require_examples(name: str, kept: int, dropped: dict[str, int], findings: S
 def _spills(
     corpora: Sequence[TextSet], reader: Reader, work: Path, parallel_map: ParallelMap
 ) -> Iterator[tuple[TextSet, Spill]]:
-    plain, to_unpack = {}, []
+    plain, to_unpack = {}, list[tuple[TextFile, Path]]()
     for corpus in corpora:
         if not is_spilled(work / "cleaned" / corpus.name):
             groups = reader.aligned_files(corpus)

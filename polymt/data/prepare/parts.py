@@ -50,7 +50,7 @@ def unpacked(groups: Sequence[Files], folder: Path) -> list[Files]:
 
 def unpack(job: tuple[TextFile, Path]) -> None:
     file, copy = job
-    if copy.exists():
+    if copy.exists():  # from a killed attempt, or it is the file itself
         return
     lines = unended = 0
     with atomic_write(copy) as temporary:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import regex
 
 from polymt.core.config.languages import are_same_language, language_if_any, script_of
-from polymt.core.console import say
+from polymt.core.console import say, warn
 from polymt.core.errors import PolymtError
 from polymt.data.text.words import has_letters
 from polymt.inference.markup.memory import Memory
@@ -53,10 +53,15 @@ class Job:
     def translate(self, segments: Sequence[Segment]) -> list[Segment]:
         """One without letters stays as it is. So does one whose translation has no words: a structure may need them."""
         places = [at for at, segment in enumerate(segments) if has_letters(text_of(segment))]
-        results = list(segments)
+        results, failed = list(segments), 0
         for at, made in zip(places, self.translate_all([segments[at] for at in places]), strict=True):
             made = [_as_text(part) if isinstance(part, str) else part for part in made]
-            results[at] = made if has_words(made) else segments[at]
+            if has_words(made):
+                results[at] = made
+            else:
+                failed += 1
+        if failed:
+            warn(f"{self.name}: {failed:,} of {len(places):,} texts got no words, and stay as they were")
         return results
 
     def in_another_language(self, code: str) -> PolymtError:

@@ -38,7 +38,7 @@ TEMPLATE_TAG = (
     r"(?s:(?<aside>\{%-?\s*+(?<block>comment|highlight)\b(?:(?!\{%-?\s*+\g<block>).)*?end\g<block>\s*+-?%\}"
     r"|\{#(?:(?!\{#).)*?#\})"
     r"|(?<wall>\{%(?:(?!\{%).)*?%\}|\{\{[-~]?\s*+(?:[#/^]|(?:if|else|end|range|with)\b)(?:(?!\{\{).)*?\}\})"
-    r"|(?<word>\{\{++(?:(?!\{\{).)*?\}\}++|<\?(?:=|php\s++echo\b).*?(?:\?>|\Z)|<%=(?:(?!<%).)*?%>)"
+    r"|(?<word>\{\{\{?+(?:(?!\{\{).)*?\}\}++|<\?(?:=|php\s++echo\b).*?(?:\?>|\Z)|<%=(?:(?!<%).)*?%>)"
     r"|(?<wall><\?php\b.*?(?:\?>|\Z)|<%(?:(?!<%).)*?%>))"
 )
 _TEMPLATE_TAG = regex.compile(TEMPLATE_TAG)
@@ -129,13 +129,13 @@ class _Finder(HTMLParser):
         code = values.get("lang") or values.get("xml:lang") or ""
         if tag in ("html", "body"):
             self._source = self._source or language_named(code)
-        elif not language_named(code):
+        elif not (code and language_named(code)):
             return False
         elif self._source and names_another(code, self._source):
             return True
         is_fixed = "\ue000" not in (self.get_starttag_text() or "")
         if is_fixed and (tag == "html" or code):
-            changes: dict[str, str | None] = {key: self._to for key in ("lang", "xml:lang") if key in values}
+            changes = {key: self._to for key in ("lang", "xml:lang") if key in values}
             changes = changes or {"lang": self._to}
             if is_right_to_left(self._to) or (values.get("dir") or "").lower() == "rtl":
                 changes["dir"] = "rtl" if is_right_to_left(self._to) else "ltr"

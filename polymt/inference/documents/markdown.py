@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -19,7 +20,7 @@ from mdit_py_plugins.front_matter import front_matter_plugin
 from polymt.core.console import warn
 from polymt.data.formats.base import MOST_DEPTH, too_deep
 from polymt.inference.documents.base import Job, Span, with_spans_translated
-from polymt.inference.documents.html import INLINE_TAGS, TEMPLATE_TAG, text_spans
+from polymt.inference.documents.html import TEMPLATE_TAG, text_spans
 from polymt.inference.markup.segments import STAND_INS, Markup, Segment, paired, parse_markup, written
 
 _Rule = Callable[[StateInline, bool], bool]
@@ -49,6 +50,8 @@ _KEPT_INLINE = regex.compile(
     r"""|(?:https?://|www\.)(?:[^\s<>\[\]()`]|\([^\s<>()]*\))+(?<![.,;:!?*~_'"]))"""
     r"|(?<aside>\[\^[\w-]+\]|\[@[^\[\]]+\]|(?<!\S):[a-z][a-z\d_+-]{1,40}:|(?<=[)\]`])\{[#:. ][^{}\n]*\})"
 )
+_MOST_INLINE_NESTING = 20  # markdown-it's own default. Each bracket takes time for each level
+_NOT_IN_TITLE = regex.compile(r'["\[\]{}<>`*\\]')
 _STAND_IN = regex.compile(r"(\p{Cs})")
 _SPECIAL = regex.compile(r"[\\`*\[\]<>|~#${]|(?<![^\W_])_|_(?![^\W_])|&(?=[#\w]{1,32};)")
 _BEGINS_A_BLOCK = regex.compile(r"(?<=\A|\\\n|\]\n)[ \t]*(?:\d{1,9}(?=[.)](?:\s|$))|(?=[-+=?\0]|:(?!\w)))")
@@ -130,9 +133,7 @@ def _masked(text: str) -> tuple[str, dict[str, Markup]]:
 def _of_tag(text: str) -> Markup:
     if (tag := regex.match(r"<(/?)([\w-]+)", text)) is None or text.endswith("/>"):
         return Markup(text, "wall" if text.startswith("<br") else "aside")
-    return Markup(
-        text, "wall" if tag[2].lower() not in INLINE_TAGS | {"img"} else "close" if tag[1] else "open", tag[2].lower()
-    )
+    return Markup(text, "wall" if tag[2] == "br" else "close" if tag[1] else "open", tag[2].lower())
 
 
 def _parts(tokens: Sequence[Token], kept: dict[str, Markup]) -> Iterator[str | Markup]:
@@ -239,12 +240,8 @@ def _html_spans(token: Token, lines: list[str], start: int, job: Job) -> Iterato
 def _title_span(document: str, start: int, stop: int) -> Iterator[Span]:
     """Of an admonition or a tab."""
     if found := _TITLE.search(document, start, stop):
-        segment = parse_markup(found["title"])
-        yield Span(
-            *found.span("title"),
-            segment,
-            lambda made: written(made, lambda text: regex.sub(r'["\[\]{}<>`*\\]', "", text)),
-        )
+        start, stop = found.span("title")
+        yield Span(start, stop, parse_markup(found["title"]), partial(written, escape=partial(_NOT_IN_TITLE.sub, "")))
 
 
 def _spans(document: str, job: Job) -> Iterator[Span]:
@@ -252,7 +249,7 @@ def _spans(document: str, job: Job) -> Iterator[Span]:
     starts = [0, *accumulate(len(line) + 1 for line in lines)]
     done, in_table, is_title = 0, False, False
     tokens = parser.disable(["inline", "text_join"]).parse(document, references)  # each block's text is parsed later
-    parser.enable(["inline", "text_join"])
+    parser.enable(["inline", "text_join"]).options["maxNesting"] = _MOST_INLINE_NESTING
     for token in tokens:
         in_table = token.type == "table_open" or (in_table and token.type != "table_close")
         is_title = token.type == "admonition_title_open" or (is_title and token.type != "admonition_title_close")

@@ -70,7 +70,7 @@ _IN_MESSAGES = "|".join(
         r"(?<cut>(?<=[^\n]{30}[\p{L},] ?)\n(?=\p{Ll}))",  # a line that was only wrapped
         r"(?<word>(?<!\S)\|\w+\|_{0,2}|(?<![\w-])--[a-z][\w-]*+|(?a:\b[A-Za-z\d]++(?:_++[A-Za-z\d]++)++\b))",
         r"(?<wall>(?<! ) *+\| *+)",  # between the plural forms of Vue and Laravel
-        r"(?<aside>&&)",
+        r"(?<aside>&&)|(?<word>\$\d(?![.,]?\d))",
         r"(?<open>(?<![\w*])\*{1,2}+(?=[^\s*]))|(?<close>(?<=[^\s*])\*{1,2}+(?![\w*]))",
     ]
 )

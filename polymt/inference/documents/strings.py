@@ -10,7 +10,7 @@ import yaml
 
 from polymt.core.errors import PolymtError
 from polymt.data.formats.strings import Key, String, Value, below_language, parse_json, parse_yaml, strings_in
-from polymt.inference.documents.base import Edit, Job, edited, names_another
+from polymt.inference.documents.base import Edit, Job, edited, is_right_to_left, names_another
 from polymt.inference.documents.messages import Message, translate_messages
 from polymt.inference.markup.icu import example_among, plural_numbers
 
@@ -139,6 +139,8 @@ def _convert(document: str, job: Job, parse: Parse, write: Write) -> str:
     translated = translate_messages([one.message for one in wanted], job)
     for ((own_keys, value, parent), keys, _), (text, _) in zip(wanted, translated, strict=True):
         original = document[value.start : value.stop]
+        if value.text in ("ltr", "rtl"):  # a setting, and no text
+            text = "rtl" if is_right_to_left(job.to) else "ltr"
         written = original if text == value.text else write(text, original, parent.is_flow)
         if keys == own_keys:
             edits.append((value.start, value.stop, written))

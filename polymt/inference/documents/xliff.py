@@ -1,6 +1,6 @@
 """XLIFF 1.2 and 2. Each source gets a target, unless it has one in the language."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 from xml.sax.saxutils import escape
 
@@ -9,7 +9,7 @@ import regex
 from polymt.core.errors import PolymtError
 from polymt.data.formats.xml_tree import Element, parse_xml, with_attributes
 from polymt.inference.documents.base import Edit, Job, edited, language_named, names_another
-from polymt.inference.documents.messages import Made, Message, translate_messages
+from polymt.inference.documents.messages import Message, translate_messages
 from polymt.inference.markup.segments import STAND_INS, Markup, Role
 
 _PAIRS = {"g", "mrk", "pc"}  # they hold text. Other inline elements stand for the original's markup
@@ -102,7 +102,7 @@ def _message(unit: _Unit, document: str, name: str) -> tuple[Message, dict[int, 
     return Message(text if unit.keeps_spaces else _WRAPPED.sub(" ", text), codes=codes), xml
 
 
-def _retagged(element: Element, document: str, values: dict[str, str | None]) -> Edit:
+def _retagged(element: Element, document: str, values: Mapping[str, str]) -> Edit:
     return element.start, element.content_start, with_attributes(element.start_tag(document), values)
 
 
@@ -115,7 +115,7 @@ def _with_target(unit: _Unit, document: str, target: str) -> Edit:
 
 def _filled(unit: _Unit, document: str, content: str, is_remembered: bool, to: str) -> Iterator[Edit]:
     """It is marked for review, or as a memory's match."""
-    name, values = f"{unit.source.prefix}target", dict[str, str | None]()
+    name, values = f"{unit.source.prefix}target", dict[str, str]()
     start_tag = regex.sub(r"\s*/>\Z", ">", unit.target.start_tag(document)) if unit.target else f"<{name}>"
     if unit.target and unit.target.get("xml:lang"):
         values["xml:lang"] = to
@@ -133,43 +133,55 @@ def _filled(unit: _Unit, document: str, content: str, is_remembered: bool, to: s
     yield _with_target(unit, document, f"{with_attributes(start_tag, values)}{content}</{name}>")
 
 
-def _from_earlier(units: list[_Unit], document: str, job: Job) -> dict[Element, Edit]:
-    """A unit whose source is the same is taken over whole, with its notes and state."""
-    if not job.earlier:
-        return {}
+def _from_earlier(root: Element, units: list[_Unit], document: str, job: Job) -> dict[Element, Edit]:
+    """A unit with the same id and source is taken over whole. Under another id, only its target is."""
+    assert job.earlier
     name, earlier = job.earlier
-    old, edits = dict[tuple[str, ...], _Unit](), {}
-    for unit in _units(_root(earlier, name), {}):
+    old_root, by_source = _root(earlier, name), dict[str, dict[tuple[str, ...], _Unit]]()
+    for unit in _units(old_root, {}):
         if names_another(unit.language, job.to):
             raise job.in_another_language(unit.language)
         if _has_translation(unit, earlier, job.to):
-            old[*unit.key, *unit.source.content(earlier).split()] = unit
-    used = set()
+            by_source.setdefault(_source_of(unit, earlier), {})[unit.key] = unit
+    edits, kept = dict[Element, Edit](), set[Element]()
     for unit in units:
-        if before := old.get(key := (*unit.key, *unit.source.content(document).split())):
+        alike = by_source.get(_source_of(unit, document), {})
+        if before := alike.get(unit.key):
             edits[unit.element] = (unit.element.start, unit.element.stop, before.element.whole(earlier))
-            used.add(key)
-    job.lost.extend(key[1] for key in old if key not in used)
+            kept.update(before.element.walk())
+        elif len(alike) == 1 and (target := next(iter(alike.values())).target):
+            edits[unit.element] = _with_target(unit, document, target.whole(earlier))
+            kept.add(target)
+    notes = {element.content(document) for element in root.walk() if element.name == "note"}
+    job.lost.extend(unit.key[1] for alike in by_source.values() for unit in alike.values() if unit.target not in kept)
+    job.lost.extend(
+        "a note"
+        for one in old_root.walk()
+        if one.name == "note" and one not in kept and one.content(earlier) not in notes
+    )
+    # What is taken over may use the prefixes of a translator's tool.
+    root.attributes |= {key: value for key, value in old_root.attributes.items() if key.startswith("xmlns:")}
     return edits
+
+
+def _source_of(unit: _Unit, document: str) -> str:
+    return " ".join(unit.source.content(document).split())
 
 
 def convert(document: str, job: Job) -> str:
     root = _root(document, job.name)
     units = list(_units(root, {}))
-    taken = _from_earlier(units, document, job)
-    edits = list(taken.values())
-    holders = (
-        [(root, "trgLang")]
-        if root.get("srcLang")
-        else [(x, "target-language") for x in root.children if x.name == "file"]
-    )
-    for holder, key in holders:
+    own, taken = set(root.attributes), _from_earlier(root, units, document, job) if job.earlier else {}
+    changes = {root: {key: escape(root.get(key), {'"': "&quot;"}) for key in root.attributes if key not in own}}
+    files = [(file, "target-language") for file in root.children if file.name == "file"]
+    for holder, key in [(root, "trgLang")] if root.get("srcLang") else files:
         if language_named(holder.get(key)) is None or names_another(holder.get(key), job.to):
-            edits.append(_retagged(holder, document, {key: job.to}))
+            changes.setdefault(holder, {})[key] = job.to
+    edits = [*taken.values(), *(_retagged(holder, document, values) for holder, values in changes.items())]
 
     waiting = [unit for unit in units if unit.element not in taken and not _has_translation(unit, document, job.to)]
     prepared = [_message(unit, document, job.name) for unit in waiting]
-    translated: list[Made] = translate_messages([message for message, _ in prepared], job)
+    translated = translate_messages([message for message, _ in prepared], job)
     for unit, (message, xml), made in zip(waiting, prepared, translated, strict=True):
         content = unit.source.content(document) if made.text == message.text else escape(made.text).translate(xml)
         edits += _filled(unit, document, content, made.is_remembered, job.to)

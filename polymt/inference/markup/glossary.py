@@ -113,6 +113,8 @@ def _columns(file: TextFile, sources: Sequence[str], to: str) -> list[Column]:
 
     head = _head(file)
     for at, (_, cells) in enumerate(head):
+        if len(set(map(language_of_label, cells))) == 1 and language_of_label(cells[0]):
+            continue  # a term that is a language's name, as in German,Deutsch
         named = {code: label for code in sources if code != to and (label := _label_of(code, cells, file))}
         terms, translations = (
             [cell for cell in cells if cell.strip().lower() in labels] for labels in (_TERM_LABELS, _TRANSLATION_LABELS)

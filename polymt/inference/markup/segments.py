@@ -46,7 +46,7 @@ _PRINTF = r"%(?:\d{1,2}\$|\(\w{1,100}\))?[-+#0']{0,5}(?:\d{1,4}|\*)?(?:\.(?:\d{1
 _NAMED = r"%(?!(?:hh|ll|[hlLqjzt])[a-z]%)[A-Za-z_]\w{1,50}%(?![%\w])|%[A-Z_]{2,50}\b%?|%<\w{1,50}>[\d.]{0,5}[a-z]"
 _PERCENT = rf"%%|{_NAMED}|%L?\d\d?\b(?![$.]\w)|(?!(?<=\d)%\p{{L}}{{2}}){_PRINTF}|%\d\b"  # but not the German 100%ig
 _DOLLAR = r"\$t\([^()]{1,200}\)|\$[A-Z_][A-Z\d_]{1,50}\b\$?"
-_DOLLAR += r"|(?<!\w)\$(?:[a-zA-Z_]\w{0,50}\$?|[1-9](?![.,]?\d|\w| [mb]illion))"  # but no larger sum of money
+_DOLLAR += r"|(?<!\w)\$(?:[a-zA-Z_]\w{0,50}\$?|[1-4](?![.,]?\d|\w| [mb]illion))"  # more is money, in plain text
 # Laravel's, and Vue's.
 _COLON = r"""(?<![^\s("'“«>/]):[A-Za-z_]\w{1,50}+(?![:`])|(?<!\S)@(?:\.\w{1,20})?:\w[\w.]{0,100}(?<!\.)"""
 _PLACEHOLDER = rf"{_BRACES}|{_PERCENT}|{_DOLLAR}|{_COLON}|&#?\w{{2,10}};"
@@ -55,6 +55,7 @@ _TAG = r"""<(?<closing>/?)(?<name>\w[\w:-]{0,50}+)(?:[\s.](?:[^<>"']|"[^"<]{0,20
 
 # The second is a subtitle's styling.
 _ASIDE = rf"(?:{_EMOJI})+|\{{\\[^{{}}]{{1,200}}\}}|\x1b\[[\d;]{{0,20}}m|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\p{{Cs}}]"
+_PLAIN_WORDS = r"(?<![a-zA-Z])(?:[a-zA-Z]++,? (?=[a-zA-Z]))++(*SKIP)(*FAIL)"  # for speed: no markup begins in them
 _MAY_HAVE_MARKUP = regex.compile(r"[^\p{L}\p{M}\d ,.!?'’\"()-]|\.\w|--\w|[\u20e3\u2139]")
 _TAKES_ITS_TURN = regex.compile(rf"(?:{_NAMED})(*SKIP)(*FAIL)|%(?!\d+\$|L?\d\d?\b(?!\.\w)|[(%{{])|\{{[:!}}]")
 _ICU_SIGN = regex.compile(rf"(?:''|\{{[^{{}}]*\}}|<\w[^<>]*>|{_URL})(*SKIP)(*FAIL)|({icu.QUOTED}|#)")
@@ -78,7 +79,8 @@ def _pattern(with_tags: bool, syntax: Syntax) -> regex.Pattern[str]:
     quoted = rf"""(?<!\w)["'“‘„«]{words}["'”’“»](?!\w)|\({words}\)"""
     tags = rf"(?<word><(?:{_ADDRESS}|{_URL})>)|(?<tag>{_TAG})" if with_tags else ""
     others = rf"(?<aside>{_ASIDE})|(?<word>{quoted}|{words})"
-    return regex.compile("|".join(filter(None, [tags, others, syntax.markup, r"(?<wall>(?<!\s) *+[\t\n\r]\s*+)"])))
+    wall = r"(?<wall>(?<!\s) *+[\t\n\r]\s*+)"
+    return regex.compile("|".join(filter(None, [_PLAIN_WORDS, tags, others, syntax.markup, wall])))
 
 
 def _parts(text: str, pattern: regex.Pattern[str], quote: Callable[[str], str]) -> Iterator[str | Markup]:

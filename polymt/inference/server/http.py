@@ -167,7 +167,9 @@ class Api:
         self._service, self._admission, self._api_key = service, Admission(), api_key
         self._uploads: set[asyncio.Task[Any]] = set()
         self._metrics = Metrics(self._admission)
-        self._files = TTLCache[str, bytes](_KEPT_BYTES, _KEPT_SECONDS, getsizeof=lambda content: len(content) + 1000)
+        self._files: TTLCache[str, bytes] = TTLCache(
+            _KEPT_BYTES, _KEPT_SECONDS, getsizeof=lambda content: len(content) + 1000
+        )
 
     async def _fields(self, request: web.Request, most_bytes: int = MOST_BYTES) -> dict[str, Any]:
         """From JSON, a form or the address."""

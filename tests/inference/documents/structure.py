@@ -134,7 +134,7 @@ def of_docx(content):
             names = [
                 etree.QName(inner).localname
                 for inner in paragraph.iterdescendants()
-                if not any(inner.iterancestors("{*}rPr"))
+                if not list(inner.iterancestors("{*}rPr"))
             ]
             formats = {
                 etree.QName(x).localname

@@ -7,6 +7,7 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from lxml import etree
 
 import polymt as api
 from tests.inference.documents.structure import of_message
@@ -126,6 +127,15 @@ def test_the_command_updates_a_file_and_keeps_a_copy_if_a_translation_goes(train
     assert "de.xlf.~1~" in polymt(*command, "--update").stderr
     assert kept in out.read_text() and "Tagen" in out.read_text() and (tmp_path / "de.xlf.~1~").read_text() == before
     assert "--memory" in refusal(*command, "--update", "--format", "text")
+
+
+def test_a_translation_follows_its_source_to_another_id():
+    target = '<target x:by="a">Mai</target>'
+    earlier = xliff(f"<source>May</source>{target}", language=' target-language="de"').replace(
+        "<xliff", '<xliff xmlns:x="x"'
+    )
+    made = converted("a.xlf", xliff("<source>New</source>", "<source>May</source>"), earlier=earlier)
+    assert [found.text for found in etree.fromstring(made).iter("target")] == ["NEW", "Mai"]
 
 
 def test_an_exact_match_in_a_memory_is_used_as_it_is(trained_run, tmp_path):
