@@ -1,13 +1,9 @@
 """Translating files, or stdin: lines as they come, and documents whole."""
 
-import codecs
-import io
 import itertools
 import json
 import math
-import shutil
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -35,7 +31,7 @@ from polymt.distributed.workers import workers_for
 from polymt.inference import documents
 from polymt.inference.backend import Translation, count_problems
 from polymt.inference.compose import translate_segments, translate_text
-from polymt.inference.documents.encoding import marked_encoding, warn_of_utf8
+from polymt.inference.documents.encoding import write_lines_like
 from polymt.inference.markup.segments import Segment
 from polymt.inference.options import TranslateOptions, possible_sources
 from polymt.inference.search.searcher import shared_searcher
@@ -217,7 +213,7 @@ class _Run:
         translated = self._mapped(self.work.lines, parts, given.name, _size(path) if path and given.out else 0)
         is_plain = path and path.is_file() and (reading.format or format_of(path.name, path)) in (None, "text")
         if path and is_plain and given.out and not self.work.as_json:
-            _write_like(path, reading.encoding, itertools.chain.from_iterable(translated), output)
+            write_lines_like(path, reading.encoding, itertools.chain.from_iterable(translated), output)
             return
         for made in translated:
             output.write("".join(f"{line}\n" for line in made).encode())
@@ -231,24 +227,6 @@ def _size(path: Path) -> int | None:
     with path.open("rb") as file:
         lines = 1 + sum(block.count(b"\n") for block in iter(partial(file.read, 1 << 20), b""))
     return lines if lines > _LINES_AT_ONCE else 0
-
-
-def _write_like(source: Path, encoding: str, lines: Iterable[str], output: IO[bytes]) -> None:
-    """With the source's encoding, its byte order mark and each line's end. Only at the end is it known if they fit."""
-    with open_bytes(source) as stream:
-        marked = marked_encoding(stream.read(4))
-    encoding = marked or codecs.lookup(encoding).name.removesuffix("-sig")
-    with open_bytes(source) as stream, tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as spool:
-        originals, fits = io.TextIOWrapper(stream, encoding, "replace", newline="\n"), True
-        for line, original in zip(lines, originals, strict=False):
-            spool.write(line + original[len(original.rstrip("\r\n")) :])
-            fits = fits and line.encode(encoding, "ignore").decode(encoding) == line
-        if not fits:
-            warn_of_utf8(str(source), encoding)
-        spool.seek(0)
-        writer = codecs.getwriter(encoding if fits else "utf-8")(output)
-        writer.write("\ufeff" if marked else "")
-        shutil.copyfileobj(spool, writer)
 
 
 def translate_files(

@@ -2,17 +2,21 @@
 
 import codecs
 import io
+import shutil
+import tempfile
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Self
+from pathlib import Path
+from typing import IO, Self
 
 import regex
 
 from polymt.core.console import warn
 from polymt.core.errors import PolymtError
-from polymt.data.text.lines import decode_lines
+from polymt.data.text.lines import decode_lines, open_bytes
 
 _NAME = r"\K[\w.:-]+"
 XML_ENCODING = regex.compile(rf"""\A\s*<\?xml[^>]*?encoding\s*=\s*["']{_NAME}""")
@@ -27,7 +31,7 @@ _MARKS |= {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 _LINE_END = regex.compile(r"\r\n?|\n")
 
 
-def marked_encoding(content: bytes) -> str | None:
+def _marked(content: bytes) -> str | None:
     """What its byte order mark says."""
     return next((encoding for mark, encoding in _MARKS.items() if content.startswith(mark)), None)
 
@@ -52,7 +56,7 @@ def _declared(content: bytes, declaration: regex.Pattern[str] | None) -> str:
     return "cp1252" if declaration is META_CHARSET and _codec(found[0]) in ("iso8859-1", "ascii") else found[0]
 
 
-def warn_of_utf8(name: str, encoding: str) -> None:
+def _warn_of_utf8(name: str, encoding: str) -> None:
     warn(f"{name}: the translation is in UTF-8, since {encoding} lacks some of its letters")
 
 
@@ -67,9 +71,7 @@ class DocumentFile:
     @classmethod
     def read(cls, content: bytes, name: str, encoding: str, declaration: regex.Pattern[str] | None = None) -> Self:
         """An `encoding` other than the default is the user's word, which holds against a declaration."""
-        encoding = marked_encoding(content) or (
-            _declared(content, declaration) if _codec(encoding) == "utf-8" else encoding
-        )
+        encoding = _marked(content) or (_declared(content, declaration) if _codec(encoding) == "utf-8" else encoding)
         whole = "\0"
         with suppress(UnicodeError):
             whole = content.decode(encoding)
@@ -105,5 +107,23 @@ class DocumentFile:
             declared = self.byte_order_mark + self._declaring(text, self.encoding)
             return declared.encode(self.encoding, "xmlcharrefreplace" if has_references else "strict")
         except UnicodeEncodeError:
-            warn_of_utf8(name, self.encoding)
+            _warn_of_utf8(name, self.encoding)
             return self._declaring(text, "utf-8").encode()
+
+
+def write_lines_like(source: Path, encoding: str, lines: Iterable[str], output: IO[bytes]) -> None:
+    """With the source's encoding, its byte order mark and each line's end. Only at the end is it known if they fit."""
+    with open_bytes(source) as stream:
+        marked = _marked(stream.read(4))
+    encoding = marked or codecs.lookup(encoding).name.removesuffix("-sig")
+    with open_bytes(source) as stream, tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as spool:
+        originals, fits = io.TextIOWrapper(stream, encoding, "replace", newline="\n"), True
+        for line, original in zip(lines, originals, strict=False):
+            spool.write(line + original[len(original.rstrip("\r\n")) :])
+            fits = fits and line.encode(encoding, "ignore").decode(encoding) == line
+        if not fits:
+            _warn_of_utf8(str(source), encoding)
+        spool.seek(0)
+        writer = codecs.getwriter(encoding if fits else "utf-8")(output)
+        writer.write("\ufeff" if marked else "")
+        shutil.copyfileobj(spool, writer)

@@ -34,12 +34,13 @@ _SHOWN_META = {"description", "og:title", "og:description", "twitter:title", "tw
 _MAY_LACK_AN_END = {"p", "li", "dt", "dd", "td", "th", "tr", "option"}
 _SPACES = regex.compile(r"[ \t\n\r\f]+")
 # Of Jinja, Django, Liquid, Handlebars, Hugo, PHP and ERB. What prints a value is a word, and no text crosses the rest.
+_INSIDE = r"(?:(?!\{[{%#]|<%|</(?:script|style|pre|code|p)>).)*?"  # so that a stray opening takes nothing with it
 TEMPLATE_TAG = (
     r"(?s:(?<aside>\{%-?\s*+(?<block>comment|highlight)\b(?:(?!\{%-?\s*+\g<block>).)*?end\g<block>\s*+-?%\}"
-    r"|\{#(?:(?!\{#).)*?#\})"
-    r"|(?<wall>\{%(?:(?!\{%).)*?%\}|\{\{[-~]?\s*+(?:[#/^]|(?:if|else|end|range|with)\b)(?:(?!\{\{).)*?\}\})"
-    r"|(?<word>\{\{\{?+(?:(?!\{\{).)*?\}\}++|<\?(?:=|php\s++echo\b).*?(?:\?>|\Z)|<%=(?:(?!<%).)*?%>)"
-    r"|(?<wall><\?php\b.*?(?:\?>|\Z)|<%(?:(?!<%).)*?%>))"
+    r"|\{#(?:(?!\{#|</style>).)*?#\})"
+    rf"|(?<wall>\{{%{_INSIDE}%\}}|\{{\{{[-~]?\s*+(?:[#^]|[<%]? */|(?:if|else|end|range|with)\b){_INSIDE}\}}\}})"
+    rf"|(?<word>\{{\{{[{{%]?+{_INSIDE}\}}\}}++|<\?(?:=|php\s++echo\b).*?(?:\?>|\Z)|<%={_INSIDE}%>)"
+    rf"|(?<wall><\?php\b.*?(?:\?>|\Z)|<%{_INSIDE}%>))"
 )
 _TEMPLATE_TAG = regex.compile(TEMPLATE_TAG)
 

@@ -20,36 +20,11 @@ from mdit_py_plugins.front_matter import front_matter_plugin
 from polymt.core.console import warn
 from polymt.data.formats.base import MOST_DEPTH, too_deep
 from polymt.inference.documents.base import Job, Span, with_spans_translated
-from polymt.inference.documents.html import TEMPLATE_TAG, text_spans
+from polymt.inference.documents.html import text_spans
+from polymt.inference.documents.markdown_extensions import KEPT_BLOCK, KEPT_INLINE, TITLE
 from polymt.inference.markup.segments import STAND_INS, Markup, Segment, paired, parse_markup, written
 
 _Rule = Callable[[StateInline, bool], bool]
-# Blocks that are no prose: formulas, the fences and options of admonitions, tabs, shortcodes, and lists of attributes.
-_WITHIN = r"(?s:.{0,50000}?)"
-_KEPT_BLOCK = regex.compile(
-    rf"(?:\A\+\+\+ *\n{_WITHIN}\n\+\+\+|\A\{{ *\n{_WITHIN}\n\}}"
-    r"|\$\$(?:(?!\$\$|\n\n\n)(?s:.))*+\$\$(?: *\([^()\s]*\))?|\\\[(?:(?!\\[\[\]]|\n\n)(?s:.))*+\\\]"
-    rf"|\\begin\{{(?<name>\w+\*?)\}}{_WITHIN}\\end\{{\g<name>\}}"
-    rf"|\{{\{{[<%] *(?<name>highlight|code|mermaid|math|katex)\b{_WITHIN}\{{\{{[<%] */ *\g<name> *[>%]\}}\}}"
-    rf"|(?<name>:::+) *\{{(?:code|math|literalinclude|toctree|eval-rst){_WITHIN}\n *\g<name>"
-    r'|:::.*|(?<=(?::::|\n *:[\w-]+:)[^\n]*\n *):[\w-]+:.*|===\+? +".*"|\[\[?TOC\]\]?|--8<--.*|\*\[[^\]\n]+\]:.*'
-    rf"|\{{:[^{{}}\n]*\}}|\([\w-]+\)=|(?>{TEMPLATE_TAG}))[ \t]*(?=\n|\Z)"
-)
-_TITLE = regex.compile(
-    r"(?:!!!|\?\?\?\+?|===)[^\"\n]*\"(?<title>[^\"\n]+)\"|:::+ ?\{?(?:note|tip|info|warning|danger|caution|details|"
-    r"important|admonition)\}?(?:\[(?<title>[^\[\]\n]+)\]| +(?<title>[^\s{][^{\n]*))"
-)
-# What CommonMark would take for prose, and find emphasis or escapes in.
-_KEPT_INLINE = regex.compile(
-    r"(?<word>\{[a-z:]+\}`[^`]+`|\\\((?:(?!\\[()]).)*+\\\))|(?:\\.|(?<!`)(?<ticks>`++)(?s:.{1,2000}?)(?<!`)\g<ticks>(?!`))(*SKIP)(*FAIL)"
-    r"|(?<word><(?<name>code|kbd|samp|tt|var|math|svg)\b[^<>]*+(?<!/)>(?s:.{0,5000}?)</\g<name>>"
-    r"""|<(?<name>\w+)\s[^<>]*?(?:translate=["']?no|notranslate)[^<>]*+(?<!/)>(?s:.{0,5000}?)</\g<name>>)"""
-    rf"|{TEMPLATE_TAG}|<[a-zA-Z/][^<>]*>(*SKIP)(*FAIL)"
-    r"|(?<wall>\A\[[ xX]\] |\A\[![A-Za-z]+\][+-]?\n?|\A\[\^[\w-]+\]: |\s?\{[#:.][^{}\n]*\}\Z)"
-    r"|(?<word>\$\$[^$]+\$\$|(?<![\w$])\$[^\s${](?:[^$]{0,500}[^\s$])?\$(?!\d)|\[\[[^\[\]\n]+\]\]"
-    r"""|(?:https?://|www\.)(?:[^\s<>\[\]()`]|\([^\s<>()]*\))+(?<![.,;:!?*~_'"]))"""
-    r"|(?<aside>\[\^[\w-]+\]|\[@[^\[\]]+\]|(?<!\S):[a-z][a-z\d_+-]{1,40}:|(?<=[)\]`])\{[#:. ][^{}\n]*\})"
-)
 _MOST_INLINE_NESTING = 20  # markdown-it's own default. Each bracket takes time for each level
 _NOT_IN_TITLE = regex.compile(r'["\[\]{}<>`*\\]')
 _STAND_IN = regex.compile(r"(\p{Cs})")
@@ -80,9 +55,8 @@ def _noting_source(rule: _Rule) -> _Rule:
 
 
 def _kept_block(state: StateBlock, line: int, end: int, silent: bool) -> bool:
-    if state.is_code_block(line) or not (
-        found := _KEPT_BLOCK.match(state.src, state.bMarks[line] + state.tShift[line])
-    ):
+    found = KEPT_BLOCK.match(state.src, state.bMarks[line] + state.tShift[line])
+    if not found or state.is_code_block(line):
         return False
     if (after := line + found[0].count("\n") + 1) > end:
         return False
@@ -94,9 +68,8 @@ def _kept_block(state: StateBlock, line: int, end: int, silent: bool) -> bool:
 
 def _parser() -> MarkdownIt:
     parser = MarkdownIt("commonmark", {"maxNesting": MOST_DEPTH + 3}).enable(["table", "strikethrough"])
-    parser.use(front_matter_plugin).use(admon_plugin).use(deflist_plugin).use(
-        footnote_plugin, inline=False, move_to_end=False
-    )
+    parser.use(front_matter_plugin).use(admon_plugin).use(deflist_plugin)
+    parser.use(footnote_plugin, inline=False, move_to_end=False)
     parser.block.ruler.after("code", "kept", _kept_block, {"alt": ["paragraph", "reference", "blockquote", "list"]})
     for name, rule in (
         ("backticks", rules_inline.backtick),
@@ -109,12 +82,10 @@ def _parser() -> MarkdownIt:
 
 
 def _of_text(text: str, kept: dict[str, Markup]) -> Segment:
-    pieces = _STAND_IN.split(text)
-    return [
-        x
-        for at, piece in enumerate(pieces)
-        for x in ([kept[piece]] if at % 2 else parse_markup(piece, with_tags=False))
-    ]
+    segment = Segment()
+    for piece in _STAND_IN.split(text):
+        segment += [kept[piece]] if piece in kept else parse_markup(piece, with_tags=False)
+    return segment
 
 
 def _masked(text: str) -> tuple[str, dict[str, Markup]]:
@@ -127,7 +98,7 @@ def _masked(text: str) -> tuple[str, dict[str, Markup]]:
         kept[sign := chr(STAND_INS[len(kept)])] = Markup(found[0], found.lastgroup)
         return sign
 
-    return _KEPT_INLINE.sub(stand_in, text), kept
+    return KEPT_INLINE.sub(stand_in, text), kept
 
 
 def _of_tag(text: str) -> Markup:
@@ -239,7 +210,7 @@ def _html_spans(token: Token, lines: list[str], start: int, job: Job) -> Iterato
 
 def _title_span(document: str, start: int, stop: int) -> Iterator[Span]:
     """Of an admonition or a tab."""
-    if found := _TITLE.search(document, start, stop):
+    if found := TITLE.search(document, start, stop):
         start, stop = found.span("title")
         yield Span(start, stop, parse_markup(found["title"]), partial(written, escape=partial(_NOT_IN_TITLE.sub, "")))
 
@@ -248,7 +219,8 @@ def _spans(document: str, job: Job) -> Iterator[Span]:
     parser, references, lines = _parser(), dict[str, Any](), document.split("\n")
     starts = [0, *accumulate(len(line) + 1 for line in lines)]
     done, in_table, is_title = 0, False, False
-    tokens = parser.disable(["inline", "text_join"]).parse(document, references)  # each block's text is parsed later
+    as_admonitions = regex.sub(r'(?m)(?<=^ *)===(?=\+? +")', "???", document)  # MkDocs' tabs hold text as they do
+    tokens = parser.disable(["inline", "text_join"]).parse(as_admonitions, references)  # a block's text is parsed later
     parser.enable(["inline", "text_join"]).options["maxNesting"] = _MOST_INLINE_NESTING
     for token in tokens:
         in_table = token.type == "table_open" or (in_table and token.type != "table_close")

@@ -1,6 +1,5 @@
 """A program's messages, in any kind of file: their format directives, plurals and keyboard mnemonics."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from polymt.inference.documents.base import Job, is_copy
 from polymt.inference.markup import icu
 from polymt.inference.markup.segments import (
     COUNT,
+    PLACEHOLDER,
     Markup,
     Segment,
     Syntax,
@@ -69,6 +69,7 @@ _IN_MESSAGES = "|".join(
     [
         r"(?<cut>(?<=[^\n]{30}[\p{L},] ?)\n(?=\p{Ll}))",  # a line that was only wrapped
         r"(?<word>(?<!\S)\|\w+\|_{0,2}|(?<![\w-])--[a-z][\w-]*+|(?a:\b[A-Za-z\d]++(?:_++[A-Za-z\d]++)++\b))",
+        r"(?<word>(?<![^\s(\[])(?:-[a-zA-Z]\b|[~.]?(?a:/[\w.-]*\w){2,}+))",  # an option, or a path
         r"(?<wall>(?<! ) *+\| *+)",  # between the plural forms of Vue and Laravel
         r"(?<aside>&&)|(?<word>\$\d(?![.,]?\d))",
         r"(?<open>(?<![\w*])\*{1,2}+(?=[^\s*]))|(?<close>(?<=[^\s*])\*{1,2}+(?![\w*]))",
@@ -171,11 +172,8 @@ def _with_mnemonic(segment: Segment, mark: str, key: str) -> Segment:
 def _escaping(original: Segment, message: Message) -> Callable[[str], str]:
     plain, dialects = text_of(original), _dialects(message)
     signs = {sign: other for sign, other in _LOOKALIKES.items() if sign not in plain}
-    if (
-        not dialects
-        and "%" not in plain
-        and any(regex.match(r"\W?%(\d+\$)?[\d.l]*[sd@]", x.text) for x in _placeholders(original))
-    ):
+    looks_like_printf = any(regex.match(r"\W?%(\d+\$)?[\d.l]*[sd@]", part.text) for part in _placeholders(original))
+    if looks_like_printf and not dialects and "%" not in plain:
         signs["%"] = "%%"
     for dialect in dialects:
         signs |= dialect.escapes
@@ -201,18 +199,22 @@ def _spaced_for_sphinx(segment: Segment) -> Iterable[str | Markup]:
             yield " "
 
 
+def _directives(text: str, message: Message) -> list[str]:
+    own = [dialect.directive for dialect in _dialects(message) if dialect.directive]
+    return [found[0] for found in regex.finditer("|".join([*own, PLACEHOLDER.pattern]), text) if found[0] != "%%"]
+
+
 def _remembered(message: Message, job: Job) -> str | None:
-    """Only with the same directives, or the program might crash."""
+    """Only with the same directives, or the program might crash. Those that have a name or a number may move."""
     if message.number is not None or not has_letters(message.text) or not (found := job.memory.of_text(message.text)):
         return None
-    sides = [_placeholders(_parsed(text, message)) for text in (message.text, found)]
-    counts = [Counter(part.text for part in side if regex.search(r"[%{$]", part.text)) for side in sides]
-    one, other = ([regex.sub(r"^\W+(?=[%{$])|(?<=[\w}])[^\w}]+$", "", text) for text in side] for side in counts)
-    return (
-        found
-        if {regex.sub(r"\d+\$", "", text) for text in one} == {regex.sub(r"\d+\$", "", text) for text in other}
-        else None
-    )
+    if icu.parse(message.text):
+        return found if icu.parse(found) else None
+    ours, theirs = _directives(message.text, message), _directives(found, message)
+    if any(takes_its_turn(Markup(directive, "word")) for directive in theirs):
+        return found if ours == theirs else None
+    unnumbered = [{regex.sub(r"^%\d+\$", "%", directive) for directive in side} for side in (ours, theirs)]
+    return found if unnumbered[0] == unnumbered[1] else None
 
 
 def translate_messages(messages: Sequence[Message], job: Job) -> list[Made]:

@@ -16,7 +16,7 @@ from polymt.data.formats.base import TextFile
 from polymt.data.formats.xml import tmx_units, without_codes
 from polymt.data.text.lines import normalize, open_bytes
 from polymt.data.text.words import UNIT, has_letters
-from polymt.inference.markup.segments import Markup, Segment, text_of
+from polymt.inference.markup.segments import Markup, Segment, takes_its_turn, text_of
 
 MOST_UNITS = 5_000_000
 
@@ -62,7 +62,7 @@ class Memory:
         return found and text.removesuffix(text.lstrip()) + found + text.removeprefix(text.rstrip())
 
     def of_segment(self, segment: Segment) -> Segment | None:
-        """None also if the translation lacks some of its markup."""
+        """None also if the translation lacks some of its markup, or has it in an order that cannot work."""
         cuts = [part for part in segment if isinstance(part, Markup) and part.role == "cut"]
         markups = [part for part in segment if isinstance(part, Markup) and part.role != "cut"]
         shown = "".join(part if isinstance(part, str) else " " if part.role == "cut" else part.text for part in segment)
@@ -76,7 +76,7 @@ class Memory:
             return None
         made: Segment = [waiting[piece].popleft() if at % 2 else piece for at, piece in enumerate(pieces)]
         depths = accumulate((part.role == "open") - (part.role == "close") for part in made if isinstance(part, Markup))
-        if min(depths, default=0) < 0:
+        if min(depths, default=0) < 0 or list(filter(takes_its_turn, made)) != list(filter(takes_its_turn, segment)):
             return None
         return _with_cuts(made, cuts) if cuts else made
 

@@ -59,6 +59,7 @@ _PLAIN_WORDS = r"(?<![a-zA-Z])(?:[a-zA-Z]++,? (?=[a-zA-Z]))++(*SKIP)(*FAIL)"  # 
 _MAY_HAVE_MARKUP = regex.compile(r"[^\p{L}\p{M}\d ,.!?'’\"()-]|\.\w|--\w|[\u20e3\u2139]")
 _TAKES_ITS_TURN = regex.compile(rf"(?:{_NAMED})(*SKIP)(*FAIL)|%(?!\d+\$|L?\d\d?\b(?!\.\w)|[(%{{])|\{{[:!}}]")
 _ICU_SIGN = regex.compile(rf"(?:''|\{{[^{{}}]*\}}|<\w[^<>]*>|{_URL})(*SKIP)(*FAIL)|({icu.QUOTED}|#)")
+PLACEHOLDER = regex.compile(_PLACEHOLDER)
 PLACEHOLDER_OR_TAG = regex.compile(rf"{_PLACEHOLDER}|{_TAG}")
 
 

@@ -3,7 +3,6 @@
 import gc
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TypeVar
@@ -26,28 +25,21 @@ from polymt.data.text.pieces import BOS, EOS, PAD, UNK
 from polymt.data.text.tokenizer import Tokenizer
 from polymt.inference.search.beam import NOTHING, Hypothesis, LogitConstraints, beam_search
 from polymt.inference.search.continuous import ContinuousSearch, GrowingBatch, WholeBatches
-from polymt.inference.search.decoders import Ensemble, ForcedDecoder, Request, configured_as
+from polymt.inference.search.decoders import Ensemble, Request
 from polymt.inference.search.exported import Exported
 from polymt.inference.search.int8 import quantize
+from polymt.inference.search.self_check import check_kernels
 from polymt.inference.search.slots import SlotSearches, capacity_for
 from polymt.models.config import CTRANSLATE2
 from polymt.models.io.saved import SavedModel
 from polymt.models.kernels.options import (
-    REFERENCE,
     KernelOptions,
     best_that_works,
     has_graphs,
     has_kernels,
-    require_close,
 )
-from polymt.models.kernels.search import best_tokens, reference_best_tokens
-from polymt.models.layers.parts import normal
 from polymt.models.model import Model
-from polymt.models.transformer.fused import FusedLinear
 from polymt.smt.baseline import Baseline
-
-_SOURCE_TOKENS, _TOKENS_ON_CPU = 150, 40  # enough for each kernel's loop to turn several times
-_TOKENS_ONE_BY_ONE = 5  # for a decoder that cannot take them in one pass
 
 _LINES_TO_COUNT = 50_000  # of each corpus
 
@@ -66,39 +58,6 @@ _RATIO_IN_LATIN, _RATIO_IN_OTHER_SCRIPTS = 1.5, 4  # to the usual limit
 _SHARE_FOR_A_TEXT = 8  # of a language model's positions. The rest is for the output, examples and context
 
 Result = TypeVar("Result")
-
-
-@contextmanager
-def _with_few_blocks(model: Model) -> Iterator[None]:
-    """A language model's blocks all use the same kernels, and the reference would take long over them."""
-    blocks = model.decoder.blocks
-    model.decoder.blocks = torch.nn.ModuleList(blocks[:2]) if model.config.is_prompted else blocks
-    try:
-        yield
-    finally:
-        model.decoder.blocks = blocks
-
-
-def check_kernels(model: Model, kernel_options: KernelOptions) -> None:
-    count = _TOKENS_ON_CPU if model.device.type == "cpu" else _SOURCE_TOKENS
-    count = min(count if model.config.architecture == "transformer" else _TOKENS_ONE_BY_ONE, model.config.max_length)
-    ids, results = np.linspace(EOS, model.config.vocab_size - 1, count).astype(int)[::-1].tolist(), []
-    for options, ranking in ((kernel_options, best_tokens), (REFERENCE, reference_best_tokens)):
-        with configured_as(model, options), _with_few_blocks(model):
-            if model.config.decoder_layers:
-                output = ids if model.config.is_joinable else ids[:_TOKENS_ONE_BY_ONE]
-                logits = ForcedDecoder(model, Request.of_one(ids, [EOS], len(output) - 1)).logits(output)
-            else:
-                logits = model.encode(Ragged.of([ids]))[: len(ids)]
-        best, _, totals = ranking(logits, torch.zeros_like(logits[0]), 2, True)
-        results.append((logits, torch.cat([best.flatten(), totals])))
-    for found, expected, what in zip(*results, ("the model's output", "the ranking"), strict=True):
-        require_close(found, expected, model.precision, what)
-    if isinstance(output := model.head.fast_predictor, FusedLinear):
-        vectors = normal(torch.Size([7, model.config.width]), 1.0, seed=0)
-        penalties = torch.zeros(model.config.vocab_size)
-        expected = output(vectors).log_softmax(1).topk(2).values
-        require_close(output.best(vectors, penalties, 2, True)[1], expected, model.precision, "the fused ranking")
 
 
 def by_expected_chrf(samples: Sequence[Hypothesis], tokenizer: Tokenizer) -> list[Hypothesis]:

@@ -14,6 +14,7 @@ from polymt.inference.documents import converter_for, format_of, translate_docum
 from polymt.inference.documents.base import Job
 from polymt.inference.markup.segments import Markup, text_of
 from tests.inference.documents.structure import STRUCTURE
+from tests.inference.documents.support import converted
 from tests.support import polymt, refusal
 
 DOCUMENTS = {
@@ -242,6 +243,43 @@ def without_marks(text):
     )
     added += r"""|(?<=^msgstr\S* ).*|^"(Language|Plural-Forms):.*\n|(?<=charset=)[\w-]+|^(en|de):"""
     return regex.sub(added, "", text, flags=regex.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.md", '## ‹Head› {#the-id}\n\n‹See› \\(a_1 + b_1\\), [‹it›]({{< ref "a_b" >}})\n$$\na_1 * b_2\n$$\n‹now›\n'),
+        ("a.md", "{{< highlight go >}}\nfunc main()\n{{< /highlight >}}\n\n{{% note %}}\n‹Look›\n{{% /note %}}\n"),
+        ("a.md", '=== "‹One›"\n\n    ‹Text›\n\n??? tip\n    ‹More›\n\n:::{note} ‹Title›\n:class: wide\n‹Body›\n:::\n'),
+        ("a.md", "- ‹One›\n  <div>‹Two›</div>\n\n‹Term›\n: ‹Meaning›[^a]\n\n[^a]: ‹First›\n\n    ‹Second›\n"),
+        ("a.html", '<a href="{{ url("a") }}" {% if x > 1 %}id=b{% endif %} title="{{ t }} ‹is›">‹go›</a><%= a<b %>'),
+        ("a.html", '<script>"{{"</script><p>‹Next› }}</p><p lang=fr>Oui<p>‹Yes› <q lang="la">vade mecum</q>'),
+        ("a.json", '["‹Use› -v ‹or› --all ‹in› /usr/share", "‹car› | ‹cars›", "‹See› @:a.b ‹and› $t(c) <0>‹now›</0>"]'),
+        (
+            "a.vtt",
+            "WEBVTT\n\n00:00.000 --> 00:02.000\n \n‹so›<00:01.000><c> ‹it›</c>\n\n"
+            "00:02.000 --> 00:03.000\n‹so it›\n‹goes›<00:02.500><c> ‹on›</c>\n",
+        ),
+    ],
+)
+def test_all_that_is_marked_as_prose_is_translated_and_nothing_else(name, text):
+    expected = regex.sub("‹(.*?)›", lambda prose: prose[1].upper(), text)
+    assert converted(name, regex.sub("[‹›]", "", text)) == expected
+
+
+def test_a_page_gets_the_language_and_its_direction():
+    arabic = converted("a.html", '<html lang="en-US"><p lang=en>Yes', "ar")
+    assert arabic == '<html lang="ar" dir="rtl"><p lang="ar" dir="rtl">YES'
+    assert converted("a.html", arabic, source="ar").startswith('<html lang="de" dir="ltr">')
+
+
+def test_plain_lines_keep_their_encoding_and_ends_unless_a_letter_does_not_fit(trained_run, tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"March 3, 2021\r\n\nin 12 days")
+    command = ["translate", trained_run, tmp_path / "a.txt", "--to", "de", "--overwrite", "--out", tmp_path / "b.txt"]
+    polymt(*command, "--encoding", "cp1252")
+    assert (tmp_path / "b.txt").read_bytes() == "3. März 2021\r\n\nin 12 Tagen".encode("cp1252")
+    assert "is in UTF-8" in polymt(*command, "--encoding", "koi8-r").stderr
+    assert "März" in (tmp_path / "b.txt").read_bytes().decode()
 
 
 def test_a_sentence_that_spans_cues_is_translated_whole(translated):
