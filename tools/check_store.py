@@ -1,6 +1,6 @@
 """A shortened `configs/multi30k.yaml` with everything in S3, beside the same on disk.
 
-    tools/isolated python -m tools.check_store MULTI30K_FOLDER [--share 0.06] [--kills 4]
+    tools/isolated python -m tools.check_store MULTI30K_FOLDER [--share 0.04] [--kills 4]
 
 The two run at once, on a core each, and SeaweedFS shares the S3 run's core. A third run is then killed at random
 moments, and each time goes on with an empty cache.
@@ -31,7 +31,7 @@ def shortened(share: float) -> list[str]:
     overrides = ["stages.scores.directions=[en-de]", "train.checkpoint_every=20", "cluster.threads=1"]
     for name, stage in Settings("config").read(CONFIG)["stages"].items():
         overrides += [f"stages.{name}.{key}={round(share * stage[key])}" for key in ("tokens", "lines") if key in stage]
-    return overrides
+    return [*overrides, "stages.synthetic.filter=false", "stages.renewed.filter=false"]  # so young a model writes badly
 
 
 def seconds_of(overrides: list[str], core: int, cache: Path, limit: float | None = None) -> float:
@@ -78,7 +78,7 @@ def compare(data: Path, folder: Path, server: Seaweed, share: float, kills: int)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("multi30k", type=lambda path: Path(path).resolve())
-    parser.add_argument("--share", type=float, default=0.06, help="of the config's tokens and lines")
+    parser.add_argument("--share", type=float, default=0.04, help="of the config's tokens and lines")
     parser.add_argument("--kills", type=int, default=4)
     options = parser.parse_args()
 
