@@ -136,7 +136,7 @@ class _Finder(HTMLParser):
             return True
         is_fixed = "\ue000" not in (self.get_starttag_text() or "")
         if is_fixed and (tag == "html" or code):
-            changes = {key: self._to for key in ("lang", "xml:lang") if key in values}
+            changes: dict[str, str] = {key: self._to for key in ("lang", "xml:lang") if key in values}
             changes = changes or {"lang": self._to}
             if is_right_to_left(self._to) or (values.get("dir") or "").lower() == "rtl":
                 changes["dir"] = "rtl" if is_right_to_left(self._to) else "ltr"

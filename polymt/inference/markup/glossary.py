@@ -79,7 +79,7 @@ class Glossary:
             )
         except PolymtError as error:
             raise PolymtError(
-                str(error).replace(ENCODING_ADVICE, "Save it as UTF-8, or give --glossary-encoding.")
+                str(error).replace(ENCODING_ADVICE, "Save it as UTF-8, or use translate --glossary-encoding.")
             ) from None
         if not glossary:
             raise PolymtError(f"{path} has no terms")
