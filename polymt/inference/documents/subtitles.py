@@ -93,7 +93,7 @@ def _goes_on(text: str, following: str, line: _Line, language: str | None) -> bo
         return following.lstrip(".… ")[0].islower()
     if text.rstrip().endswith("."):  # it may end an abbreviation
         text = text[-200:].rstrip()
-        sentences = split_sentences(f"{text} {following[:200].lstrip()}", language or "en", is_guessed=not language)
+        sentences = split_sentences(f"{text} {following[:200].lstrip()}", language or "en")
         return not {len(text), len(text) + 1}.intersection(accumulate(map(len, sentences)))
     return not _ENDS.search(text[-20:]) and following.lstrip()[0] not in "[(♪♫"
 

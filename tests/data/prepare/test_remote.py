@@ -14,6 +14,7 @@ import pytest
 from polymt.core.config.load import load_recipe
 from polymt.core.errors import PolymtError
 from polymt.data.prepare.folder import prepare
+from polymt.data.shards import webdataset
 from polymt.data.shards.manifest import CorpusReader
 from polymt.data.shards.remote import open_prepared
 from tests.data.formats.test_formats import as_tar, as_zip
@@ -120,6 +121,7 @@ def test_shards_on_a_store_train_like_local_ones_and_can_be_added_to(server, toy
 
     corpus, shard = open_prepared(f"{server.url}/data").corpora[0], server.folder / "data/corpora/en-de/00000.tar"
     shard.write_bytes(shard.read_bytes()[:2000] + bytes(99) + shard.read_bytes()[2099:])
+    webdataset._cache.clear()  # it has the blocks as they were
     with pytest.raises(PolymtError, match=f"the shard {server.url}/data/corpora/en-de/00000.tar is damaged"):
         CorpusReader(corpus, ()).read(0, corpus.examples)
 
