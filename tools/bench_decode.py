@@ -36,7 +36,7 @@ from polymt.data.shards.synthetic import load_corpora
 from polymt.data.text.lines import read_lines
 from polymt.data.text.metrics import score
 from polymt.data.text.pieces import PAD
-from polymt.data.text.tokenizer import SpecialTokens
+from polymt.data.text.template import SpecialTokens
 from polymt.inference.search.searcher import shortlist_of
 from polymt.inference.teacher import Teacher
 from polymt.models.io.find import find_model

@@ -10,7 +10,7 @@ import jinja2
 
 from polymt.core.config.languages import base_language, is_text_to_text
 from polymt.data.text.pieces import EOS
-from polymt.data.text.tokenizer import prompt_for
+from polymt.data.text.template import prompt_for
 from polymt.models.io.saved import SavedModel
 from polymt.models.weights import count_parameters
 

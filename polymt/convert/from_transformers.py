@@ -26,7 +26,8 @@ from polymt.core.files import atomic_write, cache_folder, read_versioned, remove
 from polymt.core.migrations import upgrade_history
 from polymt.data.download import remote_errors
 from polymt.data.shards.remote import is_url
-from polymt.data.text.tokenizer import ORIGINAL, PromptTemplate, Tokenizer
+from polymt.data.text.template import PromptTemplate
+from polymt.data.text.tokenizer import ORIGINAL, Tokenizer
 from polymt.models.config import ModelConfig
 from polymt.models.io.edit import BY_PIECE
 from polymt.models.io.find import CTRANSLATE2_WEIGHTS, ENCODER_MODULES, RECORD, RECORD_FORMAT, find_model

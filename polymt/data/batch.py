@@ -9,7 +9,7 @@ import numpy as np
 
 from polymt.core.ragged import Ragged
 from polymt.data.text.pieces import BOS, EOS, PAD
-from polymt.data.text.tokenizer import SpecialTokens
+from polymt.data.text.template import SpecialTokens
 
 NO_LABEL = -1
 ENCODER_TOKENS = SpecialTokens((BOS,), (EOS,), (EOS,))  # as RoBERTa's, with no language tag

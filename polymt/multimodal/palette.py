@@ -13,7 +13,7 @@ from polymt.core.config.recipe import TokenizerSpec
 from polymt.core.errors import PolymtError
 from polymt.core.seeds import generator
 from polymt.data.text.pieces import Pieces
-from polymt.data.text.tokenizer import PromptTemplate
+from polymt.data.text.template import PromptTemplate
 
 SPECIAL = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", f"<2{NO_LANGUAGE}>"]
 _MOST_COLOURS, _PIXELS_SAMPLED, _ROUNDS = 4096, 50_000, 20

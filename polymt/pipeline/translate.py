@@ -137,7 +137,7 @@ def _document_format(path: Path | None, named: str | None, source: str | None, h
     suffix = suffix_of(path.name) if path and not (named or found) else ""
     if suffix == "arb" and path and next(read_lines(path), "").startswith("{"):
         return "json"
-    if (suffix == "ts" and source != "ts") or is_unsupported(f"a.{suffix}"):
+    if (suffix == "ts" and source != "ts") or is_unsupported(suffix):
         raise PolymtError(
             f"{path}: unsupported format .{suffix}. polymt translates {', '.join(documents.FORMATS)}. "
             "To take every line for prose, keys and code too, add --format text."

@@ -16,7 +16,7 @@ from polymt.core.ragged import Ragged
 from polymt.core.seeds import generator
 from polymt.data.batch import NO_LABEL, Batch
 from polymt.data.text.pieces import PAD
-from polymt.data.text.tokenizer import SpecialTokens
+from polymt.data.text.template import SpecialTokens
 from polymt.models.batch import pack
 from polymt.models.config import ModelConfig
 from polymt.models.head import OutputTable, cross_entropy

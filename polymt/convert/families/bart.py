@@ -10,7 +10,7 @@ from torch import Tensor
 from polymt.convert.families.base import Family, Languages, TensorSource, activation_named, tags_by_language
 from polymt.core.errors import PolymtError
 from polymt.data.text.pieces import Pieces
-from polymt.data.text.tokenizer import PromptTemplate
+from polymt.data.text.template import PromptTemplate
 from polymt.models.config import ModelConfig
 from polymt.models.layers.parts import EMBEDDING
 from polymt.models.weights import InitialWeights, parameter_sizes

@@ -12,7 +12,7 @@ from polymt.core.config.languages import Direction, language_if_any
 from polymt.core.console import warn
 from polymt.core.errors import PolymtError
 from polymt.data.text.pieces import Pieces
-from polymt.data.text.tokenizer import PromptTemplate
+from polymt.data.text.template import PromptTemplate
 from polymt.models.config import Activation, ModelConfig
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from polymt.convert.families.base import Family, Languages, TensorSource, activation_named, unused_tags
 from polymt.core.errors import PolymtError
 from polymt.data.text.pieces import Pieces
-from polymt.data.text.tokenizer import PromptTemplate
+from polymt.data.text.template import PromptTemplate
 from polymt.models.config import ModelConfig
 
 _SIZES = {

@@ -11,7 +11,7 @@ from polymt.core.config.languages import named_languages
 from polymt.core.console import warn
 from polymt.core.errors import PolymtError
 from polymt.data.text.pieces import Pieces
-from polymt.data.text.tokenizer import PromptTemplate
+from polymt.data.text.template import PromptTemplate
 from polymt.models.config import FULL, ROTARY_BASE, SLIDING, UNROTATED, ModelConfig, rotation
 
 _SIZES = {

@@ -11,7 +11,7 @@ from polymt.convert.families.base import Languages, tags_by_language, unused_tag
 from polymt.core.config.languages import MANY, is_group, language_if_any
 from polymt.core.errors import PolymtError
 from polymt.data.text.pieces import UNLIKELY, Pieces
-from polymt.data.text.tokenizer import PromptTemplate
+from polymt.data.text.template import PromptTemplate
 from polymt.models.config import ModelConfig
 
 _TAG = regex.compile(r">>([\w-]+)<<")

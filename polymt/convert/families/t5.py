@@ -16,7 +16,7 @@ from polymt.convert.families.base import (
     unused_tags,
 )
 from polymt.data.text.pieces import BYTES, SPACE, Pieces
-from polymt.data.text.tokenizer import PromptTemplate
+from polymt.data.text.template import PromptTemplate
 from polymt.models.config import ModelConfig
 from polymt.models.layers.parts import EMBEDDING
 

@@ -62,14 +62,14 @@ def is_json_lines(path: Path) -> bool:
     return _OPENS_RECORDS.match(_beginning(path, 1 << 20)) is not None
 
 
-def is_unsupported(name: str) -> bool:
-    return suffix_of(name) in _UNSUPPORTED.split()
+def is_unsupported(suffix: str) -> bool:
+    return suffix in _UNSUPPORTED.split()
 
 
 def format_of(name: str, path: Path) -> str | None:
     """From the file's name, and for .json and .xml from how it begins. None if they do not tell."""
     suffix = suffix_of(name)
-    if is_unsupported(name):
+    if is_unsupported(suffix):
         known = (
             "text, TSV, CSV, xlsx, JSON Lines, Parquet, TMX, XLIFF, PO, JSON, YAML, ASS, docx, and WMT's and IWSLT's"
         )

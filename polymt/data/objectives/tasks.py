@@ -18,7 +18,8 @@ from polymt.data.batch import NO_LABEL, Batch
 from polymt.data.objectives import noise
 from polymt.data.objectives.augment import augmented
 from polymt.data.text.pieces import BOS, EOS
-from polymt.data.text.tokenizer import SpecialTokens, Tokenizer
+from polymt.data.text.template import SpecialTokens
+from polymt.data.text.tokenizer import Tokenizer
 
 _SHARE_WITH_LESS = 0.25
 FOLLOWS, DOES_NOT_FOLLOW = EOS, BOS  # no masked token is ever one of these, so the same head serves

@@ -17,7 +17,8 @@ from polymt.core.errors import PolymtError
 from polymt.core.files import atomic_write
 from polymt.data.text.identify import identify, label_of
 from polymt.data.text.pieces import BYTES, SPACE, UNK, Pieces, merges_into
-from polymt.data.text.tokenizer import ORDER, ORIGINAL, Tokenizer, prompt_for
+from polymt.data.text.template import prompt_for
+from polymt.data.text.tokenizer import ORDER, ORIGINAL, Tokenizer
 
 _UNJOINED_SHARE, _MISSING_SHARE = 0.2, 0.01  # of a language's letters; fewer cost little
 _MAX_MERGES, _MIN_COUNT = 4000, 5  # for each language

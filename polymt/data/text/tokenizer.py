@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -11,7 +11,7 @@ import numpy as np
 import regex
 import sentencepiece
 
-from polymt.core.config.languages import english_name, is_text_to_text, language_in, modality_of, task_of
+from polymt.core.config.languages import language_in, modality_of
 from polymt.core.config.recipe import TokenizerSpec
 from polymt.core.errors import Damaged, PolymtError
 from polymt.core.files import atomic_write, checksum, read_versioned, write_json
@@ -19,6 +19,7 @@ from polymt.core.ragged import Ragged
 from polymt.core.registry import TOKENIZER_TYPES
 from polymt.data.text.lines import normalize
 from polymt.data.text.pieces import BYTES, EOS, SPACE, UNK, Pieces
+from polymt.data.text.template import PromptTemplate, SpecialTokens, prompt_for
 from polymt.data.text.train_pieces import train_pieces
 from polymt.data.text.wording import Wording
 from polymt.data.text.words import UNSPACED
@@ -112,60 +113,6 @@ def _vocabulary(name: str, content: bytes) -> Vocabulary:
 
 def _vocabulary_in(path: Path) -> Vocabulary:
     return _vocabulary(path.name, path.read_bytes())
-
-
-@dataclass(frozen=True)
-class SpecialTokens:
-    """The ids around a source text, and those that open the decoder's input."""
-
-    before_source: tuple[int, ...]
-    after_source: tuple[int, ...]
-    decoder_prefix: tuple[int, ...]
-    between: tuple[tuple[int, ...], tuple[int, ...]] = ((EOS,), (EOS,))  # after each side of a pair before the source
-
-    def pairs(self, pairs: Sequence[tuple[list[int], list[int]]], room: int) -> list[int]:
-        """What goes before a source: the last pairs that fit."""
-        ids: list[int] = []
-        for source, target in reversed(pairs):
-            pair = [*source, *self.between[0], *target, *self.between[1]]
-            if len(pair) + len(ids) > room:
-                break
-            ids = pair + ids
-        return ids
-
-
-@dataclass(frozen=True)
-class PromptTemplate:
-    """The special ids, and what goes around the `text` and opens the decoder's input.
-
-    That is the `source` or `target` language's tag, the `end`, a `prompt` that names both, or any piece by its name.
-    """
-
-    tags: dict[str, int]
-    mask: int | None
-    encoder: str = "target text end"
-    decoder: str = "end target"
-    base: str | None = None  # the fingerprint of the tokenizer that this one was adapted from
-    related: dict[str, str] = field(default_factory=dict)  # for each language that `base` lacks, one that it has
-    absent: int = 0  # the last pieces, which take part in cutting a text, but are <unk> to the model
-    target_side: list[str] = field(default_factory=list)  # the languages that TARGET_FILE cuts
-    # An imported language model is asked in words. These pieces go before that message, and between it and the reply.
-    chat: list[list[str]] = field(default_factory=list)
-
-    @property
-    def layout(self) -> tuple[str, str]:
-        return self.encoder, self.decoder
-
-    @property
-    def uses_prompts(self) -> bool:
-        return "prompt" in self.encoder.split()
-
-
-def prompt_for(source: str, target: str) -> str:
-    """As T5 was trained."""
-    if is_text_to_text(target):
-        return {"summary": "summarize:"}.get(name := task_of(target), f"{name}:")
-    return f"translate {english_name(source)} to {english_name(target)}:"
 
 
 class Tokenizer:

@@ -66,6 +66,10 @@ class Answer:
     warnings: list[str]
 
 
+def _worded(warnings: Counter[str]) -> list[str]:
+    return [f"{count:,} lines {what}" for what, count in warnings.items()]
+
+
 class Service:
     def __init__(
         self, searcher: ContinuousSearcher, search: dict[str, Any], context: int = 0, glossary: Path | None = None
@@ -204,7 +208,7 @@ class Service:
                 file = DocumentFile.read(upload.content, upload.name, "utf-8")
                 lines = job.translate(list(map(parse_markup, file.text.split("\n"))))
                 made = file.bytes_of("\n".join(map(written_line, lines)), upload.name)
-        return made, [*(f"{count:,} lines {what}" for what, count in warnings.items()), *messages]
+        return made, [*_worded(warnings), *messages]
 
     def answer(self, question: Question, client_has_gone: threading.Event) -> Answer:
         """Many threads may call it at once."""
@@ -218,6 +222,4 @@ class Service:
                 found = self._translate([texts[at] for at in places], options, question.is_html, warnings)
                 for at, candidates in zip(places, found, strict=True):
                     translations[at] = candidates
-        return Answer(
-            translations, sources, [*(f"{count:,} lines {what}" for what, count in warnings.items()), *messages]
-        )
+        return Answer(translations, sources, [*_worded(warnings), *messages])

@@ -25,7 +25,8 @@ from polymt.core.migrations import upgrade_history
 from polymt.data.shards.remote import is_url
 from polymt.data.store import StoredFolder
 from polymt.data.text.pieces import Pieces
-from polymt.data.text.tokenizer import PromptTemplate, Tokenizer
+from polymt.data.text.template import PromptTemplate
+from polymt.data.text.tokenizer import Tokenizer
 from polymt.models.config import CTRANSLATE2, SENTENCE_ENCODER, SERVER, ModelConfig
 from polymt.models.io.saved import DESCRIPTION, OWN_TOKENIZER, History, SavedModel, model_of, with_baseline
 from polymt.models.io.tensors import TensorFile

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from polymt.data.text.adapt import adapt
 from polymt.data.text.lines import normalize, read_lines
 from polymt.data.text.pieces import UNK, Pieces
-from polymt.data.text.tokenizer import PromptTemplate, Tokenizer
+from polymt.data.text.template import PromptTemplate
+from polymt.data.text.tokenizer import Tokenizer
 from tests.support import from_the_hub, long_test, shared
 
 
