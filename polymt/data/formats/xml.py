@@ -20,7 +20,7 @@ _FALSE_DECLARATION = re.compile(rb"(?i)(?:\xef\xbb\xbf)?<\?xml[^>]*encoding=.utf
 _XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 _FORMATTING_CODES = {"bpt", "ept", "it", "ph", "ut", "x"}  # their content is the original document's markup
 _BREAK = re.compile(r"(?i)</?(?:p|br|li|td|th|div|h\d)\b|\\(?:par|line|tab)\b")
-_NOT_YET_TRANSLATED = {"new", "needs-translation"}
+NOT_YET_TRANSLATED = {"new", "needs-translation"}
 
 
 def name_of(element: Element) -> str:
@@ -192,7 +192,7 @@ def _xliff_records(stream: IO[bytes], file: TextFile) -> Iterator[Record]:
             target_language = unit.get("target-language") or unit.get("trgLang") or other_language(file, named)
         elif name_of(unit) not in ("xliff", "file"):
             states = {element.get("state") for element in unit.iterfind("{*}target")}
-            is_open = unit.get("translate") == "no" or not states.isdisjoint(_NOT_YET_TRANSLATED)
+            is_open = unit.get("translate") == "no" or not states.isdisjoint(NOT_YET_TRANSLATED)
             for source, target in _xliff_pairs(unit):
                 original, text = without_codes(source), "" if target is None else without_codes(target)
                 text = unusable("untranslated", text) if is_open or not text.strip() else text

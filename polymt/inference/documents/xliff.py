@@ -7,6 +7,7 @@ from xml.sax.saxutils import escape
 import regex
 
 from polymt.core.errors import PolymtError
+from polymt.data.formats.xml import NOT_YET_TRANSLATED
 from polymt.data.formats.xml_tree import Element, parse_xml, with_attributes
 from polymt.inference.documents.base import Edit, Job, edited, language_named, names_another
 from polymt.inference.documents.messages import Message, translate_messages
@@ -15,7 +16,6 @@ from polymt.inference.markup.segments import STAND_INS, Markup, Role
 _PAIRS = {"g", "mrk", "pc"}  # they hold text. Other inline elements stand for the original's markup
 _HALVES: dict[str, Role] = {"bpt": "open", "bx": "open", "sc": "open", "ept": "close", "ex": "close", "ec": "close"}
 _ANGULARS_TAG = regex.compile(r"(START|CLOSE)_(\w+?)(?:_\d+)?")
-_UNTRANSLATED = {"new", "needs-translation"}
 _WRAPPED = regex.compile(r"(?<=\S)[ \t]*+\n[ \t]*+(?=\S)")
 
 
@@ -62,7 +62,7 @@ def _has_translation(unit: _Unit, document: str, to: str) -> bool:
     else:
         is_new = not (unit.language or unit.target.get("state"))
     is_a_copy = text == unit.source.content(document).strip()
-    return unit.target.get("state") not in _UNTRANSLATED and not (is_new and is_a_copy)
+    return unit.target.get("state") not in NOT_YET_TRANSLATED and not (is_new and is_a_copy)
 
 
 def _pieces(element: Element, document: str) -> Iterator[str | Markup]:
