@@ -23,10 +23,10 @@ from polymt.core.errors import PolymtError
 from polymt.core.files import atomic_write, write_bytes
 from polymt.core.parallel import ParallelMap, in_lists_of
 from polymt.core.registry import MULTIMODAL
-from polymt.data.formats import format_of, is_unsupported, suffix_of
+from polymt.data.formats import format_of, is_unsupported, opens_with_brace, suffix_of
 from polymt.data.formats.base import whole_content
 from polymt.data.inputs import as_they_come, in_parts, read_input
-from polymt.data.text.lines import open_bytes, read_lines
+from polymt.data.text.lines import open_bytes
 from polymt.distributed.workers import workers_for
 from polymt.inference import documents
 from polymt.inference.backend import Translation, count_problems
@@ -135,7 +135,7 @@ def _document_format(path: Path | None, named: str | None, source: str | None, h
     found = documents.format_named(named) if named else documents.format_of(path) if path else None
     # Qt's and TypeScript's .ts, and Flutter's .arb, are also the codes of Tsonga and Arabic.
     suffix = suffix_of(path.name) if path and not (named or found) else ""
-    if suffix == "arb" and path and next(read_lines(path), "").startswith("{"):
+    if suffix == "arb" and path and opens_with_brace(path):
         return "json"
     if (suffix == "ts" and source != "ts") or is_unsupported(suffix):
         raise PolymtError(

@@ -62,6 +62,11 @@ def is_json_lines(path: Path) -> bool:
     return _OPENS_RECORDS.match(_beginning(path, 1 << 20)) is not None
 
 
+def opens_with_brace(path: Path) -> bool:
+    """By its bytes, since its encoding is not known yet."""
+    return _beginning(path, 100).lstrip(b"\xef\xbb\xbf\xff\xfe").startswith(b"{")
+
+
 def is_unsupported(suffix: str) -> bool:
     return suffix in _UNSUPPORTED.split()
 

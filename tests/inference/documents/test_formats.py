@@ -362,3 +362,12 @@ def test_a_page_that_ends_badly_loses_nothing(ending, capsys):
     )
     assert page == f"<p>Mai</p>{ending}"
     assert ("never closed" in capsys.readouterr().err) == (ending != "<![x]>")
+
+
+def test_arb_is_flutters_strings_or_arabic_lines_in_any_encoding(trained_run, tmp_path):
+    (tmp_path / "a.arb").write_text('{"key": "in 12 days"}')
+    (tmp_path / "b.arb").write_bytes("في 12\n".encode("cp1256"))
+    done = polymt("translate", trained_run, tmp_path / "a.arb", "--to", "de")
+    assert done.stdout == '{"key": "in 12 Tagen"}'
+    done = polymt("translate", trained_run, tmp_path / "b.arb", "--from", "en", "--to", "de", "--encoding", "cp1256")
+    assert done.stdout.count("\n") == 1
